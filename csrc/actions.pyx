@@ -1,0 +1,123 @@
+"""Checks a batch of actions and splits it among the envs.
+
+Nothing is converted: each env gets the value, type and dtype that iterating over the batch gives.
+"""
+import reprlib
+from collections.abc import Mapping, Set
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.string cimport memcpy
+
+from shmvec.native.arrays cimport MAX_AXES, is_number
+from shmvec.native.message cimport DICT_OF, SCALAR, TUPLE_OF, Writer
+from shmvec.native.node cimport ARRAY, DICT, TUPLE, Node
+
+cnp.import_array()
+
+
+@cython.final
+cdef class Splitter:
+    def __init__(self, layout):
+        self.root = Node(layout.root)
+
+    cdef int load(self, actions, Py_ssize_t count) except -1:
+        self.columns = []
+        return load_node(self.root, actions, count, self.columns)
+
+    cdef int put_row(self, Writer writer, Py_ssize_t row) except -1:
+        self.next_column = 0
+        return put_node(self, self.root, writer, row)
+
+
+cdef int load_node(Node node, batch, Py_ssize_t count, list columns) except -1:
+    cdef cnp.ndarray array
+    if node.kind == DICT or node.kind == TUPLE:
+        node.check_length(batch)
+        for child in node.children:
+            load_node(<Node>child, node.pick(<Node>child, batch), count, columns)
+        return 0
+    if node.kind == ARRAY and is_plain(batch):
+        array = <cnp.ndarray>batch
+        check_count(node, cnp.PyArray_DIM(array, 0), count)
+        if not node.leaf.fits_loosely(cnp.PyArray_NDIM(array) - 1, cnp.PyArray_DIMS(array) + 1):
+            raise ValueError(f"{node.path} has shape {batch.shape}, "
+                             f"expected {(count, *node.leaf.shape_tuple())}")
+        columns.append(cnp.PyArray_GETCONTIGUOUS(array))
+        return 0
+    cdef list items = split(node, batch, count)
+    check_count(node, len(items), count)
+    if node.kind == ARRAY:
+        for row, item in enumerate(items):
+            check_item(node, item, row)
+    columns.append(items)
+    return 0
+
+
+cdef inline bint is_plain(batch) noexcept:
+    return (cnp.PyArray_CheckExact(batch)
+            and 0 < cnp.PyArray_NDIM(<cnp.ndarray>batch) <= MAX_AXES
+            and is_number(cnp.PyArray_TYPE(<cnp.ndarray>batch))
+            and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>batch))
+
+
+cdef list split(Node node, batch, Py_ssize_t count):
+    if node.plan.split is not None:
+        return list(node.plan.split(batch))
+    if type(batch) is list or not isinstance(batch, (str, bytes, Mapping, Set)):
+        try:
+            return list(batch)
+        except TypeError:
+            pass
+    raise ValueError(f"{node.path} is {reprlib.repr(batch)}, expected a batch of {count}")
+
+
+cdef inline int check_count(Node node, Py_ssize_t found, Py_ssize_t count) except -1:
+    if found != count:
+        raise ValueError(f"{node.path} has length {found}, expected {count}: one for each env")
+    return 0
+
+
+cdef int check_item(Node node, item, row) except -1:
+    if (type(item) is int or type(item) is float) and node.leaf.fits_loosely(0, NULL):
+        return 0
+    cdef cnp.ndarray array
+    if hasattr(item, "shape") and not isinstance(item, (np.ndarray, np.generic)):
+        array = np.broadcast_to(0, tuple(item.shape))  # a tensor, which may be on a device
+    else:
+        try:
+            array = np.asarray(item)
+        except ValueError:  # a ragged list
+            array = np.asarray(None)
+    if not is_number(cnp.PyArray_TYPE(array)):
+        raise ValueError(f"row {row} of {node.path} is {reprlib.repr(item)}, expected numbers")
+    if not node.leaf.fits_loosely(cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array)):
+        raise ValueError(f"row {row} of {node.path} has shape {(<object>array).shape}, "
+                         f"expected {node.leaf.shape_tuple()}")
+    return 0
+
+
+cdef int put_node(Splitter splitter, Node node, Writer writer, Py_ssize_t row) except -1:
+    cdef Py_ssize_t opened
+    if node.kind == DICT or node.kind == TUPLE:
+        opened = writer.open(DICT_OF if node.kind == DICT else TUPLE_OF)
+        for child in node.children:
+            if node.kind == DICT:
+                writer.put((<Node>child).key, node.path)
+            put_node(splitter, <Node>child, writer, row)
+        writer.close(opened)
+        return 0
+    column = splitter.columns[splitter.next_column]
+    splitter.next_column += 1
+    if type(column) is list:
+        return writer.put((<list>column)[row], node.path)
+    cdef cnp.ndarray array = <cnp.ndarray>column
+    cdef int axis, ndim = cnp.PyArray_NDIM(array) - 1, type_num = cnp.PyArray_TYPE(array)
+    cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
+    for axis in range(ndim):
+        size *= cnp.PyArray_DIM(array, axis + 1)
+    memcpy(writer.add_array(type_num, ndim, cnp.PyArray_DIMS(array) + 1, size) if ndim else
+           writer.add(SCALAR, type_num, 0, size), cnp.PyArray_BYTES(array) + row * size, size)
+    return 0

@@ -1,0 +1,68 @@
+from libc.stdint cimport int32_t, uint8_t, uint32_t
+
+from shmvec.native.memory cimport Memory
+from shmvec.native.message cimport Cell, Writer
+from shmvec.native.wait cimport bell_t
+
+
+cpdef enum Op:
+    STEP    # with an action
+    RESET   # with (seed, options)
+    REPEAT  # write the last observation again, for an env that a masked reset leaves out
+    ERRAND  # run a pickled Python call
+
+cpdef enum Phase:
+    BUILDING, WAITING, STEPPING, RESETTING, AUTORESETTING, RUNNING_ERRAND
+
+cdef enum:
+    LINE = 128           # words that different processes write stay this far apart
+    MAILBOX_BYTES = 32896  # not a power of two, or all mailboxes would share a few cache sets
+
+# A command on its way to an env, or the reply on its way back. The message follows directly.
+cdef struct Mailbox:
+    uint8_t op
+    uint8_t prefaced  # the message starts with an errand that builds the env
+    uint8_t slot      # where the observation goes
+    uint8_t spare     # where a second copy of it goes; 0 for nowhere
+    uint8_t failed    # the message is an ErrorReport
+    uint8_t terminated
+    uint8_t truncated
+    uint8_t spilled   # the message is in the spill file
+    Py_ssize_t size
+    double reward
+
+cdef struct Header:
+    uint32_t alarms    # counts failures and deaths, to end the caller's wait early
+    uint32_t stopping  # set by the keeper
+
+# One per worker. The counters wrap around.
+cdef struct Desk:
+    uint32_t posted    # by the caller: commands in the queue so far
+    char after_caller[LINE - 4]
+    uint32_t finished  # by the worker: replies so far
+    uint32_t phase
+    char after_worker[LINE - 8]
+    uint32_t pid       # by the keeper
+    uint32_t ended
+    int32_t exit_code
+    char after_keeper[LINE - 12]
+
+
+cdef class Board:
+    cdef Memory memory
+    cdef int spill
+    cdef readonly Py_ssize_t envs, workers
+    cdef Header* header
+    cdef Desk* desks
+    cdef uint32_t* queues  # of env numbers; each worker's is a ring
+    cdef Py_ssize_t queue_length
+    cdef char* mailboxes   # one per env, then one per worker for its greeting and farewell
+    cdef bell_t caller_bell
+    cdef bell_t* worker_bells  # one for every BELL_SEATS workers
+
+    cdef Mailbox* mailbox(self, Py_ssize_t index) noexcept
+    cdef uint32_t* queue_entry(self, Py_ssize_t worker, uint32_t position) noexcept
+    cdef void begin_message(self, Py_ssize_t index, Writer writer) noexcept
+    cdef int end_message(self, Py_ssize_t index, Writer writer) except -1
+    cdef const Cell* open_message(self, Py_ssize_t index, list keep) except NULL
+    cdef void raise_alarm(self) noexcept

@@ -1,0 +1,75 @@
+"""The compiled methods of shmvec.SharedBuffer."""
+import numpy as np
+
+cimport numpy as cnp
+from cpython.number cimport PyNumber_AsSsize_t
+
+from shmvec.native.codec cimport Codec
+from shmvec.native.memory cimport Memory
+
+cnp.import_array()
+
+
+cdef class Buffer:
+    # Each method holds its own reference to the memory: converting a value can run Python code,
+    # during which another thread may close the buffer.
+
+    def __init__(self, Codec codec not None, Memory memory not None):
+        if memory.size < codec.nbytes:
+            raise ValueError(f"the memory has {memory.size} bytes, but {codec.nbytes} are needed")
+        self.codec = codec
+        self.memory = memory
+
+    cdef Memory open_memory(self):
+        if self.memory is None:
+            raise ValueError("the SharedBuffer is closed")
+        return self.memory
+
+    cdef Py_ssize_t checked(self, Py_ssize_t index) except -1:
+        if not 0 <= index < self.codec.n:
+            raise IndexError(f"index {index} is out of range for {self.codec.n} rows")
+        return index
+
+    cdef list checked_all(self, indices):
+        rows = []
+        for index in indices:
+            if isinstance(index, (bool, np.bool_)):
+                raise TypeError("indices must be row numbers; for a mask, use np.flatnonzero")
+            rows.append(self.checked(PyNumber_AsSsize_t(index, IndexError)))
+        return rows
+
+    cdef int write_row(self, Py_ssize_t index, value) except -1:
+        cdef Memory memory = self.open_memory()
+        return self.codec.write_row(memory.start, self.checked(index), value, None)
+
+    def write(self, index, value):
+        """Stores one value of the space in row `index`. On an error, nothing is written."""
+        self.write_row(PyNumber_AsSsize_t(index, IndexError), value)
+
+    def write_batch(self, values, indices=None):
+        """Stores a batch in the rows `indices`, or in all. On an error, nothing is written."""
+        cdef Memory memory = self.open_memory()
+        rows = list(range(self.codec.n)) if indices is None else self.checked_all(indices)
+        self.codec.write_rows(memory.start, rows, values)
+
+    def read(self):
+        """The batch as nested views that show later writes. Text and OneOf are decoded now."""
+        cdef Memory memory = self.open_memory()
+        return self.codec.read_batch(memory.start, memory, 0, None)
+
+    def read_row(self, index):
+        """A copy of the value in row `index`."""
+        cdef Memory memory = self.open_memory()
+        cdef Py_ssize_t row = self.checked(PyNumber_AsSsize_t(index, IndexError))
+        return self.codec.read_row(memory.start, row, None)
+
+    def gather(self, indices):
+        """A copy of the rows `indices`, in that order, as a batch."""
+        cdef Memory memory = self.open_memory()
+        cdef cnp.ndarray rows = np.array(self.checked_all(indices), np.intp)
+        return self.codec.read_rows(
+            memory.start, <Py_ssize_t*>cnp.PyArray_DATA(rows), len(rows), None)
+
+    def close(self):
+        """Lets go of the memory. Views stay valid, and the last of them frees it."""
+        self.memory = None

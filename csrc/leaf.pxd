@@ -1,0 +1,17 @@
+cimport numpy as cnp
+
+from shmvec.native.arrays cimport MAX_AXES
+
+
+cdef class Leaf:
+    cdef readonly str path
+    cdef cnp.dtype dtype
+    cdef int type_num  # -1 for a foreign byte order, which has no shortcut
+    cdef int ndim
+    cdef cnp.npy_intp shape[MAX_AXES]
+    cdef Py_ssize_t nbytes
+
+    cdef bint fits(self, value) noexcept
+    cdef bint fits_loosely(self, int ndim, const cnp.npy_intp* shape) noexcept
+    cdef tuple shape_tuple(self)
+    cpdef cnp.ndarray conform(self, value)

@@ -1,0 +1,23 @@
+from shmvec.native.memory cimport Memory
+
+
+cdef enum:
+    # Slots 0 to 2 are never leased.
+    SCRATCH = 0      # takes a batch when every other slot is leased, and is then copied
+    FIRST_SPARE = 1  # two slots that take turns holding each env's last good observation
+    FIRST_LEASABLE = 3
+    MAX_LEASABLE = 6
+
+
+cdef class Ring:
+    cdef Memory memory
+    cdef Py_ssize_t stride
+    cdef int leasable
+    cdef int free[MAX_LEASABLE]  # a stack: the most recently freed slot is the warmest
+    cdef int free_count
+    cdef dict snapshots
+    cdef object __weakref__
+
+    cdef char* address(self, int slot) noexcept
+    cdef int choose(self) noexcept
+    cdef lease(self, int slot)

@@ -1,0 +1,41 @@
+"""Bytes that stay valid for as long as anything refers to them."""
+import os
+
+cimport cython
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.errno cimport errno
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Memory:
+    """There is no close(): the last reference unmaps, so no view can dangle.
+
+    Unlike `mmap.mmap`, a mapping keeps no descriptor open.
+    """
+
+    @staticmethod
+    def map(int descriptor, Py_ssize_t size):
+        cdef Memory memory = Memory.__new__(Memory)
+        cdef void* start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0)
+        cdef int code = errno
+        if start == MAP_FAILED:
+            raise OSError(code, f"cannot map {size} bytes: {os.strerror(code)}")
+        memory.start = <char*>start
+        memory.size = size
+        return memory
+
+    @staticmethod
+    def borrow(exporter):
+        cdef Memory memory = Memory.__new__(Memory)
+        PyObject_GetBuffer(exporter, &memory.borrowed, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS)
+        memory.start = <char*>memory.borrowed.buf
+        memory.size = memory.borrowed.len
+        return memory
+
+    def __dealloc__(self):
+        if self.borrowed.buf != NULL:
+            PyBuffer_Release(&self.borrowed)
+        elif self.start != NULL:
+            munmap(self.start, self.size)

@@ -1,0 +1,51 @@
+cimport numpy as cnp
+from libc.stdint cimport uint8_t, uint32_t
+
+
+cdef enum Tag:
+    NONE
+    NUMBER   # a Python bool, int or float
+    SCALAR   # a NumPy scalar
+    NDARRAY  # the length of each axis, then the elements in C order
+    STRING   # UTF-8
+    TUPLE_OF, LIST_OF
+    DICT_OF  # keys and values take turns
+    PICKLED
+
+# A value in a message: this header, `size` bytes of body, and padding to a multiple of 8.
+cdef struct Cell:
+    uint8_t tag
+    uint8_t type_num  # NUMBER, SCALAR and NDARRAY
+    uint8_t ndim
+    uint8_t unused
+    uint32_t size
+
+
+cdef inline char* body_of(const Cell* cell) noexcept:
+    return <char*>(cell + 1)
+
+
+cdef inline const Cell* after(const Cell* cell) noexcept:
+    return cell + 1 + (<size_t>cell.size + 7) // 8
+
+
+cdef class Writer:
+    cdef char* start
+    cdef Py_ssize_t size
+    cdef Py_ssize_t capacity
+    cdef bint overflowed  # the message has outgrown its first home and moved to the heap
+    cdef object dumps
+
+    cdef void begin(self, char* home, Py_ssize_t capacity) noexcept
+    cdef int grow(self, Py_ssize_t size) except -1
+    cdef char* add(self, Tag tag, int type_num, int ndim, Py_ssize_t size) except NULL
+    cdef char* add_array(self, int type_num, int ndim, const cnp.npy_intp* shape,
+                         Py_ssize_t nbytes) except NULL
+    cdef Py_ssize_t open(self, Tag tag) except -1
+    cdef void close(self, Py_ssize_t opened) noexcept
+    cdef int put(self, value, str path) except -1
+    cdef int put_entries(self, info, str path) except -1
+
+
+cdef cnp.dtype dtype_of(const Cell* cell)
+cdef unpack(const Cell* cell)

@@ -1,0 +1,56 @@
+"""A layout's tree in compiled form, and how a nested value is taken apart along it."""
+import reprlib
+from collections.abc import Mapping
+
+cimport cython
+from cpython.dict cimport PyDict_CheckExact, PyDict_GetItemWithError
+from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_CheckExact
+
+from shmvec.native.leaf cimport Leaf
+
+
+@cython.final
+cdef class Node:
+    def __init__(self, plan, key=None):
+        self.plan = plan
+        self.kind = plan.kind
+        self.path = plan.path
+        self.key = key
+        self.offset = plan.offset
+        self.scalar = plan.scalar
+        self.children = tuple([Node(child, name) for name, child in plan.children.items()])
+        if plan.dtype is not None:
+            self.leaf = Leaf(plan.path, plan.dtype, plan.shape)
+
+    cdef int check_length(self, value) except -1:
+        """Refuses a value for a Tuple that has more or fewer items. A Dict may have more."""
+        cdef Py_ssize_t expected = len(self.children)
+        if self.kind != TUPLE:
+            return 0
+        if not PyTuple_CheckExact(value) and (
+                isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__getitem__")
+                or getattr(value, "ndim", 1) == 0):
+            raise ValueError(
+                f"{self.path} is {reprlib.repr(value)}, expected a tuple of {expected} items")
+        if len(value) != expected:
+            raise ValueError(f"{self.path} has {len(value)} items, expected {expected}")
+        return 0
+
+    cdef pick(self, Node child, value):
+        """The part of `value` that belongs to `child`."""
+        cdef PyObject* found
+        if self.kind == TUPLE:
+            return value[child.key]
+        if PyDict_CheckExact(value):
+            found = PyDict_GetItemWithError(value, child.key)
+            if found != NULL:
+                return <object>found
+        else:
+            try:
+                return value[child.key]
+            except KeyError:
+                pass
+            except (TypeError, IndexError, ValueError):
+                raise ValueError(f"{self.path} is {reprlib.repr(value)}, expected a dict") from None
+        raise ValueError(f"{child.path} is missing")

@@ -1,0 +1,43 @@
+from libc.stdint cimport int32_t, int64_t, uint32_t
+
+
+cdef extern from "wait.h" nogil:
+    enum: BELL_SEATS
+    const uint32_t ALL_SEATS
+
+    ctypedef struct bell_words:
+        pass
+
+    ctypedef struct bell_t:
+        bell_words* words
+        bint piped
+        int readers[32]
+        int writers[32]
+
+    ctypedef struct patience_t:
+        pass
+
+    ctypedef int32_t (*lacking_fn)(void*) noexcept nogil
+
+    uint32_t load_acquire(const uint32_t* word)
+    void store_release(uint32_t* word, uint32_t value)
+    void increment(uint32_t* word)
+    int64_t now_ns()
+    void bell_ring(bell_t* bell, uint32_t seats)
+    void bell_arrive(bell_t* bell, int32_t count)
+    bint bell_wait(bell_t* bell, uint32_t seats, lacking_fn lacking, void* context,
+                   patience_t* patience, int64_t timeout_ns)
+
+
+cdef inline int open_bell(bell_t* bell, bell_words* words, pipes) except -1:
+    """Without `pipes`, a (reader, writer) pair of descriptors per seat, the bell is a futex."""
+    bell.words = words
+    bell.piped = len(pipes) > 0
+    for seat, (reader, writer) in enumerate(pipes[:BELL_SEATS]):
+        bell.readers[seat] = reader
+        bell.writers[seat] = writer
+    return 0
+
+
+cdef inline uint32_t seat_of(Py_ssize_t index) noexcept nogil:
+    return (<uint32_t>1) << (index % BELL_SEATS)

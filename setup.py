@@ -1,0 +1,45 @@
+"""Builds each csrc/NAME.pyx as shmvec.native.NAME. The metadata is in pyproject.toml."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+SOURCES = Path("csrc")
+HEADERS = sorted(SOURCES.glob("*.h"))
+
+# Cython finds a .pxd by its module's dotted name, here and in a user's cimport.
+for declaration in [*SOURCES.glob("*.pxd"), *HEADERS]:
+    shutil.copy2(declaration, "shmvec/native")
+
+extensions = [
+    Extension(
+        f"shmvec.native.{source.stem}",
+        [str(source)],
+        depends=[str(header) for header in HEADERS],
+        include_dirs=[str(SOURCES), numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        extra_compile_args=["-O2", "-g0"],
+        libraries=["rt"] if sys.platform == "linux" else [],  # shm_open before glibc 2.34
+    )
+    for source in sorted(SOURCES.glob("*.pyx"))
+]
+
+setup(
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build/cython",
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": False,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)

@@ -1,0 +1,1 @@
+"""Spaces laid out in shared memory. Nothing here starts a process."""

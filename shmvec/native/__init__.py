@@ -1,0 +1,1 @@
+"""The compiled modules. Their sources are in csrc/."""

@@ -1,0 +1,225 @@
+"""ShmVectorEnv: Gymnasium's AsyncVectorEnv interface on the engine."""
+
+import multiprocessing
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Env, Space
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, create_empty_array
+
+from shmvec import conventions
+from shmvec.engine.crew import WorkerProcess
+from shmvec.engine.engine import Engine
+from shmvec.engine.settings import Settings, Workers
+
+StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+
+class ShmVectorEnv(VectorEnv):
+    """Steps envs in worker processes, through shared memory, with SyncVectorEnv's results.
+
+    The positional arguments are AsyncVectorEnv's. docs/api.md describes the others.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Env]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: Any = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[Space, Space] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        num_workers: Workers = None,
+        caller_steps: bool = False,
+        step_timeout: float | None = None,
+        reset_timeout: float | None = None,
+        close_timeout: float = 5.0,
+        max_restarts: int = 0,
+    ) -> None:
+        self.closed = True  # until there is something to close
+        if worker is not None:
+            raise ValueError(
+                "a custom worker is not supported: shmvec's workers run a compiled loop over "
+                "shared memory, not AsyncVectorEnv's pipe protocol; use an env wrapper instead"
+            )
+        self.env_fns = list(env_fns)
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.worker = worker
+        self.observation_mode = conventions.observation_mode(observation_mode)
+        self.autoreset_mode = conventions.autoreset_mode(autoreset_mode)
+        self.max_concurrency = max_concurrency
+        self.num_envs = len(self.env_fns)
+        self.parent_pipes: list[Any] = []  # there are none
+        self.error_queue = None
+
+        self._pending: str | None = None  # the call whose result has not been returned
+        self._interrupted = False  # its wait was cut short, so reset() may discard it
+        self._observations: Any = None
+        settings = Settings(
+            num_workers=num_workers,
+            caller_steps=caller_steps,
+            context=context,
+            step_timeout=step_timeout,
+            reset_timeout=reset_timeout,
+            close_timeout=close_timeout,
+            max_restarts=max_restarts,
+            max_concurrency=max_concurrency,
+        )
+        self._engine = engine = Engine(self.env_fns, settings)
+        with engine.closing_on_error():
+            descriptions = engine.start()
+            first = descriptions[0]
+            self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+            self.render_mode = first.render_mode
+            self.observation_space, self.single_observation_space = conventions.observation_spaces(
+                descriptions, self.observation_mode
+            )
+            self.single_action_space = conventions.action_space(descriptions)
+            self.action_space = batch_space(self.single_action_space, self.num_envs)
+            engine.attach(
+                self.single_observation_space, first.action_space, self.autoreset_mode, lockstep=True
+            )
+        self.processes = [WorkerProcess(engine.crew, w) for w in range(engine.crew.processes)]
+        self.closed = False
+
+    @property
+    def worker_pids(self) -> tuple[int, ...]:
+        """For each env, the process that holds it."""
+        return self._engine.worker_pids
+
+    @property
+    def observations(self) -> Any:
+        """The batch that was returned last."""
+        if self._observations is None:
+            return create_empty_array(self.single_observation_space, self.num_envs)
+        return self._observations
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    @property
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._send_resets(seed, options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        self._send_resets(seed, options)
+        self._interrupted = False
+
+    def _send_resets(self, seed: Any, options: dict[str, Any] | None) -> None:
+        seeds = conventions.seeds(seed, self.num_envs)
+        mask, options = conventions.split_reset_mask(options, self.num_envs)
+        resets = {env: (seeds[env], options) for env in np.flatnonzero(mask).tolist()}
+        if self._interrupted:
+            self._pending = None
+        self._send("reset", self._engine.send_resets, resets, np.flatnonzero(~mask).tolist())
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        self._wait("reset", timeout)
+        self._observations, _, _, _, infos = self._engine.collector.batch()
+        return self._observations, infos
+
+    def step(self, actions: Any) -> StepResult:
+        self._send("step", self._engine.dispatcher.send_steps, actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        self._send("step", self._engine.dispatcher.send_steps, actions)
+        self._interrupted = False
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        self._wait("step", timeout)
+        result = self._engine.collector.batch()
+        self._observations = result[0]
+        return result
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute `name`; if it is callable, the result of calling it."""
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would bypass the vector env; use its own {name}()")
+        arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
+        self._send("call", self._engine.send_calls, repr(name), conventions.call, arguments)
+        self._interrupted = False
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        self._wait("call", timeout)
+        return tuple(self._engine.take_results(range(self.num_envs)))
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of each env. A list or tuple holds one value for each."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"got {len(values)} values of {name!r} for {self.num_envs} envs")
+        arguments = {env: (name, value) for env, value in enumerate(values)}
+        self._send("call", self._engine.send_calls, repr(name), conventions.set_attr, arguments)
+        self.call_wait()
+        self._engine.remember_call(name, arguments)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """`timeout` replaces `close_timeout`. `terminate` kills the workers without waiting."""
+        pending, self._pending, self._observations = self._pending, None, None
+        self._engine.close(0 if terminate else timeout)
+        self.closed = True
+        if pending is not None:
+            warnings.warn(f"close() was called while a call to {pending} was pending", stacklevel=3)
+
+    # Ctrl-C can strike between any two lines here. `_interrupted` is therefore set first, and only
+    # cleared where the user gets control back in the ordinary way.
+
+    def _send(self, name: str, send: Callable[..., None], *arguments: Any) -> None:
+        if self._pending is not None:
+            self._engine.check_open()
+            raise AlreadyPendingCallError(
+                f"cannot start {name}: a call to {self._pending} is still pending", self._pending
+            )
+        self._interrupted = True
+        if self._engine.dispatcher.outstanding():  # left over from a call that failed
+            self._engine.discard()
+        send(*arguments)
+        self._pending = name
+
+    def _wait(self, name: str, timeout: float | None) -> None:
+        if self._pending != name:
+            self._engine.check_open()
+            raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
+        self._interrupted = True
+        try:
+            done = self._engine.wait(self.num_envs, timeout)
+        except Exception:
+            if self._engine.dispatcher.outstanding() < self.num_envs:  # it can never complete
+                self._pending = None
+            raise
+        if not done:
+            self._interrupted = False
+            raise multiprocessing.TimeoutError(
+                f"{name}_wait() timed out after {timeout} s; the call is still pending"
+            )
+        self._pending = None

@@ -1,0 +1,84 @@
+"""Every test ends with a check for leaked processes, descriptors and shared memory."""
+
+import contextlib
+import gc
+import os
+import time
+from multiprocessing import forkserver, resource_sharer, resource_tracker
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from shmvec.native.system import adopt_orphans
+
+settings.register_profile(
+    "shmvec",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("shmvec")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def helpers_of_multiprocessing():
+    """These live as long as the interpreter, so they start before anything is counted."""
+    adopt_orphans()  # a leaked process then stays in sight, however it detached
+    resource_tracker.ensure_running()
+    forkserver.set_forkserver_preload(["shmvec"])
+    forkserver.ensure_running()
+    os.close(resource_sharer.DupFd(0).detach())
+
+
+def processes():
+    living = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, ChildProcessError):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                living.add(f"process {process.pid}")
+            else:
+                os.waitpid(process.pid, os.WNOHANG)
+    return living
+
+
+def descriptors():
+    found = set()
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.add(os.readlink(entry))
+    # multiprocessing keeps the arenas of its Arrays, pym-*, for reuse.
+    kinds = ("pipe:", "socket:", "/memfd:", "/dev/shm/", "anon_inode:[pidfd]")
+    return {
+        name for name in found if (name.startswith(kinds) or "(deleted)" in name) and "pym-" not in name
+    }
+
+
+def shared_memory():
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    return {line for line in maps if "shmvec" in line and "(deleted)" in line} | {
+        name for name in os.listdir("/dev/shm") if name.startswith("shmvec")
+    }
+
+
+def resources():
+    return processes() | descriptors() | shared_memory()
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(helpers_of_multiprocessing):
+    before = resources()
+    yield
+    deadline = time.monotonic() + 3
+    while (leaked := resources() - before) and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.01)
+    assert not leaked
+
+
+@pytest.fixture(params=["fork", "forkserver", "spawn"])
+def context(request):
+    return request.param

@@ -1,0 +1,91 @@
+"""Strict comparison, and running a vector env beside SyncVectorEnv."""
+
+import copy
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import psutil
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import shmvec
+
+
+def assert_same(got, want, path="result"):
+    """Equal in type, dtype, shape, key order and value."""
+    assert type(got) is type(want), f"{path}: {type(got)} is not {type(want)}"
+    if isinstance(want, dict):
+        assert list(got) == list(want), path
+        for key in want:
+            assert_same(got[key], want[key], f"{path}[{key!r}]")
+    elif isinstance(want, np.ndarray | np.generic):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), path
+        if want.dtype == object:
+            assert_same(list(got.flat), list(want.flat), path)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=path)
+    elif isinstance(want, tuple | list):
+        assert len(got) == len(want), path
+        for i, (a, b) in enumerate(zip(got, want, strict=True)):
+            assert_same(a, b, f"{path}[{i}]")
+    else:
+        assert got == want, path
+
+
+def vector(env_fns, **options):
+    return closing(shmvec.ShmVectorEnv(env_fns, **options))
+
+
+def check_parity(env_fns, steps=20, autoreset_mode=AutoresetMode.NEXT_STEP, **options):
+    """Results are compared at the end, which also shows that none changed in the meantime."""
+    with (
+        closing(SyncVectorEnv(env_fns, autoreset_mode=autoreset_mode)) as oracle,
+        vector(env_fns, autoreset_mode=autoreset_mode, **options) as envs,
+    ):
+        assert envs.observation_space == oracle.observation_space
+        assert envs.action_space == oracle.action_space
+        oracle.action_space.seed(1)
+        got, want = [envs.reset(seed=7)], [oracle.reset(seed=7)]
+        for _ in range(steps):
+            actions = oracle.action_space.sample()
+            got.append(envs.step(actions))
+            want.append(copy.deepcopy(oracle.step(actions)))
+            ended = want[-1][2] | want[-1][3]
+            if autoreset_mode == AutoresetMode.DISABLED and ended.any():
+                got.append(envs.reset(options={"reset_mask": ended}))
+                want.append(copy.deepcopy(oracle.reset(options={"reset_mask": ended})))
+    assert_same(got, want)
+    return want
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def start_script(folder, source, *arguments, **options):
+    script = folder / "script.py"
+    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    script.write_text(prelude + textwrap.dedent(source))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, script, *map(str, arguments)], **pipes, **options)
+
+
+def run_script(folder, source, *arguments, **options):
+    with start_script(folder, source, *arguments, **options) as process:
+        out, err = process.communicate()
+    assert process.returncode == 0, err
+    return out
