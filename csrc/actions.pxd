@@ -7,5 +7,5 @@ cdef class Splitter:
     cdef list columns  # the checked batch: per leaf, a C-ordered array or a list of values
     cdef Py_ssize_t next_column
 
-    cdef int load(self, actions, Py_ssize_t count) except -1
+    cdef int load(self, actions, Py_ssize_t count, list envs) except -1
     cdef int put_row(self, Writer writer, Py_ssize_t row) except -1

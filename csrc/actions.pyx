@@ -17,27 +17,33 @@ from shmvec.native.node cimport ARRAY, DICT, TUPLE, Node
 
 cnp.import_array()
 
+cdef tuple NUMBERS = (int, float, np.number)
+
 
 @cython.final
 cdef class Splitter:
     def __init__(self, layout):
         self.root = Node(layout.root)
 
-    cdef int load(self, actions, Py_ssize_t count) except -1:
+    def check(self, action, env):
+        """Refuses a single action that does not have the space's structure."""
+        check_action(self.root, action, env)
+
+    cdef int load(self, actions, Py_ssize_t count, list envs) except -1:
         self.columns = []
-        return load_node(self.root, actions, count, self.columns)
+        return load_node(self.root, actions, count, envs, self.columns)
 
     cdef int put_row(self, Writer writer, Py_ssize_t row) except -1:
         self.next_column = 0
         return put_node(self, self.root, writer, row)
 
 
-cdef int load_node(Node node, batch, Py_ssize_t count, list columns) except -1:
+cdef int load_node(Node node, batch, Py_ssize_t count, list envs, list columns) except -1:
     cdef cnp.ndarray array
     if node.kind == DICT or node.kind == TUPLE:
         node.check_length(batch)
         for child in node.children:
-            load_node(<Node>child, node.pick(<Node>child, batch), count, columns)
+            load_node(<Node>child, node.pick(<Node>child, batch), count, envs, columns)
         return 0
     if node.kind == ARRAY and is_plain(batch):
         array = <cnp.ndarray>batch
@@ -51,7 +57,7 @@ cdef int load_node(Node node, batch, Py_ssize_t count, list columns) except -1:
     check_count(node, len(items), count)
     if node.kind == ARRAY:
         for row, item in enumerate(items):
-            check_item(node, item, row)
+            check_item(node, item, row if envs is None else envs[row])
     columns.append(items)
     return 0
 
@@ -80,8 +86,22 @@ cdef inline int check_count(Node node, Py_ssize_t found, Py_ssize_t count) excep
     return 0
 
 
-cdef int check_item(Node node, item, row) except -1:
-    if (type(item) is int or type(item) is float) and node.leaf.fits_loosely(0, NULL):
+cdef int check_action(Node node, action, env) except -1:
+    if node.kind == ARRAY:
+        return check_item(node, action, env)
+    if node.kind == DICT or node.kind == TUPLE:
+        try:
+            node.check_length(action)
+            parts = [node.pick(<Node>child, action) for child in node.children]
+        except ValueError as error:
+            raise ValueError(f"env {env}: {error}") from None
+        for child, part in zip(node.children, parts):
+            check_action(<Node>child, part, env)
+    return 0
+
+
+cdef int check_item(Node node, item, env) except -1:
+    if node.leaf.fits(item) or (isinstance(item, NUMBERS) and node.leaf.fits_loosely(0, NULL)):
         return 0
     cdef cnp.ndarray array
     if hasattr(item, "shape") and not isinstance(item, (np.ndarray, np.generic)):
@@ -92,9 +112,9 @@ cdef int check_item(Node node, item, row) except -1:
         except ValueError:  # a ragged list
             array = np.asarray(None)
     if not is_number(cnp.PyArray_TYPE(array)):
-        raise ValueError(f"row {row} of {node.path} is {reprlib.repr(item)}, expected numbers")
+        raise ValueError(f"env {env}: {node.path} is {reprlib.repr(item)}, expected numbers")
     if not node.leaf.fits_loosely(cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array)):
-        raise ValueError(f"row {row} of {node.path} has shape {(<object>array).shape}, "
+        raise ValueError(f"env {env}: {node.path} has shape {(<object>array).shape}, "
                          f"expected {node.leaf.shape_tuple()}")
     return 0
 

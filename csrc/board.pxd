@@ -39,7 +39,9 @@ cdef struct Header:
 cdef struct Desk:
     uint32_t posted    # by the caller: commands in the queue so far
     char after_caller[LINE - 4]
-    uint32_t finished  # by the worker: replies so far
+    uint32_t published  # by the worker: replies handed back so far
+    char after_published[LINE - 4]
+    uint32_t finished  # by the worker, for supervision, and apart from the word that is polled
     uint32_t phase
     char after_worker[LINE - 8]
     uint32_t pid       # by the keeper
@@ -60,9 +62,14 @@ cdef class Board:
     cdef bell_t caller_bell
     cdef bell_t* worker_bells  # one for every BELL_SEATS workers
 
-    cdef Mailbox* mailbox(self, Py_ssize_t index) noexcept
-    cdef uint32_t* queue_entry(self, Py_ssize_t worker, uint32_t position) noexcept
+    cdef inline Mailbox* mailbox(self, Py_ssize_t index) noexcept:
+        return <Mailbox*>(self.mailboxes + index * MAILBOX_BYTES)
+
+    cdef inline uint32_t* queue_entry(self, Py_ssize_t worker, uint32_t position) noexcept:
+        return self.queues + worker * self.queue_length + (position & (self.queue_length - 1))
+
     cdef void begin_message(self, Py_ssize_t index, Writer writer) noexcept
     cdef int end_message(self, Py_ssize_t index, Writer writer) except -1
     cdef const Cell* open_message(self, Py_ssize_t index, list keep) except NULL
+    cdef void clear_queue(self, Py_ssize_t worker) noexcept
     cdef void raise_alarm(self) noexcept

@@ -1,8 +1,8 @@
 """The control segment: a mailbox per env, and a desk and a queue per worker.
 
 A mailbox belongs to the caller until its env number is in the worker's queue and `posted` counts
-it. It then belongs to the worker until `finished` counts it. Both counters are stored with release
-order and loaded with acquire order, which also publishes the observation.
+it. It then belongs to the worker until `published` counts it. Both counters are stored with
+release order and loaded with acquire order, which also publishes the observation.
 
 A message too long for its mailbox goes to the mailbox's own stretch of a sparse file. Unlike a
 pipe, that never blocks, and an interrupted reader leaves nothing half read.
@@ -69,12 +69,6 @@ cdef class Board:
     def __dealloc__(self):
         PyMem_Free(self.worker_bells)
 
-    cdef Mailbox* mailbox(self, Py_ssize_t index) noexcept:
-        return <Mailbox*>(self.mailboxes + index * MAILBOX_BYTES)
-
-    cdef uint32_t* queue_entry(self, Py_ssize_t worker, uint32_t position) noexcept:
-        return self.queues + worker * self.queue_length + (position & (self.queue_length - 1))
-
     cdef void begin_message(self, Py_ssize_t index, Writer writer) noexcept:
         writer.begin(<char*>(self.mailbox(index) + 1), MAILBOX_BYTES - sizeof(Mailbox))
 
@@ -96,6 +90,11 @@ cdef class Board:
         transfer(self.spill, index, message, mailbox.size, False)
         keep.append(message)
         return <Cell*><char*>message
+
+    cdef void clear_queue(self, Py_ssize_t worker) noexcept:
+        """Only for a worker that has ended."""
+        cdef Desk* desk = self.desks + worker
+        desk.posted = desk.published = desk.finished = 0
 
     cdef void raise_alarm(self) noexcept:
         increment(&self.header.alarms)
@@ -120,7 +119,7 @@ cdef class Board:
     def clear_desk(self, Py_ssize_t worker):
         """Readies the desk of a worker that has ended for its successor."""
         cdef Desk* desk = self.desks + worker
-        desk.posted = desk.finished = desk.pid = desk.ended = 0
+        desk.pid = desk.ended = 0
         desk.phase = BUILDING
 
     def record_start(self, Py_ssize_t worker, uint32_t pid):

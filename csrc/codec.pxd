@@ -6,6 +6,7 @@ cdef class Codec:
     cdef readonly Py_ssize_t n       # rows in a batch
     cdef readonly Py_ssize_t nbytes  # of a batch
     cdef tuple loose_paths
+    cdef bint stream                 # large leaves bypass the caches
 
     # `loose` holds the leaves that have no column: a list per row, in the order of the tree.
     cdef int write_row(self, char* batch, Py_ssize_t row, value, list loose) except -1

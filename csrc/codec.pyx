@@ -34,7 +34,8 @@ cdef struct Selection:
 
 @cython.final
 cdef class Codec:
-    def __init__(self, layout):
+    def __init__(self, layout, bint stream=False):
+        self.stream = stream
         self.root = Node(layout.root)
         self.n = layout.n
         self.nbytes = layout.nbytes
@@ -45,7 +46,7 @@ cdef class Codec:
         open_stage(&stage)
         try:
             stage_row(&stage, self.root, batch, row, value, loose)
-            return commit_stage(&stage)
+            return commit_stage(&stage, self.stream)
         finally:
             close_stage(&stage)
 
@@ -54,7 +55,7 @@ cdef class Codec:
         open_stage(&stage)
         try:
             stage_rows(&stage, self.root, batch, rows, values)
-            return commit_stage(&stage)
+            return commit_stage(&stage, self.stream)
         finally:
             close_stage(&stage)
 

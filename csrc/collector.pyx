@@ -8,11 +8,10 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from shmvec.native.arrays cimport new_array
-from shmvec.native.board cimport REPEAT, Board, Mailbox
+from shmvec.native.board cimport REPEAT, Mailbox
 from shmvec.native.codec cimport Codec
 from shmvec.native.dispatcher cimport READY, Dispatcher, Ticket
 from shmvec.native.infos cimport merge_infos
-from shmvec.native.lease cimport Ring
 from shmvec.native.message cimport Cell, after, unpack
 
 cnp.import_array()
@@ -22,15 +21,6 @@ cdef cnp.dtype FLOAT64 = np.dtype(np.float64), BOOL = np.dtype(np.bool_)
 
 @cython.final
 cdef class Collector:
-    cdef Dispatcher dispatcher
-    cdef Board board
-    cdef Codec codec
-    cdef Ring ring
-    cdef Py_ssize_t smallest_view
-    cdef Py_ssize_t* envs   # of the rows being collected
-    cdef const Cell** infos
-    cdef dict spare_loose   # by env: the packed loose leaves of its last good observation
-
     def __init__(self, Dispatcher dispatcher not None, Codec codec not None, smallest_view):
         self.dispatcher = dispatcher
         self.board = dispatcher.board
@@ -47,7 +37,7 @@ cdef class Collector:
         PyMem_Free(self.envs)
         PyMem_Free(self.infos)
 
-    def batch(self, list envs=None, bint merge=True):
+    cpdef tuple batch(self, list envs=None, bint merge=True):
         """(observations, rewards, terminations, truncations, infos) of `envs`, or of all.
 
         A batch of all views its slot; chosen rows are copied. Without `merge`, infos is a list.

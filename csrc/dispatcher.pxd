@@ -20,7 +20,7 @@ cdef struct Ticket:
     int32_t worker
     int32_t previous, next  # in the list of READY envs, which is in order of arrival
 
-# What the caller knows about a worker: harvested <= finished <= posted <= queued.
+# What the caller knows about a worker: harvested <= published <= posted <= queued.
 cdef struct Tally:
     uint32_t queued, posted, harvested
 
@@ -47,4 +47,7 @@ cdef class Dispatcher:
     cdef int64_t next_patrol
     cdef patience_t patience
 
+    cpdef send_steps(self, actions, list envs=*)
+    cpdef bint wait(self, Py_ssize_t count, double seconds) except -1
+    cpdef Py_ssize_t outstanding(self) noexcept
     cdef void release(self, Py_ssize_t env) noexcept

@@ -51,11 +51,11 @@ cdef class Dispatcher:
         self.keep_spares = keep_spares
         self.refuse_ended = refuse_ended
 
-    def send_steps(self, actions, list envs=None):
+    cpdef send_steps(self, actions, list envs=None):
         """Sends a batch of actions to `envs`, or to all. On an error, nothing is sent."""
         cdef Py_ssize_t row, env, count = self.envs if envs is None else len(envs)
         check_idle(self, envs)
-        self.splitter.load(actions, count)
+        self.splitter.load(actions, count, envs)
         for row in range(count):
             env = row if envs is None else envs[row]
             if self.refuse_ended and self.tickets[env].ended:
@@ -76,7 +76,7 @@ cdef class Dispatcher:
             self.board.end_message(env, self.writer)
         post(self, envs)
 
-    def wait(self, Py_ssize_t count, double seconds):
+    cpdef bint wait(self, Py_ssize_t count, double seconds) except -1:
         """Whether `count` envs are ready. False also means that supervision is due."""
         cdef int64_t now = now_ns(), deadline = self.next_patrol
         if seconds * 1e9 < deadline - now:
@@ -87,9 +87,10 @@ cdef class Dispatcher:
             self.wanted = count - self.ready
             if self.concurrency < self.workers:
                 self.wanted = min(self.wanted, smallest_backlog(self))
-            with nogil:
-                bell_wait(&self.board.caller_bell, 1, lacking_replies, <void*>self,
-                          &self.patience, deadline - now)
+            if lacking_replies(<void*>self) > 0:  # dropping the GIL for no time starves threads
+                with nogil:
+                    bell_wait(&self.board.caller_bell, 1, lacking_replies, <void*>self,
+                              &self.patience, deadline - now)
             harvest(self)
             now = now_ns()
             if self.failed or now >= self.next_patrol or load_acquire(
@@ -111,7 +112,7 @@ cdef class Dispatcher:
             return []
         return [env for env in range(self.envs) if self.tickets[env].state == FAILED]
 
-    def outstanding(self):
+    cpdef Py_ssize_t outstanding(self) noexcept:
         """How many envs have a command whose reply has not been taken."""
         return self.busy + self.ready + self.failed
 
@@ -126,7 +127,9 @@ cdef class Dispatcher:
 
     def pending_op(self, Py_ssize_t env):
         """The command whose reply has not been taken yet, or None."""
-        return None if self.tickets[env].state == IDLE else Op(self.tickets[env].op)
+        if self.tickets[env].state == IDLE:
+            return None
+        return <Op>self.tickets[env].op
 
     def is_ready(self, Py_ssize_t env):
         return self.tickets[env].state == READY
@@ -148,15 +151,9 @@ cdef class Dispatcher:
         """Forgets every command and reply of a worker that has ended."""
         for env in share:
             self.release(env)
-        self.desks[worker].posted = self.desks[worker].finished
-        self.tallies[worker].queued = self.tallies[worker].posted = self.desks[worker].finished
-        self.tallies[worker].harvested = self.desks[worker].finished
-        ring_workers(self)
-
-    def replace(self, Py_ssize_t worker):
-        """Readies an abandoned worker's place for a new process."""
-        self.board.clear_desk(worker)
+        self.board.clear_queue(worker)
         self.tallies[worker] = Tally(0, 0, 0)
+        ring_workers(self)
 
     cdef void release(self, Py_ssize_t env) noexcept:
         cdef Ticket* ticket = self.tickets + env
@@ -173,7 +170,7 @@ cdef class Dispatcher:
 
 cdef int check_idle(Dispatcher self, list envs) except -1:
     if envs is None:
-        if self.busy or self.ready or self.failed:
+        if self.outstanding():
             raise RuntimeError("some envs are still busy")
         return 0
     for env in envs:
@@ -202,7 +199,7 @@ cdef int post(Dispatcher self, list envs) except -1:
     cdef Mailbox* mailbox
     cdef Ticket* ticket
     cdef uint32_t* entry
-    if self.ring is not None and not (self.busy or self.ready or self.failed):
+    if self.ring is not None and not self.outstanding():
         self.slot = self.ring.choose()
     for row in range(count):
         env = row if envs is None else envs[row]
@@ -265,7 +262,7 @@ cdef int32_t lacking_replies(void* context) noexcept nogil:
         return 0
     for worker in range((<Dispatcher>context).workers):
         if tallies[worker].posted != tallies[worker].harvested:
-            lacking -= <int32_t>(load_acquire(&(<Dispatcher>context).desks[worker].finished)
+            lacking -= <int32_t>(load_acquire(&(<Dispatcher>context).desks[worker].published)
                                  - tallies[worker].harvested)
     return lacking
 
@@ -274,14 +271,14 @@ cdef void harvest(Dispatcher self) noexcept:
     """Takes back the mailboxes that hold a reply."""
     cdef Ticket* head = self.tickets + self.envs
     cdef Py_ssize_t worker, env
-    cdef uint32_t finished
+    cdef uint32_t published
     cdef Tally* tally
     for worker in range(self.workers):
         tally = self.tallies + worker
         if tally.posted == tally.harvested:
             continue
-        finished = load_acquire(&self.desks[worker].finished)
-        while tally.harvested != finished:
+        published = load_acquire(&self.desks[worker].published)
+        while tally.harvested != published:
             env = self.board.queue_entry(worker, tally.harvested)[0]
             tally.harvested += 1
             self.busy -= 1

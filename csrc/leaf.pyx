@@ -106,7 +106,7 @@ cdef class PendingWrite:
     cdef cnp.ndarray array
 
     def __call__(self):
-        copy_array(self.target, self.array)
+        copy_array(self.target, self.array, False)
 
 
 cdef not_a_number(Leaf leaf, value):

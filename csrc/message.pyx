@@ -113,6 +113,8 @@ cdef class Writer:
         """Adds an info's keys and values to an open dict."""
         if not isinstance(info, dict):
             raise TransportError(f"{path} is a {type(info).__name__}, expected a dict")
+        if not info:
+            return 0
         try:
             return put_items(self, info, 0, True)
         except Unsendable as problem:
@@ -150,7 +152,8 @@ cdef int put_value(Writer writer, value, int depth, bint in_info) except -1:
                 and cnp.PyArray_NDIM(array) < MAX_AXES):
             return put_pickled(writer, value)
         copy_array(writer.add_array(cnp.PyArray_TYPE(array), cnp.PyArray_NDIM(array),
-                                    cnp.PyArray_DIMS(array), cnp.PyArray_NBYTES(array)), array)
+                                    cnp.PyArray_DIMS(array), cnp.PyArray_NBYTES(array)),
+                   array, False)
     elif (dtype := <cnp.dtype>SCALAR_DTYPES.get(type(value))) is not None:
         cnp.PyArray_ScalarAsCtype(value, writer.add(SCALAR, dtype.type_num, 0, dtype.itemsize))
     elif depth == MAX_DEPTH:

@@ -5,7 +5,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 
 from shmvec.native.arrays cimport new_view
 
@@ -58,11 +58,11 @@ cdef inline int stage_integer(Stage* stage, char* target, int64_t integer) excep
 
 
 cdef extern from "copy.h":
-    void copy_bytes(char* target, const char* source, size_t size)
+    void stream_bytes(char* target, const char* source, size_t size)
 
 
-cdef inline int copy_array(char* target, cnp.ndarray array) except -1:
-    """Stores `array` in C order."""
+cdef inline int copy_array(char* target, cnp.ndarray array, bint stream) except -1:
+    """Stores `array` in C order. With `stream`, a large one bypasses the caches."""
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
     cdef int axis, ndim = cnp.PyArray_NDIM(array)
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
@@ -70,17 +70,20 @@ cdef inline int copy_array(char* target, cnp.ndarray array) except -1:
             new_view(array.descr, ndim, cnp.PyArray_DIMS(array), target, None), array)
     for axis in range(ndim):
         size *= cnp.PyArray_DIM(array, axis)
-    copy_bytes(target, cnp.PyArray_BYTES(array), size)
+    if stream and size >= 16384:
+        stream_bytes(target, cnp.PyArray_BYTES(array), size)
+    else:
+        memmove(target, cnp.PyArray_BYTES(array), size)
     return 0
 
 
-cdef inline int commit_stage(Stage* stage) except -1:
+cdef inline int commit_stage(Stage* stage, bint stream) except -1:
     cdef Py_ssize_t i
     for i in range(stage.count):
         if stage.copies[i].array == NULL:
             memcpy(stage.copies[i].target, &stage.copies[i].integer, sizeof(int64_t))
         else:
-            copy_array(stage.copies[i].target, <cnp.ndarray>stage.copies[i].array)
+            copy_array(stage.copies[i].target, <cnp.ndarray>stage.copies[i].array, stream)
     return 0
 
 

@@ -24,7 +24,7 @@ cdef class Stepper:
     cdef Codec codec
     cdef Ring ring
     cdef Autoreset autoreset
-    cdef bint eager    # report each reply at once, not just the last in the queue
+    cdef bint eager    # publish each reply at once, not just the last in the queue
     cdef bint in_env   # an exception now would be the env's own
     cdef readonly Py_ssize_t current  # the env whose command is running, or -1
     cdef patience_t patience

@@ -16,6 +16,10 @@ from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, Writer, after, unpac
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
                                  store_release)
 
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(void* address, int for_writing)
+
 cnp.import_array()
 
 cdef Leaf REWARD = Leaf("reward", np.float64, ())
@@ -81,23 +85,17 @@ cdef class Stepper:
     cdef int drain(self) except -1:
         """Runs the commands that are queued now."""
         cdef uint32_t position = self.desk.finished, posted = load_acquire(&self.desk.posted)
-        cdef int32_t unreported = 0
         cdef Py_ssize_t index
         while position != posted and not load_acquire(self.stopping):
             self.current = index = self.board.queue_entry(self.worker, position)[0]
             position += 1
+            prefetch_mailboxes(self, position, posted)
             try:
                 run_command(self, index)
             except BaseException as error:
                 fail(self, index, error, position)
-                continue
-            finish(self, position)
-            unreported += 1
-            if self.eager:
-                bell_arrive(&self.board.caller_bell, unreported)
-                unreported = 0
-        if unreported:
-            bell_arrive(&self.board.caller_bell, unreported)
+            else:
+                finish(self, position, self.eager or position == posted)
         return 0
 
 
@@ -106,10 +104,22 @@ cdef int32_t lacking_commands(void* stepper) noexcept nogil:
             and not load_acquire((<Stepper>stepper).stopping))
 
 
-cdef inline void finish(Stepper self, uint32_t position) noexcept:
+cdef inline void prefetch_mailboxes(Stepper self, uint32_t position, uint32_t posted) noexcept:
+    """They are in the caller's cache, and fetching one takes as long as a cheap step."""
+    cdef uint32_t ahead
+    for ahead in range(min(posted - position, 3)):
+        prefetch(self.board.mailbox(self.board.queue_entry(self.worker, position + ahead)[0]), 1)
+
+
+cdef inline void finish(Stepper self, uint32_t position, bint publish) noexcept:
+    cdef int32_t replies
     self.current = -1
     store_release(&self.desk.phase, WAITING)
     store_release(&self.desk.finished, position)
+    if publish:
+        replies = position - self.desk.published
+        store_release(&self.desk.published, position)
+        bell_arrive(&self.board.caller_bell, replies)
 
 
 cdef inline void enter_env(Stepper self, Phase phase) noexcept:
@@ -122,7 +132,7 @@ cdef int fail(Stepper self, Py_ssize_t index, error, uint32_t position) except -
     self.board.begin_message(index, self.writer)
     self.writer.put(self.host.report(index, error, self.in_env), "the error")
     self.board.end_message(index, self.writer)
-    finish(self, position)
+    finish(self, position, True)
     self.board.raise_alarm()
     self.host.reported(error)
     return 0

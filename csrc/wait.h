@@ -46,9 +46,7 @@ typedef struct {
 
 /* What a waiter has learnt from its recent waits. All zeros is a valid state. */
 typedef struct {
-    int slow_waits;    /* waits in a row that outlasted the yield window */
-    int64_t shy_until; /* no yielding before this time */
-    int64_t shyness;   /* how long the last such pause was */
+    int slow_waits; /* waits in a row that outlasted the yield window */
 } patience_t;
 
 /* Tells how many arrivals are still needed. Zero or less ends the wait. */
@@ -121,10 +119,12 @@ static inline void bell_sleep(bell_t *bell, uint32_t seats, uint32_t rings, int6
 
 #define YIELD_WINDOW_NS 400000
 
+static inline int will_yield(const patience_t *patience) { return patience->slow_waits < 2; }
+
 /* Yields the CPU for as long as that has lately paid. Returns whether the wait is over. */
 static inline int yield_until(lacking_fn lacking, void *context, patience_t *patience,
                               int64_t start) {
-    if (patience->slow_waits >= 2) return 0;
+    if (!will_yield(patience)) return 0;
     do {
         sched_yield();
         if (lacking(context) <= 0) return 1;
@@ -152,8 +152,9 @@ static inline int bell_wait(bell_t *bell, uint32_t seats, lacking_fn lacking, vo
             break;
         }
     }
-    if (now_ns() - start < YIELD_WINDOW_NS) patience->slow_waits = 0;
-    else if (patience->slow_waits < 2) patience->slow_waits++;
+    int64_t waited = now_ns() - start;
+    if (waited < YIELD_WINDOW_NS) patience->slow_waits = 0;
+    else if (will_yield(patience)) patience->slow_waits += waited < timeout_ns ? 1 : 2;
     return lacking(context) <= 0;
 }
 

@@ -1,13 +1,11 @@
 """ShmVectorEnv: Gymnasium's AsyncVectorEnv interface on the engine."""
 
-import multiprocessing
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Env, Space
-from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
@@ -63,9 +61,6 @@ class ShmVectorEnv(VectorEnv):
         self.parent_pipes: list[Any] = []  # there are none
         self.error_queue = None
 
-        self._pending: str | None = None  # the call whose result has not been returned
-        self._interrupted = False  # its wait was cut short, so reset() may discard it
-        self._observations: Any = None
         settings = Settings(
             num_workers=num_workers,
             caller_steps=caller_steps,
@@ -87,8 +82,8 @@ class ShmVectorEnv(VectorEnv):
             )
             self.single_action_space = conventions.action_space(descriptions)
             self.action_space = batch_space(self.single_action_space, self.num_envs)
-            engine.attach(
-                self.single_observation_space, first.action_space, self.autoreset_mode, lockstep=True
+            self._lockstep = engine.attach_in_lockstep(
+                self.single_observation_space, self.single_action_space, self.autoreset_mode
             )
         self.processes = [WorkerProcess(engine.crew, w) for w in range(engine.crew.processes)]
         self.closed = False
@@ -101,9 +96,9 @@ class ShmVectorEnv(VectorEnv):
     @property
     def observations(self) -> Any:
         """The batch that was returned last."""
-        if self._observations is None:
+        if self._lockstep.observations is None:
             return create_empty_array(self.single_observation_space, self.num_envs)
-        return self._observations
+        return self._lockstep.observations
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -116,39 +111,31 @@ class ShmVectorEnv(VectorEnv):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._send_resets(seed, options)
+        self._send_resets(seed, options, announce=False)
         return self.reset_wait()
 
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
-        self._send_resets(seed, options)
-        self._interrupted = False
+        self._send_resets(seed, options, announce=True)
 
-    def _send_resets(self, seed: Any, options: dict[str, Any] | None) -> None:
+    def _send_resets(self, seed: Any, options: dict[str, Any] | None, *, announce: bool) -> None:
         seeds = conventions.seeds(seed, self.num_envs)
         mask, options = conventions.split_reset_mask(options, self.num_envs)
         resets = {env: (seeds[env], options) for env in np.flatnonzero(mask).tolist()}
-        if self._interrupted:
-            self._pending = None
-        self._send("reset", self._engine.send_resets, resets, np.flatnonzero(~mask).tolist())
+        repeats = np.flatnonzero(~mask).tolist()
+        self._lockstep.send("reset", announce, self._engine.send_resets, resets, repeats)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        self._wait("reset", timeout)
-        self._observations, _, _, _, infos = self._engine.collector.batch()
-        return self._observations, infos
+        observations, *_, infos = self._lockstep.collect("reset", timeout)
+        return observations, infos
 
     def step(self, actions: Any) -> StepResult:
-        self._send("step", self._engine.dispatcher.send_steps, actions)
-        return self.step_wait()
+        return self._lockstep.step(actions)
 
     def step_async(self, actions: Any) -> None:
-        self._send("step", self._engine.dispatcher.send_steps, actions)
-        self._interrupted = False
+        self._lockstep.send_steps(actions)
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        self._wait("step", timeout)
-        result = self._engine.collector.batch()
-        self._observations = result[0]
-        return result
+        return self._lockstep.collect("step", timeout)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute `name`; if it is callable, the result of calling it."""
@@ -159,11 +146,13 @@ class ShmVectorEnv(VectorEnv):
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would bypass the vector env; use its own {name}()")
         arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
-        self._send("call", self._engine.send_calls, repr(name), conventions.call, arguments)
-        self._interrupted = False
+        self._send_calls(name, conventions.call, arguments)
+
+    def _send_calls(self, name: str, function: Callable[..., Any], arguments: Any) -> None:
+        self._lockstep.send("call", True, self._engine.send_calls, repr(name), function, arguments)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        self._wait("call", timeout)
+        self._lockstep.wait("call", timeout)
         return tuple(self._engine.take_results(range(self.num_envs)))
 
     def render(self) -> tuple[Any, ...]:
@@ -179,47 +168,14 @@ class ShmVectorEnv(VectorEnv):
         if len(values) != self.num_envs:
             raise ValueError(f"got {len(values)} values of {name!r} for {self.num_envs} envs")
         arguments = {env: (name, value) for env, value in enumerate(values)}
-        self._send("call", self._engine.send_calls, repr(name), conventions.set_attr, arguments)
+        self._send_calls(name, conventions.set_attr, arguments)
         self.call_wait()
         self._engine.remember_call(name, arguments)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """`timeout` replaces `close_timeout`. `terminate` kills the workers without waiting."""
-        pending, self._pending, self._observations = self._pending, None, None
+        pending = self._lockstep.pending
         self._engine.close(0 if terminate else timeout)
         self.closed = True
         if pending is not None:
             warnings.warn(f"close() was called while a call to {pending} was pending", stacklevel=3)
-
-    # Ctrl-C can strike between any two lines here. `_interrupted` is therefore set first, and only
-    # cleared where the user gets control back in the ordinary way.
-
-    def _send(self, name: str, send: Callable[..., None], *arguments: Any) -> None:
-        if self._pending is not None:
-            self._engine.check_open()
-            raise AlreadyPendingCallError(
-                f"cannot start {name}: a call to {self._pending} is still pending", self._pending
-            )
-        self._interrupted = True
-        if self._engine.dispatcher.outstanding():  # left over from a call that failed
-            self._engine.discard()
-        send(*arguments)
-        self._pending = name
-
-    def _wait(self, name: str, timeout: float | None) -> None:
-        if self._pending != name:
-            self._engine.check_open()
-            raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
-        self._interrupted = True
-        try:
-            done = self._engine.wait(self.num_envs, timeout)
-        except Exception:
-            if self._engine.dispatcher.outstanding() < self.num_envs:  # it can never complete
-                self._pending = None
-            raise
-        if not done:
-            self._interrupted = False
-            raise multiprocessing.TimeoutError(
-                f"{name}_wait() timed out after {timeout} s; the call is still pending"
-            )
-        self._pending = None

@@ -53,7 +53,9 @@ def descriptors():
     # multiprocessing keeps the arenas of its Arrays, pym-*, for reuse.
     kinds = ("pipe:", "socket:", "/memfd:", "/dev/shm/", "anon_inode:[pidfd]")
     return {
-        name for name in found if (name.startswith(kinds) or "(deleted)" in name) and "pym-" not in name
+        name
+        for name in found
+        if (name.startswith(kinds) or "(deleted)" in name) and "pym-" not in name
     }
 
 

@@ -43,7 +43,9 @@ SPACES = {
         {
             "camera": spaces.Box(0, 255, (32, 32, 3), np.uint8),
             "arm": spaces.Tuple([spaces.Discrete(4), spaces.Dict(q=spaces.Box(-1, 1, (7,)))]),
-            "say": spaces.Tuple([spaces.Text(5), spaces.OneOf([spaces.Text(3), spaces.Discrete(2)])]),
+            "say": spaces.Tuple(
+                [spaces.Text(5), spaces.OneOf([spaces.Text(3), spaces.Discrete(2)])]
+            ),
         }
     ),
 }
@@ -188,7 +190,9 @@ def action_for(fault, env, n=4):
 
 
 def counters(n=4, folder=None, faulty=2, faults=None, **options):
-    return [partial(Counter, i, folder, faults if i == faulty else None, **options) for i in range(n)]
+    return [
+        partial(Counter, i, folder, faults if i == faulty else None, **options) for i in range(n)
+    ]
 
 
 def events(folder, env):

@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium import spaces
 from hypothesis import strategies as st
 
-DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g"]
+DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 
 shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 leaves = st.one_of(

@@ -221,7 +221,9 @@ def test_make_vec():
     with (
         closing(shmvec.make_vec("Pendulum-v1", **arguments)) as envs,
         closing(shmvec.make_vec(envs.spec)) as again,
-        closing(gymnasium.make_vec("Pendulum-v1", vectorization_mode="sync", **arguments)) as oracle,
+        closing(
+            gymnasium.make_vec("Pendulum-v1", vectorization_mode="sync", **arguments)
+        ) as oracle,
     ):
         assert len(set(envs.worker_pids)) == min(3, usable_cpus())
         results = [

@@ -90,6 +90,7 @@ class Crew:
         self.board.write_note(worker, Greeting(seed, self._specs, self.attachment), self.dumps)
 
     def replace(self, worker: int) -> None:
+        self.board.clear_desk(worker)
         self._greet(worker)
         self._order(Order.START, worker)
 

@@ -24,7 +24,7 @@ from shmvec.engine.revival import Revival
 from shmvec.engine.settings import Settings
 from shmvec.engine.supervisor import Failure, Supervisor, list_envs
 from shmvec.errors import TransportError
-from shmvec.memory.layout import Layout, round_up
+from shmvec.memory.layout import Layout, action_layout, round_up
 from shmvec.memory.segment import check_memory
 from shmvec.native.actions import Splitter
 from shmvec.native.board import Op
@@ -32,6 +32,7 @@ from shmvec.native.codec import Codec
 from shmvec.native.collector import Collector
 from shmvec.native.dispatcher import Dispatcher
 from shmvec.native.lease import LEASABLE_SLOTS, RESERVED_SLOTS, Ring
+from shmvec.native.lockstep import Lockstep
 from shmvec.native.stepper import Autoreset
 from shmvec.resources import available_memory
 
@@ -60,16 +61,20 @@ class Engine:
     """
 
     collector: Collector
+    splitter: Splitter
 
     def __init__(self, env_fns: Iterable[EnvFn], settings: Settings) -> None:
         self._env_fns = list(env_fns)
         for index, env_fn in enumerate(self._env_fns):
             if not callable(env_fn):
-                raise TypeError(f"env_fns[{index}] must be a function that makes an env: {env_fn!r}")
+                raise TypeError(
+                    f"env_fns[{index}] must be a function that makes an env: {env_fn!r}"
+                )
         self.num_envs = len(self._env_fns)
         self.on_failure: Callable[[Failure], None] | None = None
         self._settings = settings
         self._restarts = Restarts(settings.max_restarts)
+        self._lockstep: Lockstep | None = None
         self._commands: dict[int, Command] = {}
         self.crew = crew = Crew(self._env_fns, settings)
         self._worker_of = [worker for worker, share in enumerate(crew.shares) for _ in share]
@@ -106,12 +111,20 @@ class Engine:
             self._supervisor.build_timeout = timeout + max(2, 3 * (time.monotonic() - started))
         return [loaded[reply] for reply in replies]
 
+    def attach_in_lockstep(
+        self, observations: Space, actions: Space, autoreset: AutoresetMode, *, merge: bool = True
+    ) -> Lockstep:
+        """For a front that always steps all envs. Without `merge`, infos come as a list."""
+        self.attach(observations, actions, autoreset, lockstep=True)
+        self._lockstep = Lockstep(weakref.proxy(self), merge)
+        return self._lockstep
+
     def attach(
-        self, observations: Space, actions: Space, autoreset: AutoresetMode, *, lockstep: bool
+        self, observations: Space, actions: Space, autoreset: AutoresetMode, lockstep: bool = False
     ) -> None:
         """Lays the slots out. Only in `lockstep` are batches leased rather than copied."""
         layout = Layout(observations, self.num_envs, "observation", loose=True)
-        splitter = Splitter(Layout(actions, self.num_envs, "actions", loose=True))
+        self.splitter = Splitter(action_layout(actions, self.num_envs))
         stride = round_up(max(layout.nbytes, 1), mmap.PAGESIZE)
         spares = self._restarts.limit > 0
         needed = RESERVED_SLOTS if spares else 1
@@ -125,7 +138,7 @@ class Engine:
         ring = Ring(self.crew.channels.slots.allocate(stride * plan.slots), stride)
         self._errands({share[0]: (Host.attach, plan) for share in self.crew.shares})
         self.crew.attachment = plan
-        self.dispatcher.attach(splitter, ring, spares, autoreset == AutoresetMode.DISABLED)
+        self.dispatcher.attach(self.splitter, ring, spares, autoreset == AutoresetMode.DISABLED)
         self.collector = Collector(self.dispatcher, Codec(layout), SMALLEST_VIEW)
 
     @property
@@ -136,7 +149,9 @@ class Engine:
         self.dispatcher.send(commands)
         self._commands.update(commands)
 
-    def send_resets(self, resets: Mapping[int, tuple[Any, Any]], repeats: Iterable[int] = ()) -> None:
+    def send_resets(
+        self, resets: Mapping[int, tuple[Any, Any]], repeats: Iterable[int] = ()
+    ) -> None:
         """`resets` holds (seed, options). The envs in `repeats` give their last observation."""
         commands: dict[int, Command] = dict.fromkeys(repeats, (Op.REPEAT, None))
         for env, (seed, options) in resets.items():
@@ -217,7 +232,9 @@ class Engine:
             try:
                 factory = dumps_factory(self._env_fns[env])
             except Exception as error:
-                raise TransportError(f"env {env}: its factory cannot be pickled: {error}") from error
+                raise TransportError(
+                    f"env {env}: its factory cannot be pickled: {error}"
+                ) from error
         self.dispatcher.prefaces[env] = (Host.build, factory, revival)
 
     def _errands(self, errands: Mapping[int, tuple[Any, ...]]) -> list[Any]:
@@ -265,6 +282,8 @@ class Engine:
     def _retire(self, reason: str) -> None:
         gone: Any = _Gone(reason)
         self.dispatcher = self.collector = self._supervisor = gone
+        if self._lockstep is not None:
+            self._lockstep.retire()
         _engines.discard(self)
 
     def _disown(self) -> None:

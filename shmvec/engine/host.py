@@ -21,6 +21,9 @@ from shmvec.native.stepper import Autoreset, Stepper
 
 EnvFn = Callable[[], Any]
 
+# Batches take turns in two slots, so one this large has left the cache before its slot is reused.
+_UNCACHEABLE = 8 << 20
+
 
 class Description(NamedTuple):
     observation_space: gymnasium.Space
@@ -89,7 +92,8 @@ class Host:
 
     def attach(self, index: int, plan: Attachment) -> None:
         ring = Ring(self._channels.slots.map(plan.stride * plan.slots), plan.stride)
-        self.stepper.attach(Codec(plan.layout), ring, plan.autoreset, plan.eager)
+        codec = Codec(plan.layout, stream=plan.layout.nbytes >= _UNCACHEABLE)
+        self.stepper.attach(codec, ring, plan.autoreset, plan.eager)
 
     def apply(self, index: int, what: str, call: bytes) -> bytes:
         function, arguments = pickle.loads(call)

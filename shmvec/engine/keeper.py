@@ -160,7 +160,14 @@ class _Keeper:
         inherited = None if charter.spawn else [charter.orders, self._signals, self._signal_writer]
         process = context.Process(
             target=work,
-            args=(charter.channels, worker, charter.env_fns, charter.marker, os.getpid(), inherited),
+            args=(
+                charter.channels,
+                worker,
+                charter.env_fns,
+                charter.marker,
+                os.getpid(),
+                inherited,
+            ),
             name=f"shmvec-worker-{worker}",
         )
         start_unmanaged(process)

@@ -58,7 +58,6 @@ class Supervisor:
         """Gives a worker a new process, if it has died."""
         if self._dead.pop(worker, None):
             self._since.pop(worker, None)
-            self._dispatcher.replace(worker)
             self._crew.replace(worker)
 
     def _exception(self, env: int) -> Failure:

@@ -103,7 +103,9 @@ class Layout:
             return {k: self._place(part, f"{path}[{k!r}]", depth + 1, loose) for k, part in parts}
 
         if not isinstance(space, Space):
-            raise TypeError(f"the space of {path} is a {type(space).__name__}, not a Gymnasium space")
+            raise TypeError(
+                f"the space of {path} is a {type(space).__name__}, not a Gymnasium space"
+            )
         if adapter := next((_adapters[c] for c in type(space).__mro__ if c in _adapters), None):
             stored = self._place(adapter.storage(space), path, depth + 1, loose=False)
             node = Node(Kind.CUSTOM, path, {0: stored})
@@ -147,6 +149,21 @@ class Layout:
         if _is_customised(batch_space, space):
             node.split = partial(iterate, batch_space(space, self.n))
         return node
+
+
+def action_layout(space: Space, n: int) -> Layout:
+    """Dicts take the key order of the batched space, which is what Gymnasium gives its envs."""
+
+    def reorder(node: Node, batched: Any) -> None:
+        if node.kind == Kind.DICT:
+            node.children = {key: node.children[key] for key in batched.spaces}
+        if node.kind in (Kind.DICT, Kind.TUPLE):
+            for key, child in node.children.items():
+                reorder(child, batched[key])
+
+    layout = Layout(space, n, "actions", loose=True)
+    reorder(layout.root, batch_space(space, 1))
+    return layout
 
 
 def check_limits(path: str, depth: int, nodes: int) -> None:

@@ -9,6 +9,7 @@ import traceback
 
 import pytest
 from envs import Counter, action_for, counters, events
+from gymnasium.error import ClosedEnvironmentError
 from support import eventually, gone, start_script, vector
 
 import shmvec
@@ -65,7 +66,9 @@ def test_a_busy_worker_dies(setup, fault, ending):
     with vector(counters(), close_timeout=0.1, **setup) as envs:
         envs.reset()
         start = time.monotonic()
-        with pytest.raises(shmvec.WorkerDiedError, match=f"env 3: .*{envs.worker_pids[3]}.*{ending}"):
+        with pytest.raises(
+            shmvec.WorkerDiedError, match=f"env 3: .*{envs.worker_pids[3]}.*{ending}"
+        ):
             envs.step(action_for(fault, 3) + action_for("block", 0))
         assert time.monotonic() - start < 1
 
@@ -88,7 +91,9 @@ def test_a_constructor_crashes():
 
 class Parent(Counter):
     def step(self, action):
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(1000 * action,))
+        child = multiprocessing.get_context("fork").Process(
+            target=time.sleep, args=(1000 * action,)
+        )
         child.start()
         if not action:
             child.join()
@@ -150,13 +155,26 @@ def test_an_expired_wait_can_be_repeated(setup):
 def test_ctrl_c_at_any_moment(num_workers):
     with vector(counters(), num_workers=num_workers) as envs:
         for attempt in range(150):
-            assert envs.reset(seed=attempt)[0][:, :2].tolist() == [[attempt + i, 0] for i in range(4)]
+            assert envs.reset(seed=attempt)[0][:, :2].tolist() == [
+                [attempt + i, 0] for i in range(4)
+            ]
             timer = threading.Timer(attempt * 1e-5, signal.raise_signal, [signal.SIGINT])
             with pytest.raises(KeyboardInterrupt):
                 timer.start()
                 while True:
                     envs.step(STILL)
             timer.join()
+        envs.reset()
+
+
+def test_a_signal_handler_closes_the_envs_during_a_step():
+    with vector(counters(), close_timeout=0.1) as envs:
+        envs.reset()
+        previous = signal.signal(signal.SIGUSR1, lambda *_: envs.close())
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGUSR1]).start()
+        with pytest.raises(ClosedEnvironmentError), pytest.warns(UserWarning, match="pending"):
+            envs.step(action_for("block", 0))
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_ctrl_c_from_a_terminal_spares_the_workers(setup, tmp_path):

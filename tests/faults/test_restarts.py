@@ -85,7 +85,12 @@ def test_an_idle_death_is_reported_by_the_next_step():
         envs.step(STILL)
         kill(envs, 0)
         assert envs.get_attr("gain") == (1,) * 4
-        assert envs.reset(options={"reset_mask": np.arange(4) == 0})[0][:, 1].tolist() == [0, 1, 1, 1]
+        assert envs.reset(options={"reset_mask": np.arange(4) == 0})[0][:, 1].tolist() == [
+            0,
+            1,
+            1,
+            1,
+        ]
         assert envs.step(STILL)[3].tolist() == [False, True, False, False]
         kill(envs, 3)
         assert envs.reset(seed=10)[0][:, 0].tolist() == [10, 11, 12, 13]
@@ -105,7 +110,9 @@ class Fragile(Counter):
             Counter(faults={"build": fault})
 
 
-@pytest.mark.parametrize(("fault", "error"), [("raise", KeyError), ("block", shmvec.EnvTimeoutError)])
+@pytest.mark.parametrize(
+    ("fault", "error"), [("raise", KeyError), ("block", shmvec.EnvTimeoutError)]
+)
 def test_an_env_that_cannot_be_built_again(fault, error, tmp_path):
     with vector([partial(Fragile, tmp_path, fault)], max_restarts=1, step_timeout=0.1) as envs:
         envs.reset()

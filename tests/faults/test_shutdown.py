@@ -16,13 +16,18 @@ from shmvec.resources import usable_cpus
 
 
 def closed_once(folder, envs):
-    return all([e for e in events(folder, env) if e in ("close", "atexit")] == ["close", "atexit"] for env in envs)
+    return all(
+        [e for e in events(folder, env) if e in ("close", "atexit")] == ["close", "atexit"]
+        for env in envs
+    )
 
 
 def test_close_is_graceful_and_complete(setup, tmp_path, caplog):
     caplog.set_level(logging.INFO, "shmvec")
     with subprocess.Popen(["sleep", "1000"]) as bystander:
-        with vector(counters(4, tmp_path, faults={"close": "raise"}, programs=True), **setup) as envs:
+        with vector(
+            counters(4, tmp_path, faults={"close": "raise"}, programs=True), **setup
+        ) as envs:
             envs.close()
             assert all(map(gone, [*envs.worker_pids, *program_pids(tmp_path)]))
         assert bystander.poll() is None
@@ -44,7 +49,10 @@ def test_a_blocked_env_is_killed_and_the_others_close(setup, method, tmp_path, c
             envs.close()
         assert 1 <= time.monotonic() - start < 2
     assert closed_once(tmp_path, [0, 1, 3]) and all(map(gone, program_pids(tmp_path)))
-    assert f"(pid {envs.worker_pids[2]}) did not exit within 1 s and was killed by SIGKILL" in caplog.text
+    assert (
+        f"(pid {envs.worker_pids[2]}) did not exit within 1 s and was killed by SIGKILL"
+        in caplog.text
+    )
 
 
 def test_workers_close_side_by_side(caplog):
@@ -116,6 +124,7 @@ def test_the_caller_is_killed_along_with_its_children(tmp_path):
 
 
 @pytest.mark.parametrize("victims", [[0], [1], [0, 1]], ids=["keeper", "guard", "both"])
+@pytest.mark.filterwarnings("ignore:close")
 def test_the_keeper_is_killed(setup, victims, tmp_path):
     with vector(counters(4, tmp_path, programs=True), close_timeout=0.3, **setup) as envs:
         envs.reset()
@@ -127,7 +136,6 @@ def test_the_keeper_is_killed(setup, victims, tmp_path):
             parents[victim].kill()
         with pytest.raises(shmvec.WorkerDiedError):
             envs.step_wait()
-        envs.close()
     eventually(lambda: all(map(gone, [*envs.worker_pids, *program_pids(tmp_path)])))
 
 
@@ -160,6 +168,8 @@ def test_threads_are_shared_out(context, user, tmp_path):
             print(shmvec.ShmVectorEnv([Threaded] * 2, context=sys.argv[1]).call("threads")[0])
     """
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
-    out = run_script(tmp_path, source, context, env=environment | ({"OMP_NUM_THREADS": user} if user else {}))
+    out = run_script(
+        tmp_path, source, context, env=environment | ({"OMP_NUM_THREADS": user} if user else {})
+    )
     limit = int(user or max(1, usable_cpus() // 2))
     assert out.strip() == repr((min(limit, usable_cpus()), str(limit)))

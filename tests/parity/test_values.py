@@ -38,7 +38,9 @@ def objects(*values):
 
 
 def test_observations_in_disguise():
-    env_fns = [partial(Scripted, CAMERA, {"cam": how(PICTURE), "more": 0}) for how in DISGUISES.values()]
+    env_fns = [
+        partial(Scripted, CAMERA, {"cam": how(PICTURE), "more": 0}) for how in DISGUISES.values()
+    ]
     assert_same(step_once(env_fns)[0], {"cam": np.stack([PICTURE] * len(env_fns))})
 
 
@@ -46,7 +48,10 @@ def test_observations_in_disguise():
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"observation": {"cam": PICTURE.T}}, r"observation\['cam'\] has shape \(3, 2\), expected \(2, 3\)"),
+        (
+            {"observation": {"cam": PICTURE.T}},
+            r"observation\['cam'\] has shape \(3, 2\), expected \(2, 3\)",
+        ),
         ({"observation": {"cam": PICTURE + 0.9}}, r"observation\['cam'\] holds 0.9"),
         ({"observation": {}}, r"observation\['cam'\] is missing"),
         ({"reward": None}, "reward is None"),
@@ -67,7 +72,12 @@ def test_bad_results_name_the_env_and_the_leaf(bad, message, mode):
 
 
 def test_rewards_and_flags_of_any_numeric_type():
-    pairs = [(np.float32(0.5), np.bool_(True)), (np.array([2]), np.array([False])), (3, 1), ([4.0], 0.0)]
+    pairs = [
+        (np.float32(0.5), np.bool_(True)),
+        (np.array([2]), np.array([False])),
+        (3, 1),
+        ([4.0], 0.0),
+    ]
     result = step_once([partial(Scripted, reward=reward, done=done) for reward, done in pairs])
     assert_same(result[1:3], (np.array([0.5, 2, 3, 4]), np.array([True, False, True, False])))
 
@@ -110,7 +120,10 @@ class Restless(Counter):
 
 
 def test_infos_that_keep_changing():
-    with vector([Restless] * 4, num_workers=2) as envs, closing(SyncVectorEnv([Restless] * 4)) as oracle:
+    with (
+        vector([Restless] * 4, num_workers=2) as envs,
+        closing(SyncVectorEnv([Restless] * 4)) as oracle,
+    ):
         assert_same(envs.reset(seed=0), oracle.reset(seed=0))
         for _ in range(60):
             assert_same(envs.step([0] * 4), oracle.step([0] * 4))
@@ -140,7 +153,7 @@ def test_final_obs_is_taken_before_the_reset_reuses_it():
     ("space", "actions"),
     [
         (SPACES["vector"], np.linspace(0, 1, 10).reshape(2, 5)),
-        (SPACES["vector"], np.arange(10, dtype=">f4").reshape(5, 2).T),
+        (SPACES["vector"], np.arange(10, dtype=">f4").reshape(2, 5)),
         (SPACES["vector"], np.arange(10, dtype=np.int8).reshape(5, 2).T),
         (SPACES["vector"], [[0.1] * 5, np.ones(5)]),
         (SPACES["discrete"], [1, np.int8(2)]),

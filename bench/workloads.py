@@ -1,0 +1,95 @@
+"""The envs of the comparison. The synthetic ones cost almost nothing, so the transport shows."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+EPISODE = 200
+
+
+class Predrawn(gymnasium.Env):
+    """Returns observations that were drawn beforehand, and ends every 200 steps."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, make_space: Callable[[], gymnasium.Space], info: bool = False) -> None:
+        self.observation_space = make_space()
+        self._observations = [self.observation_space.sample() for _ in range(4)]
+        self._info = {"x": 0.5, "y": -1.5, "speed": 2.0, "lives": 3} if info else {}
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._steps = 0
+        return self._observations[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._steps = steps = self._steps + 1
+        return self._observations[steps & 3], 1.0, steps == EPISODE, False, self._info.copy()
+
+
+class Uneven(Predrawn):
+    """A step sleeps for 1 ms, and one time in twenty for 30 ms."""
+
+    def __init__(self) -> None:
+        super().__init__(floats)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        time.sleep(0.030 if self.np_random.random() < 0.05 else 0.001)
+        return super().step(action)
+
+
+def floats(count: int = 16) -> spaces.Box:
+    return spaces.Box(-1, 1, (count,), np.float32)
+
+
+def image(*shape: int) -> spaces.Box:
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+def nested() -> spaces.Dict:
+    """12 small leaves."""
+    return spaces.Dict(
+        arms=spaces.Tuple(
+            spaces.Dict(angles=floats(7), speeds=floats(7), grip=spaces.Discrete(3)) for _ in "lr"
+        ),
+        base=spaces.Dict(position=floats(3), heading=floats(4), contacts=spaces.MultiBinary(4)),
+        task=spaces.Tuple([spaces.Discrete(10), spaces.MultiDiscrete([4, 4]), floats(8)]),
+    )
+
+
+@dataclass
+class Workload:
+    label: str
+    make: Callable[[], gymnasium.Env]
+    envpool: dict[str, Any] | None = None  # the arguments that make EnvPool do the same work
+
+
+_RAW_PONG = {
+    "task_id": "Pong-v5",
+    "img_height": 210,
+    "img_width": 160,
+    "gray_scale": False,
+    "stack_num": 1,
+    "repeat_action_probability": 0.25,
+}
+
+WORKLOADS = {
+    "floats": Workload("16 floats", partial(Predrawn, floats)),
+    "nested": Workload("nested, 12 leaves", partial(Predrawn, nested)),
+    "info": Workload("16 floats, info of 4", partial(Predrawn, floats, info=True)),
+    "frames": Workload("4x84x84 uint8", partial(Predrawn, partial(image, 4, 84, 84))),
+    "camera": Workload("480x640x3 uint8", partial(Predrawn, partial(image, 480, 640, 3))),
+    "cartpole": Workload(
+        "CartPole-v1", partial(gymnasium.make, "CartPole-v1"), {"task_id": "CartPole-v1"}
+    ),
+    "cheetah": Workload(
+        "HalfCheetah-v5", partial(gymnasium.make, "HalfCheetah-v5"), {"task_id": "HalfCheetah-v5"}
+    ),
+    "pong": Workload("ALE/Pong-v5", partial(gymnasium.make, "ale_py:ALE/Pong-v5"), _RAW_PONG),
+}

@@ -1,0 +1,89 @@
+"""What the subcommands share: finding the env that the user named, and the terminal."""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import math
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+import gymnasium
+from gymnasium.envs.registration import _find_spec
+from rich.console import Console
+from rich.progress import Progress
+
+# These register their ids only when they are imported.
+_PACKAGES = {"ale/": "ale_py", "minigrid-": "minigrid", "babyai-": "minigrid"}
+
+
+class UsageError(Exception):
+    """Shown as one line, without a traceback."""
+
+
+@dataclass
+class Target:
+    make: Callable[[], gymnasium.Env]
+    env_id: str | None  # as `gymnasium.make` takes it; None for a factory
+    name: str
+
+
+def find_env(name: str) -> Target:
+    module, _, rest = name.rpartition(":")
+    if module and callable(factory := _attribute(module, rest)):
+        return Target(factory, None, name)
+    for prefix, package in _PACKAGES.items():
+        if not module and rest.lower().startswith(prefix) and importlib.util.find_spec(package):
+            module = package
+    env_id = f"{module}:{rest}" if module else rest
+    try:
+        spec = _find_spec(env_id)
+    except gymnasium.error.Error as error:
+        hint = f" Nor has {module} a function {rest}." if ":" in name else ""
+        raise UsageError(f"{error}{hint}") from None
+    return Target(functools.partial(gymnasium.make, spec), env_id, spec.id)
+
+
+def find_callable(name: str) -> Callable[..., Any]:
+    module, _, attribute = name.rpartition(":")
+    if not module or not callable(found := _attribute(module, attribute)):
+        raise UsageError(f"{name} is not a module:callable")
+    return found  # type: ignore[no-any-return]
+
+
+def _attribute(module: str, name: str) -> Any:
+    if os.getcwd() not in sys.path:  # as under `python -m shmvec`
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = importlib.import_module(module)
+    except (ImportError, TypeError) as error:
+        raise UsageError(f"cannot import {module}: {error}") from None
+    return functools.reduce(lambda item, part: getattr(item, part, None), name.split("."), found)
+
+
+def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return value
+
+    return number
+
+
+def console(file: IO[str]) -> Console:
+    """Prints the user's names as they are, without reading markup into them."""
+    return Console(file=file, markup=False, emoji=False, highlight=False)
+
+
+def progress() -> Progress:
+    """Without a refresh thread, which would disturb timing and make forking unsafe."""
+    return Progress(
+        console=console(sys.stderr),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

@@ -1,0 +1,7 @@
+from typing import Any
+
+from shmvec.memory.layout import Layout
+
+class Splitter:
+    def __init__(self, layout: Layout) -> None: ...
+    def check(self, action: Any, env: int) -> None: ...

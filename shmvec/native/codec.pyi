@@ -1,0 +1,6 @@
+from shmvec.memory.layout import Layout
+
+class Codec:
+    n: int
+    nbytes: int
+    def __init__(self, layout: Layout, stream: bool = False) -> None: ...

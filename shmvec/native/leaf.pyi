@@ -1,0 +1,10 @@
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+class Leaf:
+    path: str
+    def __init__(self, path: str, dtype: Any, shape: tuple[int, ...]) -> None: ...
+    def conform(self, value: Any) -> np.ndarray: ...
+    def stage(self, column: Any, index: int, value: Any) -> Callable[[], None]: ...

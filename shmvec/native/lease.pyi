@@ -1,0 +1,7 @@
+from shmvec.native.memory import Memory
+
+RESERVED_SLOTS: int
+LEASABLE_SLOTS: int
+
+class Ring:
+    def __init__(self, memory: Memory, stride: int) -> None: ...
