@@ -7,7 +7,7 @@ from shmvec.native.wait cimport bell_t
 
 cpdef enum Op:
     STEP    # with an action
-    RESET   # with (seed, options)
+    RESET   # with the keyword arguments
     REPEAT  # write the last observation again, for an env that a masked reset leaves out
     ERRAND  # run a pickled Python call
 

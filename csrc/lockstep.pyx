@@ -1,4 +1,4 @@
-"""One call at a time to all envs: what is pending, and the whole of a step without a Python frame.
+"""One call at a time: what is pending, and the whole of a step without a Python frame.
 
 Ctrl-C only takes effect where Python code runs or a wait checks for it, so the state kept here
 always matches what was sent. A signal handler may close the engine at those same places, so each
@@ -22,6 +22,7 @@ cdef class Lockstep:
     cdef Collector collector
     cdef bint merge
     cdef readonly str pending   # the call whose result has not been returned
+    cdef Py_ssize_t expected    # replies to it
     cdef bint announced         # the user knows that it is pending, so a reset may not discard it
     cdef readonly object observations
 
@@ -32,19 +33,21 @@ cdef class Lockstep:
         self.merge = merge
 
     def step(self, actions):
-        self.begin("step").send_steps(actions)
-        self.pending = "step"
+        self.send_steps(actions)
         return self.collect("step", None)
 
-    def send_steps(self, actions):
-        self.begin("step").send_steps(actions)
+    cpdef send_steps(self, actions):
+        cdef Dispatcher dispatcher = self.begin("step")
+        dispatcher.send_steps(actions)
+        self.expected = dispatcher.envs
         self.pending = "step"
         self.announced = True
 
     def send(self, str name, bint announce, send, *arguments):
         """Starts the call `name` with `send(*arguments)`."""
-        self.begin(name)
+        cdef Dispatcher dispatcher = self.begin(name)
         send(*arguments)
+        self.expected = dispatcher.outstanding()
         self.pending = name
         self.announced = announce
 
@@ -61,7 +64,7 @@ cdef class Lockstep:
             raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
         self.announced = False
         cdef Dispatcher dispatcher = self.dispatcher
-        cdef Py_ssize_t envs = dispatcher.envs
+        cdef Py_ssize_t envs = self.expected
         try:
             done = ((timeout is None and dispatcher.wait(envs, INFINITY))
                     or self.engine.wait(envs, timeout))

@@ -70,7 +70,8 @@ cdef class Writer:
         cdef char* heap = <char*>PyMem_Malloc(capacity)
         if heap == NULL:
             raise MemoryError()
-        memcpy(heap, self.start, used)
+        if used:
+            memcpy(heap, self.start, used)
         self.begin(heap, capacity)
         self.size = used
         self.overflowed = True
@@ -119,6 +120,13 @@ cdef class Writer:
             return put_items(self, info, 0, True)
         except Unsendable as problem:
             raise problem.at(path) from problem.__cause__
+
+
+def needs_pickle(value):
+    """Whether any part of `value` would be pickled if it were in an info."""
+    pickled = []
+    put_value(Writer(lambda part: pickled.append(part) or b""), value, 0, True)
+    return bool(pickled)
 
 
 cdef int put_value(Writer writer, value, int depth, bint in_info) except -1:

@@ -166,7 +166,7 @@ cdef int run_command(Stepper self, Py_ssize_t index) except -1:
         opened = writer.open(DICT_OF)
         if mailbox.op == RESET:
             enter_env(self, RESETTING)
-            take_reset(self, seat, seat.env.reset(seed=argument[0], options=argument[1]))
+            take_reset(self, seat, seat.env.reset(**argument))
         elif mailbox.op == STEP and seat.ended and self.autoreset == NEXT_STEP:
             enter_env(self, AUTORESETTING)
             take_reset(self, seat, seat.env.reset())

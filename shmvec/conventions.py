@@ -46,6 +46,10 @@ def observation_spaces(envs: Sequence[Description], mode: ObservationMode) -> tu
     return mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), single)
 
 
+def observation_space(envs: Sequence[Description]) -> Space:
+    return common_space([env.observation_space for env in envs], "observation")
+
+
 def action_space(envs: Sequence[Description]) -> Space:
     return common_space([env.action_space for env in envs], "action")
 
@@ -63,14 +67,15 @@ def _check_all(
             raise RuntimeError(f"env {env}: {what} space {space} differs from {expected}{ending}")
 
 
-def seeds(seed: Any, count: int) -> list[Any]:
-    """One seed for each env, from None, a first seed or a sequence."""
+def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:
+    """One seed for each of `envs`, from None, the seed of env 0 or a sequence."""
+    count = len(envs)
     if seed is None:
         return [None] * count
     if np.ndim(seed) == 0:
         if not hasattr(seed, "__index__"):
             raise TypeError(f"seed must be None, an integer or one for each env, not {seed!r}")
-        return [operator.index(seed) + env for env in range(count)]
+        return [operator.index(seed) + env for env in envs]
     if len(seed) != count:
         raise ValueError(f"got {len(seed)} seeds for {count} envs")
     return list(seed)
@@ -95,12 +100,21 @@ def split_reset_mask(
     return mask, options
 
 
+def check_callable_name(name: str) -> None:
+    if name in ("reset", "step", "close"):
+        raise ValueError(f"calling {name!r} by name would bypass shmvec; use its own {name}()")
+
+
 # These run in the workers.
 
 
 def call(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     attribute = env.get_wrapper_attr(name)
     return attribute(*args, **kwargs) if callable(attribute) else attribute
+
+
+def get_attr(env: Env, name: str) -> Any:
+    return env.get_wrapper_attr(name)
 
 
 def set_attr(env: Env, name: str, value: Any) -> None:

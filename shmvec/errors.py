@@ -1,6 +1,8 @@
 """The exceptions that shmvec defines. An env's own exceptions keep their types."""
 
+import contextlib
 import multiprocessing
+from collections.abc import Iterator
 
 
 class ShmvecError(Exception):
@@ -21,3 +23,16 @@ class EnvError(ShmvecError, RuntimeError):
 
 class TransportError(ShmvecError, TypeError):
     """A value cannot be sent between processes."""
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the imports of an optional library: a missing one names the extra that brings it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. It comes with the extra shmvec[{extra}]: in shmvec's source folder, "
+            f'run pip install ".[{extra}]"',
+            name=error.name,
+        ) from None

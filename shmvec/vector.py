@@ -118,9 +118,11 @@ class ShmVectorEnv(VectorEnv):
         self._send_resets(seed, options, announce=True)
 
     def _send_resets(self, seed: Any, options: dict[str, Any] | None, *, announce: bool) -> None:
-        seeds = conventions.seeds(seed, self.num_envs)
+        seeds = conventions.seeds(seed, range(self.num_envs))
         mask, options = conventions.split_reset_mask(options, self.num_envs)
-        resets = {env: (seeds[env], options) for env in np.flatnonzero(mask).tolist()}
+        resets = {
+            env: {"seed": seeds[env], "options": options} for env in np.flatnonzero(mask).tolist()
+        }
         repeats = np.flatnonzero(~mask).tolist()
         self._lockstep.send("reset", announce, self._engine.send_resets, resets, repeats)
 
@@ -143,8 +145,7 @@ class ShmVectorEnv(VectorEnv):
         return self.call_wait()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"call({name!r}) would bypass the vector env; use its own {name}()")
+        conventions.check_callable_name(name)
         arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
         self._send_calls(name, conventions.call, arguments)
 

@@ -201,3 +201,37 @@ def events(folder, env):
 
 def program_pids(folder):
     return [int(pid) for file in Path(folder).glob("programs*") for pid in file.read_text().split()]
+
+
+class Unseeded(Scripted):
+    def __init__(self):
+        super().__init__(spaces.Box(0, 1, (2,)))
+
+    def reset(self, *, seed=None, options=None):
+        return np.random.random(2), {}
+
+    def step(self, action):
+        return np.random.random(2), 0, False, False, {}
+
+
+class Communal(Scripted):
+    steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        Communal.steps += 1
+        return 0, Communal.steps, False, False, {}
+
+
+class Steady(Scripted):
+    def reset(self, *, seed=None, options=None):
+        return self.result[0], {}
+
+
+out_of_bounds = partial(Steady, spaces.Dict({"[red]": spaces.Box(0, 1, (1,))}), {"[red]": [2]})
+misshapen = partial(Steady, spaces.Box(0, 1, (1,)), [0, 0])
+chatty = partial(Steady, info={"a": {"tags": {"x"}}})
+raising = partial(Counter, faults={"reset": "raise"})
+hanging = partial(Counter, faults={"reset": "block"})

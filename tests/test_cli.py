@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import shmvec
+from shmvec.cli import main
 
 
 def shmvec_command(*arguments):
@@ -40,3 +41,22 @@ def test_bench_of_a_factory_as_json():
 def test_mistakes_get_one_line(name, message):
     result = shmvec_command("bench", name)
     assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "messages"),
+    [
+        ("CartPole-v1", 0, ["float32", "(4,)", "16", "is fit"]),
+        ("envs:chatty", 0, ["info['a']['tags'] needs pickling"]),
+        ("envs:out_of_bounds", 1, ["observation['[red]'] is outside its space", "Widen"]),
+        ("envs:misshapen", 1, ["has shape (2,), expected (1,)"]),
+        ("envs:Unseeded", 1, ["observation differs at step 0", "unseeded randomness"]),
+        ("envs:Communal", 1, ["reward differs at step 1", "share a process"]),
+        ("envs:raising", 1, ["KeyError", "envs.py"]),
+        ("envs:hanging", 1, ["reset() took more than 1 s"]),
+    ],
+)
+def test_check(name, code, messages, capsys):
+    assert main(["check", name, "--timeout", "1"]) == code
+    out = capsys.readouterr().out
+    assert all(message in out for message in messages), out

@@ -73,7 +73,7 @@ class Engine:
         self.num_envs = len(self._env_fns)
         self.on_failure: Callable[[Failure], None] | None = None
         self._settings = settings
-        self._restarts = Restarts(settings.max_restarts)
+        self.restarts = Restarts(settings.max_restarts)
         self._lockstep: Lockstep | None = None
         self._commands: dict[int, Command] = {}
         self.crew = crew = Crew(self._env_fns, settings)
@@ -126,7 +126,7 @@ class Engine:
         layout = Layout(observations, self.num_envs, "observation", loose=True)
         self.splitter = Splitter(action_layout(actions, self.num_envs))
         stride = round_up(max(layout.nbytes, 1), mmap.PAGESIZE)
-        spares = self._restarts.limit > 0
+        spares = self.restarts.limit > 0
         needed = RESERVED_SLOTS if spares else 1
         check_memory(needed * stride, f"a batch of {self.num_envs} observations")
         leasable = 0
@@ -150,16 +150,17 @@ class Engine:
         self._commands.update(commands)
 
     def send_resets(
-        self, resets: Mapping[int, tuple[Any, Any]], repeats: Iterable[int] = ()
+        self, resets: Mapping[int, Mapping[str, Any]], repeats: Iterable[int] = ()
     ) -> None:
-        """`resets` holds (seed, options). The envs in `repeats` give their last observation."""
+        """`resets` holds keyword arguments. The envs in `repeats` give their last observation."""
+        seeds = {env: checked_seed(env, keywords["seed"]) for env, keywords in resets.items()}
         commands: dict[int, Command] = dict.fromkeys(repeats, (Op.REPEAT, None))
-        for env, (seed, options) in resets.items():
-            commands[env] = Op.RESET, (_checked_seed(env, seed), options)
+        for env, keywords in resets.items():
+            commands[env] = Op.RESET, {**keywords, "seed": seeds[env]}
         self.send(commands)
-        for env in resets:
-            if (seed := commands[env][1][0]) is not None:
-                self._restarts.first_seeds.setdefault(env, seed)
+        for env, seed in seeds.items():
+            if seed is not None:
+                self.restarts.first_seeds.setdefault(env, seed)
 
     def send_calls(
         self, what: str, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]
@@ -185,8 +186,8 @@ class Engine:
     def remember_call(self, key: str, envs: Iterable[int]) -> None:
         """Has a restart repeat each env's latest call, in place of any earlier one with this key."""
         for env in envs:
-            self._restarts.replays[env].pop(key, None)
-            self._restarts.replays[env][key] = self._commands[env][1][2]
+            self.restarts.replays[env].pop(key, None)
+            self.restarts.replays[env][key] = self._commands[env][1][2]
 
     def wait(self, count: int, timeout: float | None = None) -> bool:
         """Until `count` envs are ready. Returns False if the timeout expires first."""
@@ -235,7 +236,8 @@ class Engine:
                 raise TransportError(
                     f"env {env}: its factory cannot be pickled: {error}"
                 ) from error
-        self.dispatcher.prefaces[env] = (Host.build, factory, revival)
+        replays = list(self.restarts.replays.get(env, {}).values())
+        self.dispatcher.prefaces[env] = (Host.build, factory, replays, revival)
 
     def _errands(self, errands: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         self.dispatcher.send({env: (Op.ERRAND, errand) for env, errand in errands.items()})
@@ -244,20 +246,19 @@ class Engine:
 
     def _restart_or_raise(self, failure: Failure) -> None:
         plan = self.crew.attachment
-        if plan is None or not self._restarts.limit:
+        if plan is None or not self.restarts.limit:
             raise failure.error
         last_good = {env: self.collector.last_good(env) for env in failure.envs}
         unreset = any(op == Op.STEP and not last_good[env] for env, op in failure.lost.items())
-        if unreset or not self._restarts.allow(failure):
+        if unreset or not self.restarts.allow(failure):
             raise failure.error
         cause = cause_of(failure)
         logger.warning("restarting %s after %s", list_envs(failure.envs), cause)
         for env in failure.envs:
             revival = Revival(
                 cause=cause,
-                seed=self._restarts.next_seed(env),
+                seed=self.restarts.next_seed(env),
                 observation=next(iter(last_good[env]), None),
-                replays=list(self._restarts.replays[env].values()),
                 report_in_reset=plan.autoreset == Autoreset.SAME_STEP,
             )
             self.rebuild(env, revival)
@@ -265,7 +266,7 @@ class Engine:
         for env, op in failure.lost.items():
             again[env] = (op, None) if op == Op.STEP else self._commands[env]
             if op == Op.RESET and env == failure.culprit:
-                again[env] = op, (None, again[env][1][1])  # that seed may be what broke it
+                again[env] = op, {**again[env][1], "seed": None}  # that seed may be what broke it
         self.dispatcher.send(again)
 
     def check_open(self) -> None:
@@ -291,7 +292,7 @@ class Engine:
         self._retire("these envs belong to the process that this one was forked from")
 
 
-def _checked_seed(env: int, seed: Any) -> int | None:
+def checked_seed(env: int, seed: Any) -> int | None:
     if seed is None:
         return None
     if not hasattr(seed, "__index__") or seed < 0:

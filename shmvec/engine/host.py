@@ -62,7 +62,10 @@ class Host:
         for index in self._unbuilt:
             self.stepper.seat(index, _Unbuilt(), None)
 
-    def build(self, index: int, factory: bytes | None, revival: Revival | None) -> None:
+    def build(
+        self, index: int, factory: bytes | None, replays: list[bytes], revival: Revival | None
+    ) -> None:
+        """`replays` are earlier set_attr calls."""
         self._unbuilt.add(index)
         self.stepper.seat(index, _Unbuilt(), None)
         if index in self.envs:
@@ -75,11 +78,11 @@ class Host:
         if not all(hasattr(env, name) for name in ("observation_space", "reset", "step")):
             raise TypeError(f"the factory returned a {type(env).__name__}, not an env")
         self.envs[index] = env
+        for function, arguments in map(pickle.loads, replays):
+            function(env, *arguments)
         if revival is None:
             self.stepper.seat(index, env, None)
         else:
-            for function, arguments in map(pickle.loads, revival.replays):
-                function(env, *arguments)
             revived = Revived(env, revival, partial(self.stepper.unwrap, index, env))
             self.stepper.seat(index, revived, revival.observation)
         self._unbuilt.remove(index)

@@ -10,7 +10,6 @@ class Revival:
     cause: str
     seed: int | None  # for the first reset, unless that brings its own
     observation: Any  # the last good one
-    replays: list[bytes]  # earlier set_attr calls
     report_in_reset: bool  # under SAME_STEP, the reset's info is the one that the user sees
 
 
@@ -29,8 +28,8 @@ class Revived:
             self._news = {}
         return self._revival.observation, 0.0, False, True, news
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, **more: Any) -> tuple[Any, dict[str, Any]]:
         seed = self._revival.seed if seed is None else seed
-        observation, info = self._env.reset(seed=seed, options=options)
+        observation, info = self._env.reset(seed=seed, **more)
         self._leave()
         return observation, {**info, **self._news}

@@ -25,6 +25,7 @@ class Failure:
     culprit: int | None  # the env that was running; None if an idle worker died
     lost: dict[int, Op]
     curable: bool = True  # a new env could do better
+    unbuilt: bool = False  # the env's constructor failed
     died: bool = False  # the envs are gone with their worker
 
 
@@ -67,7 +68,7 @@ class Supervisor:
         local = self._crew.local
         exception = report.rebuild(local.errors.pop(env, None) if local else None)
         curable = report.raised_by_env and (op != Op.ERRAND or report.unbuilt)
-        return Failure(exception, [env], env, {env: op}, curable)
+        return Failure(exception, [env], env, {env: op}, curable, report.unbuilt)
 
     def _death(self, worker: int) -> Failure | None:
         share = self._crew.shares[worker]

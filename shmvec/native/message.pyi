@@ -1,5 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+def needs_pickle(value: Any) -> bool: ...
+
 class Writer:
     def __init__(self, dumps: Callable[[Any], bytes]) -> None: ...

@@ -108,7 +108,7 @@ def test_the_caller_ends_without_close(setup, ending, tmp_path):
         workers = [int(pid) for pid in caller.stdout.readline().split()]
         if ending not in ("return", "raise"):
             os.killpg(caller.pid, getattr(signal, ending, signal.SIGKILL))
-        out, _ = caller.communicate()
+        out = caller.stdout.read()
     eventually(lambda: all(map(gone, workers + program_pids(tmp_path))))
     assert out.count("the caller's handler") == (ending in ("return", "raise", "SIGINT"))
     assert closed_once(tmp_path, [2, 3] if ending == "stuck" else range(4))

@@ -34,7 +34,7 @@ def test_any_space_in_any_disguise(space, n, how, seed):
     for index in reversed(range(n)):
         buffer.write(index, disguised(space, values[index], how))
     assert_same(buffer.read(), batch_of(space, values))
-    assert_same(batch_of(space, [buffer.read_row(n - 1)]), batch_of(space, values[-1:]))
+    assert_same(buffer.read_row(n - 1), values[-1])
     assert_same(buffer.gather([n - 1, 0, 0]), batch_of(space, [values[-1], values[0], values[0]]))
     assert {*memory[:3], *memory[-3:]} == {0xA5}
 

@@ -5,6 +5,8 @@ import pytest
 from gymnasium.vector import AutoresetMode
 from support import check_parity
 
+from shmvec.cli import main
+
 IDS = [
     "CartPole-v1",
     "Blackjack-v1",
@@ -21,3 +23,11 @@ IDS = [
 def test_real_env(env_id, mode):
     env_fns = [partial(gymnasium.make, env_id, max_episode_steps=25)] * 3
     check_parity(env_fns, steps=60, autoreset_mode=mode, num_workers=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "transport"), [("ALE/Pong-v5", "zero-copy"), ("MiniGrid-Empty-5x5-v0", "pickled")]
+)
+def test_check_passes_them(name, transport, capsys):
+    assert main(["check", name, "--steps", "20"]) == 0
+    assert transport in capsys.readouterr().out

@@ -1,0 +1,193 @@
+"""Tell whether an env is fit to vectorise. Exits with 1 on a fault."""
+
+import argparse
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from rich.table import Table
+
+from shmvec.cli import common
+from shmvec.engine.engine import SMALLEST_VIEW
+from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
+from shmvec.memory.layout import ARRAY_SPACES, Kind, Layout
+from shmvec.native.leaf import Leaf
+from shmvec.native.message import needs_pickle
+from shmvec.vector import ShmVectorEnv
+
+_ENVS = 2
+_SECONDS_PER_RUN = 1.5
+_FIELDS = ("observation", "reward", "terminated", "truncated", "info")
+
+Findings = dict[str, tuple[bool, str]]  # by subject: whether it is a fault, and the message
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--steps", type=common.positive(int), default=300, help="default: 300")
+    parser.add_argument(
+        "--timeout",
+        type=common.positive(float),
+        default=20,
+        help="for one step or reset; default: 20",
+    )
+
+
+def run(arguments: argparse.Namespace, out: IO[str]) -> int:
+    target = common.find_env(arguments.env)
+    findings: Findings = {}
+    try:
+        _examine(target, arguments, findings, out)
+    except Exception as error:
+        where = f"\n{error.__cause__}" if _raised_by_env(error) else ""
+        findings["error"] = True, f"{type(error).__name__}: {error}. {_advice(error)}{where}"
+    for is_fault, message in findings.values():
+        print(f"{'FAULT' if is_fault else 'note'}: {message}", file=out)
+    faults = sum(is_fault for is_fault, _ in findings.values())
+    print(
+        f"{target.name} {f'has {faults} fault(s)' if faults else 'is fit to vectorise'}.", file=out
+    )
+    return int(faults > 0)
+
+
+def _raised_by_env(error: Exception) -> bool:
+    return any(note.startswith("in env") for note in getattr(error, "__notes__", []))
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, EnvTimeoutError):
+        return "Find what it waits for, or raise --timeout."
+    if isinstance(error, WorkerDiedError):
+        return "The env ended its process; num_workers=0 runs it under a debugger."
+    if isinstance(error, TransportError):
+        return "Leave that value out, or return a plain one."
+    if _raised_by_env(error):
+        return "Fix the env."
+    return "Make the env return what its spaces declare, or correct the spaces."
+
+
+def _examine(target: common.Target, options: Any, findings: Findings, out: IO[str]) -> None:
+    def vector(make: Callable[[], Any], seed: int, **more: Any) -> Any:
+        np.random.seed(seed)  # so that each run's workers get other global generators
+        timeouts = {"step_timeout": options.timeout, "reset_timeout": options.timeout}
+        return contextlib.closing(ShmVectorEnv([make] * _ENVS, **timeouts, **more))
+
+    with vector(partial(_Probe, target.make), 0) as envs:
+        _show_layout(envs.single_observation_space, out)
+        envs.action_space.seed(0)
+        deadline = time.monotonic() + _SECONDS_PER_RUN
+        actions: list[Any] = []
+        first = [_reset(envs)]
+        while len(actions) < options.steps and (len(actions) < 3 or time.monotonic() < deadline):
+            actions.append(envs.action_space.sample())
+            first.append(envs.step(actions[-1]))
+        for found in envs.get_attr("findings"):
+            findings |= found
+
+    rivals = {
+        "from a second run with the same seeds. The env has unseeded randomness: draw from "
+        "self.np_random, after super().reset(seed=seed)": partial(vector, target.make, 1),
+        "when the envs share a process, as in SyncVectorEnv. They share state: keep it in the "
+        "instance, or use num_workers=None": partial(vector, target.make, 2, num_workers=1),
+        "from SyncVectorEnv's. See the corrections in docs/switching.md": lambda: (
+            contextlib.closing(SyncVectorEnv([target.make] * _ENVS))
+        ),
+    }
+    for cause, rival in rivals.items():
+        with rival() as envs:
+            again = [_reset(envs), *(copy.deepcopy(envs.step(batch)) for batch in actions)]
+        for step, results in enumerate(zip(first, again, strict=True)):
+            for field, ours, theirs in zip(_FIELDS, *results, strict=True):
+                if path := _difference(ours, theirs, field):
+                    message = f"{path} differs at step {step} {cause}."
+                    findings.setdefault(f"differs {path}", (field != "info", message))
+                    if field != "info":  # an info may hold a clock's reading
+                        return
+
+
+def _reset(envs: Any) -> tuple[Any, ...]:
+    observations, infos = copy.deepcopy(envs.reset(seed=0))
+    return observations, 0, 0, 0, infos
+
+
+def _difference(a: Any, b: Any, path: str) -> str | None:
+    if isinstance(a, dict) and isinstance(b, dict):
+        pairs = [(a.get(key), b.get(key), f"{path}[{key!r}]") for key in a | b]
+    elif _is_nested(a) and _is_nested(b) and len(a) == len(b):
+        pairs = [(x, y, path) for x, y in zip(a, b, strict=True)]
+    elif type(a) is type(b) and type(a).__eq__ is object.__eq__:
+        return None  # copies of it are never equal
+    else:
+        equal_nan = all(isinstance(x, float | np.ndarray | np.floating) for x in (a, b))
+        return None if np.array_equal(a, b, equal_nan and np.asarray(a).dtype.kind == "f") else path
+    return next(filter(None, (_difference(*pair) for pair in pairs)), None)
+
+
+def _is_nested(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
+    return is_array or isinstance(value, tuple | list)
+
+
+def _show_layout(space: gymnasium.Space, out: IO[str]) -> None:
+    table = Table("leaf", "dtype", "shape", "bytes", "transport")
+    table.columns[0].overflow = "fold"
+    for node in Layout(space, _ENVS, "observation", loose=True).root.walk():
+        if node.kind == Kind.LOOSE:
+            table.add_row(node.path, "-", "-", "varies", "pickled or packed")
+        elif node.dtype is not None:
+            how = "zero-copy" if node.row_nbytes >= SMALLEST_VIEW else "shared, small copy"
+            table.add_row(node.path, str(node.dtype), str(node.shape), str(node.row_nbytes), how)
+    common.console(out).print(table)
+
+
+class _Probe(gymnasium.Wrapper):
+    """Looks at the env's results in the worker, before they are converted."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
+        super().__init__(make())
+        self.findings: Findings = {}
+
+    def reset(self, **keywords: Any) -> Any:
+        return self._inspected(self.env.reset(**keywords))
+
+    def step(self, action: Any) -> Any:
+        return self._inspected(self.env.step(action))
+
+    def _inspected(self, result: Any) -> Any:
+        with contextlib.suppress(Exception):  # what is malformed gets the transport's own error
+            for path, message in _outside(self.observation_space, result[0], "observation"):
+                self.findings.setdefault(path, (True, message))
+            for path, kind in _pickled(result[-1], "info"):
+                advice = "Numbers, arrays and strings are faster"
+                self.findings.setdefault(
+                    path, (False, f"{path} needs pickling ({kind}). {advice}.")
+                )
+        return result
+
+
+def _outside(space: Any, value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key in space.spaces if isinstance(space, spaces.Dict) else range(len(space)):
+            yield from _outside(space[key], value[key], f"{path}[{key!r}]")
+        return
+    if isinstance(space, ARRAY_SPACES):
+        value = Leaf(path, space.dtype, tuple(space.shape or ())).conform(value)
+    if not space.contains(value):
+        shown = (
+            np.array2string(value, threshold=8) if isinstance(value, np.ndarray) else repr(value)
+        )
+        yield path, f"{path} is outside its space: {shown}. Widen the space, or clip the value."
+
+
+def _pickled(info: dict[Any, Any], path: str) -> Iterator[tuple[str, str]]:
+    for key, value in info.items():
+        if isinstance(value, dict):
+            yield from _pickled(value, f"{path}[{key!r}]")
+        elif needs_pickle(value):
+            yield f"{path}[{key!r}]", type(value).__name__

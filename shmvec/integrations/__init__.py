@@ -1,0 +1,1 @@
+"""Fronts for other libraries. Each module imports its own, and nothing in shmvec imports them."""

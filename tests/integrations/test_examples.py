@@ -1,0 +1,22 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RUNS = {
+    "custom_manager.py": ([], "episodes in 16000 steps"),
+    "nested_robot.py": ([], "camera (4, 120, 160, 3) is a view: True"),
+    "ppo_cartpole.py": ([], "solved in"),
+    "sb3_atari.py": (["300"], "policy_gradient_loss"),
+}
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_example(name):
+    arguments, expected = RUNS[name]
+    assert expected in subprocess.check_output(
+        [sys.executable, EXAMPLES / name, *arguments], text=True
+    )

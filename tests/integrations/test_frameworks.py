@@ -1,0 +1,99 @@
+"""torch, JAX, TorchRL and Jupyter. Those that start threads run in a process of their own."""
+
+import pytest
+from support import run_script
+
+
+@pytest.mark.parametrize(
+    ("module", "take", "address"),
+    [
+        ("torch", "torch.from_numpy", "held.data_ptr()"),
+        ("torch", "torch.from_dlpack", "held.data_ptr()"),
+        ("jax", "jax.device_put", "held.unsafe_buffer_pointer()"),
+    ],
+)
+def test_a_batch_is_taken_without_a_copy_and_stays_intact(module, take, address, tmp_path):
+    source = f"""
+        import numpy as np, shmvec
+        from envs import SPACES, Sampler
+        envs = shmvec.ShmVectorEnv([lambda: Sampler(SPACES["image"])] * 2, context="fork")
+        import {module}
+        batch, _ = envs.reset(seed=0)
+        held, expected = {take}(batch), batch.copy()
+        assert {address} == batch.ctypes.data and not batch.flags.owndata
+        del batch
+        for _ in range(20):
+            envs.step(envs.action_space.sample())
+        envs.close()
+        print(np.array_equal(held, expected))
+    """
+    assert run_script(tmp_path, source) == "True\n"
+
+
+def test_torchrl_collects_the_same_as_on_sync(tmp_path):
+    source = """
+        import gymnasium, shmvec, torch
+        from torchrl.envs import GymWrapper
+        rollouts = []
+        for cls in (shmvec.ShmVectorEnv, gymnasium.vector.SyncVectorEnv):
+            env_fns = [lambda: gymnasium.make("Pendulum-v1", max_episode_steps=9)] * 3
+            env = GymWrapper(cls(env_fns, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP))
+            env.set_seed(0)
+            torch.manual_seed(0)
+            rollouts.append(env.rollout(30, break_when_any_done=False))
+            env.close()
+        print(tuple(rollouts[0].shape), (rollouts[0] == rollouts[1]).all())
+    """
+    assert run_script(tmp_path, source).splitlines()[-1] == "(3, 30) True"
+
+
+def test_a_jupyter_kernel_with_an_env_defined_in_a_cell(tmp_path):
+    source = '''
+        import time
+        from jupyter_client.manager import KernelManager
+        manager = KernelManager(transport="ipc", ip=sys.argv[1])
+        manager.start_kernel()
+        client = manager.client()
+        client.start_channels()
+        client.wait_for_ready(30)
+
+        def cell(code):
+            reply = client.execute_interactive(code, timeout=30)["content"]
+            assert reply["status"] == "ok", reply
+
+        cell("""
+        import gymnasium, shmvec, time
+        class Cell(gymnasium.Env):
+            observation_space = action_space = gymnasium.spaces.Discrete(9)
+            def reset(self, seed=None, options=None):
+                print("in a worker")
+                return 0, {}
+            def step(self, action):
+                time.sleep(action // 2)
+                return action, 0, False, False, {}
+        """)
+        for context in ("fork", "forkserver", "spawn"):
+            cell(f"envs = shmvec.ShmVectorEnv([Cell] * 2, context={context!r}); _ = envs.reset()")
+            client.execute("envs.step([4, 0])")
+            time.sleep(0.5)
+            manager.interrupt_kernel()
+            assert client.get_shell_msg(timeout=30)["content"]["ename"] == "KeyboardInterrupt"
+            cell("envs.reset(); print('result', envs.step([1, 0])[0]); envs.close()")
+        client.stop_channels()
+        manager.shutdown_kernel()
+    '''
+    assert run_script(tmp_path, source, tmp_path / "kernel").count("result [1 0]") == 3
+
+
+def test_importing_shmvec_loads_no_optional_library(tmp_path):
+    source = """
+        import shmvec, shmvec.cli
+        print({"torch", "stable_baselines3", "ray", "ding", "pyarrow", "minari"} & set(sys.modules))
+        sys.modules["stable_baselines3"] = None
+        try:
+            import shmvec.integrations.sb3
+        except ImportError as error:
+            print(error)
+    """
+    out = run_script(tmp_path, source)
+    assert out.startswith("set()") and "shmvec[sb3]" in out

@@ -1,0 +1,160 @@
+"""DummyVecEnv is the oracle."""
+
+import threading
+from contextlib import closing
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from envs import SPACES, Counter, Sampler, action_for, counters
+from gymnasium import spaces
+from stable_baselines3 import A2C, DQN, PPO, SAC, HerReplayBuffer
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from support import assert_same, run_script
+
+from shmvec.integrations.sb3 import ShmVecEnv
+
+CLASSES = [partial(ShmVecEnv, num_workers=2), vec_env.DummyVecEnv]
+IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+
+
+class Task(Sampler):
+    def __init__(self, space):
+        super().__init__(space)
+        self.action_space = spaces.Discrete(3)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * action, *rest
+
+
+TASKS = {
+    "vector": ("CartPole-v1", "MlpPolicy"),
+    "image": (partial(Task, IMAGE), "CnnPolicy"),
+    "dict": (partial(Task, spaces.Dict(camera=IMAGE, arm=SPACES["vector"])), "MultiInputPolicy"),
+}
+ALGORITHMS = {
+    "PPO": partial(PPO, n_steps=16, batch_size=24, n_epochs=2),
+    "A2C": A2C,
+    "DQN": partial(DQN, learning_starts=24, buffer_size=300, batch_size=8),
+}
+
+
+def check_same_weights(algorithm, policy, env, steps=96):
+    weights = []
+    for cls in CLASSES:
+        with closing(make_vec_env(env, 3, seed=0, vec_env_cls=cls)) as envs:
+            model = algorithm(policy, envs, seed=0, device="cpu")
+            start = torch.nn.utils.parameters_to_vector(model.policy.parameters()).clone()
+            model.learn(steps)
+            weights.append(torch.nn.utils.parameters_to_vector(model.policy.parameters()))
+    assert torch.equal(*weights) and not torch.equal(weights[1], start)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_same_weights(algorithm, task):
+    env, policy = TASKS[task]
+    check_same_weights(ALGORITHMS[algorithm], policy, env)
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_same_weights_with_sac_and_her(images):
+    sac = partial(
+        SAC, replay_buffer_class=HerReplayBuffer, learning_starts=30, buffer_size=300, batch_size=8
+    )
+    env = partial(BitFlippingEnv, 4, continuous=True, max_steps=4, image_obs_space=images)
+    check_same_weights(sac, "MultiInputPolicy", env, steps=60)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda envs: envs,
+        vec_env.VecNormalize,
+        partial(vec_env.VecFrameStack, n_stack=3),
+        vec_env.VecMonitor,
+    ],
+)
+def test_same_results(wrap):
+    runs = []
+    for cls in CLASSES:
+        with closing(wrap(cls([TASKS["dict"][0]] * 3))) as envs:
+            envs.seed(1)
+            envs.set_options([{"level": 2}, {}, {}])
+            runs.append([envs.reset(), list(envs.unwrapped.reset_infos)])
+            for step in range(20):
+                runs[-1] += [envs.step(np.arange(3) * step % 3), list(envs.unwrapped.reset_infos)]
+                for info in runs[-1][-2][3]:
+                    info.get("episode", {}).pop("t", None)
+            runs[-1] += [envs.reset(), list(envs.unwrapped.reset_infos)]
+    assert_same(*runs)
+
+
+def test_attributes_and_methods(context):
+    with closing(ShmVecEnv([Counter, Counter, partial(Counter, length=5)], context)) as envs:
+        envs.set_attr("gain", 4, indices=-1)
+        assert envs.get_attr("gain") == [1, 1, 4] and envs.get_attr("length", [2, 0, 2]) == [
+            5,
+            1000,
+            5,
+        ]
+        envs.set_attr("make", threading.Lock)
+        assert envs.get_attr("make", 0) == [threading.Lock]
+        assert envs.has_attr("np_random") and not envs.has_attr("typo")
+        assert envs.env_method("has_wrapper_attr", name="gain", indices=[1]) == [True]
+        assert envs.env_is_wrapped(Monitor) == [False] * 3
+
+
+def test_a_restart_looks_like_a_time_limit():
+    with closing(ShmVecEnv(counters(), max_restarts=1)) as envs:
+        envs.reset()
+        envs.step(np.zeros(4, int))
+        observations, _, dones, infos = envs.step(action_for("segfault", 1))
+    assert dones.tolist() == [False, True, False, False] and observations[1, 1] == 0
+    assert infos[1]["TimeLimit.truncated"] and infos[1]["restarted"]
+    assert infos[1]["terminal_observation"][1] == 1
+
+
+def test_a_restart_after_the_caller_has_started_torch_threads(tmp_path):
+    source = """
+        import shmvec, torch
+        from envs import Counter, action_for
+        def work():
+            torch.set_num_threads(2)
+            return torch.ones(1 << 22).exp().sum()
+        class Threaded(Counter):
+            def observe(self):
+                work()
+                return super().observe()
+        envs = shmvec.ShmVectorEnv([Threaded], context="fork", max_restarts=1, step_timeout=10)
+        envs.reset()
+        work()
+        print(envs.step(action_for("segfault", 0, 1))[3], envs.step([0])[3], envs.step([0])[1])
+    """
+    assert run_script(tmp_path, source) == "[ True] [False] [1.]\n"
+
+
+def test_evaluation_and_video(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    scores = []
+    for cls in CLASSES:
+        make = partial(make_vec_env, "CartPole-v1", 2, seed=0, vec_env_cls=cls)
+        with closing(make()) as envs, closing(make()) as others:
+            callback = EvalCallback(others, eval_freq=20, n_eval_episodes=2, verbose=0)
+            model = A2C("MlpPolicy", envs, seed=0).learn(50, callback)
+            scores.append((callback.last_mean_reward, evaluate_policy(model, others, 4)))
+    assert scores[0] == scores[1]
+    base = ShmVecEnv([partial(gymnasium.make, "CartPole-v1", render_mode="rgb_array")] * 2)
+    with closing(vec_env.VecVideoRecorder(base, str(tmp_path), lambda step: step == 0, 3)) as envs:
+        envs.reset()
+        for _ in range(5):
+            envs.step(np.zeros(2, int))
+    assert next(tmp_path.glob("*.mp4")).stat().st_size > 1000

@@ -1,0 +1,80 @@
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from gymnasium import spaces
+
+import shmvec
+from shmvec import Doorbell, SharedBuffer
+
+
+def test_rings_are_counted_and_consumed():
+    with Doorbell(40) as bell:
+        for channel in (1, 1, 33):
+            bell.ring(channel)
+        assert not bell.wait(0, timeout=0.01)
+        assert not bell.wait_all([0, 1, 33], timeout=0)
+        assert bell.wait_any() == [1, 33]
+        assert bell.wait_all([1, 1]) and bell.wait_any(timeout=0) == []
+        with pytest.raises(IndexError):
+            bell.ring(40)
+        with pytest.raises(ValueError, match="no channel"):
+            bell.wait_any([])
+    with pytest.raises(ValueError, match="closed"):
+        bell.ring()
+
+
+def double(pipe):
+    buffer, bell = pipe.recv()
+    for _ in range(500):
+        bell.wait(0)
+        buffer.write(1, 2 * buffer.read_row(0))
+        bell.ring(1)
+
+
+def test_both_reach_a_running_process(context):
+    ctx = multiprocessing.get_context(context)
+    ours, theirs = ctx.Pipe()
+    process = ctx.Process(target=double, args=(theirs,))
+    process.start()
+    with ours, theirs, SharedBuffer(spaces.Discrete(9999), 2) as buffer, Doorbell(2) as bell:
+        ours.send((buffer, bell))
+        for i in range(500):
+            buffer.write(0, i)
+            bell.ring(0)
+            assert bell.wait(1) and buffer.read_row(1) == 2 * i
+    process.join()
+
+
+def test_ctrl_c_ends_a_wait():
+    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with Doorbell() as bell, pytest.raises(KeyboardInterrupt):
+        bell.wait()
+
+
+def test_cython_code_can_cimport_the_writer(tmp_path):
+    (tmp_path / "fast_env.pyx").write_text(
+        "from shmvec.native.buffer cimport Buffer\n"
+        "def fill(Buffer buffer):\n"
+        "    buffer.write_row(1, 7)\n"
+    )
+    (tmp_path / "setup.py").write_text(
+        "import numpy, setuptools, shmvec, Cython.Build\n"
+        "extension = setuptools.Extension('fast_env', ['fast_env.pyx'],"
+        " include_dirs=[numpy.get_include()])\n"
+        "setuptools.setup(ext_modules=Cython.Build.cythonize(extension,"
+        f" include_path=[{str(Path(shmvec.__file__).parents[1])!r}]))\n"
+    )
+    use = (
+        "import fast_env, gymnasium, shmvec\n"
+        "buffer = shmvec.SharedBuffer(gymnasium.spaces.Discrete(9), 2)\n"
+        "fast_env.fill(buffer)\n"
+        "print(buffer.read())"
+    )
+    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=tmp_path, check=True)
+    assert subprocess.check_output([sys.executable, "-c", use], cwd=tmp_path) == b"[0 7]\n"
