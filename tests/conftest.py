@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import time
 from multiprocessing import forkserver, resource_sharer, resource_tracker
@@ -36,11 +37,12 @@ def helpers_of_multiprocessing():
 
 def processes():
     living = set()
+    managed = {child.pid for child in multiprocessing.active_children()}
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, ChildProcessError):
             if process.status() != psutil.STATUS_ZOMBIE:
                 living.add(f"process {process.pid}")
-            else:
+            elif process.pid not in managed:
                 os.waitpid(process.pid, os.WNOHANG)
     return living
 

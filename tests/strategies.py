@@ -12,7 +12,7 @@ leaves = st.one_of(
         lambda shape, dtype: spaces.Box(0, 1 if dtype == "?" else 100, shape, np.dtype(dtype)),
         shapes,
         st.sampled_from(DTYPES),
-    ).filter(lambda box: box.shape or box.dtype != bool),  # its sample is not an array
+    ).filter(lambda box: box.shape or box.dtype.kind == "f"),  # else it samples scalars
     st.builds(spaces.Discrete, st.integers(1, 9), start=st.integers(-3, 3)),
     st.builds(spaces.MultiDiscrete, st.lists(st.integers(1, 9), min_size=1, max_size=3)),
     st.builds(spaces.MultiBinary, st.integers(1, 5)),

@@ -176,7 +176,7 @@ class Crew:
         return pid != 0 and self.board.exit_code(worker) is None and sweep.is_running(pid)
 
     def _report(self, running: set[int]) -> None:
-        for worker in sorted(running):
+        for worker in filter(self.board.pid, sorted(running)):
             if isinstance(complaints := self.board.take_note(worker), list):
                 for complaint in complaints:
                     logger.warning("%s", complaint)

@@ -115,7 +115,7 @@ def test_dqn_trains(config):
     _, results = evaluator.eval(None, learner.train_iter, collector.envstep)
     for part in (collector, evaluator, learner, replay):
         part.close()
-    assert learner.train_iter == 50 and min(results["eval_episode_return"]) > 0
+    assert learner.train_iter == 50 and np.min(results["eval_episode_return"]) > 0
     assert not torch.equal(before, torch.nn.utils.parameters_to_vector(policy._model.parameters()))
 
 

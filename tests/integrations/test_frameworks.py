@@ -34,6 +34,7 @@ def test_torchrl_collects_the_same_as_on_sync(tmp_path):
     source = """
         import gymnasium, shmvec, torch
         from torchrl.envs import GymWrapper
+        torch.multiprocessing.set_start_method("fork", force=True)  # TorchRL chooses spawn
         rollouts = []
         for cls in (shmvec.ShmVectorEnv, gymnasium.vector.SyncVectorEnv):
             env_fns = [lambda: gymnasium.make("Pendulum-v1", max_episode_steps=9)] * 3

@@ -85,8 +85,9 @@ def test_same_weights_with_sac_and_her(images):
 )
 def test_same_results(wrap):
     runs = []
+    space = spaces.Dict(depth=spaces.Box(0, 1, (20, 20)), arm=SPACES["vector"])
     for cls in CLASSES:
-        with closing(wrap(cls([TASKS["dict"][0]] * 3))) as envs:
+        with closing(wrap(cls([partial(Task, space)] * 3))) as envs:
             envs.seed(1)
             envs.set_options([{"level": 2}, {}, {}])
             runs.append([envs.reset(), list(envs.unwrapped.reset_infos)])

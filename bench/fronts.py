@@ -1,0 +1,125 @@
+"""The comparisons of the pool, the managers and the Stable-Baselines3 front."""
+
+import runpy
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv
+from subjects import batches, sb3_stepping
+from suites import ENVS, Options, Results
+from workloads import WORKLOADS, Uneven
+
+from shmvec import AsyncPool, EnvManager
+from shmvec.cli.timing import Subject, repeating, stepping
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "custom_manager.py"
+
+
+def managers(options: Options) -> Results:
+    """Env steps per second."""
+    results = {}
+    for name, make in {"uneven": Uneven, "floats": WORKLOADS["floats"].make}.items():
+        env_fns = [make] * ENVS
+        with ExitStack() as stack:
+
+            def opened(thing: Any) -> Any:
+                return stack.enter_context(closing(thing))
+
+            subjects = {
+                "async": stepping(opened(AsyncVectorEnv(env_fns))),
+                "pool of 4": pooling(opened(AsyncPool(env_fns, 4))),
+                "manager": managing(opened(EnvManager(env_fns))),
+            }
+            if name == "uneven":
+                subjects["manager, wait_num=4"] = managing(opened(EnvManager(env_fns, wait_num=4)))
+            else:
+                subjects["pool of 4, auto"] = pooling(
+                    opened(AsyncPool(env_fns, 4, num_workers="auto"))
+                )
+                subjects["manager, auto"] = managing(
+                    opened(EnvManager(env_fns, num_workers="auto"))
+                )
+                custom = opened(runpy.run_path(str(EXAMPLE))["Manager"](make, ENVS))
+                subjects["example"] = repeating(partial(custom.step, np.zeros(ENVS, int)), ENVS)
+            results[name] = options.measure(subjects)
+    return results
+
+
+def pooling(pool: AsyncPool) -> Subject:
+    pool.async_reset(seed=0)
+    draw = batches(pool.single_action_space, pool.batch_size)
+    return warm(repeating(lambda: pool.send(draw(), pool.recv()[4]["env_id"]), pool.batch_size))
+
+
+def managing(manager: EnvManager) -> Subject:
+    manager.seed(0)
+    manager.launch()
+
+    def run(seconds: float) -> float:
+        start, steps = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            steps += len(manager.step(dict.fromkeys(manager.ready_obs, 0)))
+        return steps / elapsed
+
+    return warm(run)
+
+
+def warm(subject: Subject) -> Subject:
+    """Results pile up while other subjects have their turn. They must not count as speed."""
+
+    def run(seconds: float) -> float:
+        subject(seconds / 2)
+        return subject(seconds)
+
+    return run
+
+
+def _sb3_classes() -> dict[str, Any]:
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    from shmvec.integrations.sb3 import ShmVecEnv
+
+    return {
+        "ShmVecEnv, auto": partial(ShmVecEnv, num_workers="auto"),
+        "ShmVecEnv, caller_steps": partial(ShmVecEnv, num_workers="auto", caller_steps=True),
+        "SubprocVecEnv": partial(SubprocVecEnv, start_method="fork"),
+        "DummyVecEnv": DummyVecEnv,
+    }
+
+
+def sb3(options: Options) -> Results:
+    """Env steps per second, through make_vec_env."""
+    from stable_baselines3.common.env_util import make_vec_env
+
+    with ExitStack() as stack:
+        subjects = {
+            name: sb3_stepping(
+                stack.enter_context(closing(make_vec_env("CartPole-v1", ENVS, vec_env_cls=cls)))
+            )
+            for name, cls in _sb3_classes().items()
+        }
+        return {"cartpole": options.measure(subjects)}
+
+
+def sb3_training(options: Options) -> Results:
+    """Milliseconds for PPO to learn from 8,192 steps: the median of three."""
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(1)
+    results = {}
+    for key in options.workloads(["cartpole", "cheetah"]):
+        times: dict[str, list[float]] = {}
+        for name, cls in [*_sb3_classes().items()] * 3:
+            with closing(make_vec_env(WORKLOADS[key].make, ENVS, vec_env_cls=cls)) as envs:
+                model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, seed=0)
+                start = time.perf_counter()
+                model.learn(8192)
+                times.setdefault(name, []).append(1e3 * (time.perf_counter() - start))
+        results[key] = {name: float(np.median(found)) for name, found in times.items()}
+    return results

@@ -1,0 +1,131 @@
+"""The comparisons of the vector env."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+from subjects import SUBJECTS, VECTOR_ENVS, busy_process
+from workloads import WORKLOADS
+
+from shmvec.cli.timing import WINDOW, Subject, compare, repeating, stepping
+
+ENVS = 16
+
+Results = dict[str, dict[str, float]]
+
+
+@dataclass
+class Options:
+    windows: int
+    only: list[str] | None
+    subjects: list[str] | None
+
+    def workloads(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if not self.only or key in self.only]
+
+    def measure(self, subjects: dict[str, Subject]) -> dict[str, float]:
+        return compare(subjects, self.windows * WINDOW * len(subjects))
+
+
+def side_by_side(options: Options, key: str, names: Iterable[str]) -> dict[str, float]:
+    workload = WORKLOADS[key]
+    with contextlib.ExitStack() as stack:
+        subjects = {
+            name: stack.enter_context(SUBJECTS[name](workload, ENVS))
+            for name in names
+            if (not options.subjects or name in options.subjects)
+            and (name != "envpool" or workload.envpool)
+            and (name, key) != ("subproc", "nested")  # it refuses nested spaces
+        }
+        return options.measure(subjects)
+
+
+def throughput(options: Options) -> Results:
+    """Env steps per second."""
+    return {key: side_by_side(options, key, SUBJECTS) for key in options.workloads(WORKLOADS)}
+
+
+def busy(options: Options) -> Results:
+    """Env steps per second beside a process that never sleeps."""
+    names = ["auto", "caller_steps", "per_env", "async"]
+    with busy_process():
+        return {key: side_by_side(options, key, names) for key in options.workloads(WORKLOADS)}
+
+
+def policy(options: Options) -> Results:
+    """Env steps per second with a torch policy between steps."""
+    results = {}
+    for key in options.workloads(["cartpole", "cheetah"]):
+        with contextlib.ExitStack() as stack:
+            subjects = {}
+            for name, make in VECTOR_ENVS.items():
+                envs = stack.enter_context(contextlib.closing(make([WORKLOADS[key].make] * ENVS)))
+                subjects[name] = with_policy(envs)
+            results[key] = options.measure(subjects)
+    return results
+
+
+def with_policy(envs: Any) -> Subject:
+    import torch
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    space, linear, tanh = envs.single_action_space, torch.nn.Linear, torch.nn.Tanh
+    inputs, outputs = envs.single_observation_space.shape[0], (space.shape or [space.n])[0]
+    layers = linear(inputs, 256), tanh(), linear(256, 256), tanh(), linear(256, int(outputs))
+    network = torch.nn.Sequential(*layers).requires_grad_(False)
+    observations = envs.reset(seed=0)[0]
+
+    def step() -> None:
+        nonlocal observations
+        output = network(torch.from_numpy(observations).float())
+        observations = envs.step((output if space.shape else output.argmax(1)).numpy())[0]
+
+    return repeating(step, envs.num_envs)
+
+
+def scaling(options: Options) -> Results:
+    """Cost per env with num_workers="auto", as the number of envs grows."""
+    results: Results = {}
+    for key in options.workloads(["floats", "cartpole"]):
+        with contextlib.ExitStack() as stack:
+            subjects = {}
+            for n in (16, 160, 1600):
+                before = total_pss()
+                envs = VECTOR_ENVS["auto"]([WORKLOADS[key].make] * n)
+                subjects[f"{key} x {n}"] = subject = stepping(
+                    stack.enter_context(contextlib.closing(envs))
+                )
+                subject(WINDOW)
+                results[f"{key} x {n}"] = {"KiB per env": (total_pss() - before) / n / 1024}
+            for row, rate in options.measure(subjects).items():
+                results[row]["ns per env step"] = 1e9 / rate
+    return results
+
+
+def startup(options: Options) -> Results:
+    """Under fork: time until the first reset returns, and the PSS of all processes."""
+    results: Results = {}
+    for key in options.workloads(["floats", "camera", "cartpole", "cheetah"]):
+        samples: dict[str, list[float]] = {}
+        WORKLOADS[key].make().close()  # or the first subject would pay for the imports
+        for name in ["auto", "per_env", "async"] * options.windows:
+            start = time.perf_counter()
+            envs = VECTOR_ENVS[name]([WORKLOADS[key].make] * ENVS, context="fork")
+            envs.reset()
+            samples.setdefault(f"{name} ms", []).append(1e3 * (time.perf_counter() - start))
+            stepping(envs)(0.05)
+            samples.setdefault(f"{name} MiB", []).append(total_pss() / 2**20)
+            envs.close()
+            del envs
+        results[key] = {name: statistics.median(found) for name, found in samples.items()}
+    return results
+
+
+def total_pss() -> int:
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(process.memory_full_info().pss for process in family)
