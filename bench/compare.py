@@ -14,6 +14,7 @@ from typing import Any
 
 from chart import draw_chart
 from fronts import managers, sb3, sb3_training
+from recorders import recording
 from rich.console import Console
 from rich.table import Table
 from subjects import SUBJECTS
@@ -25,7 +26,18 @@ from shmvec.resources import usable_cpus
 # Those that must not see torch or EnvPool in the process come first.
 SUITES: dict[str, Callable[[Options], Results]] = {
     suite.__name__: suite
-    for suite in (startup, scaling, busy, managers, policy, sb3, sb3_training, throughput)
+    for suite in (
+        startup,
+        scaling,
+        writes,
+        busy,
+        managers,
+        recording,
+        policy,
+        sb3,
+        sb3_training,
+        throughput,
+    )
 }
 
 

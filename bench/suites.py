@@ -3,14 +3,19 @@
 import contextlib
 import statistics
 import time
+import timeit
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import psutil
+from gymnasium.vector import utils
 from subjects import SUBJECTS, VECTOR_ENVS, busy_process
 from workloads import WORKLOADS
 
+from shmvec import SharedBuffer
 from shmvec.cli.timing import WINDOW, Subject, compare, repeating, stepping
 
 ENVS = 16
@@ -86,6 +91,33 @@ def with_policy(envs: Any) -> Subject:
         observations = envs.step((output if space.shape else output.argmax(1)).numpy())[0]
 
     return repeating(step, envs.num_envs)
+
+
+def writes(options: Options) -> Results:
+    """Nanoseconds to write one row. Unlike in test_buffers.py, the subjects take turns."""
+    results = {}
+    for key in options.workloads(["floats", "nested", "camera"]):
+        space = WORKLOADS[key].make().observation_space
+        names = {
+            "space": space,
+            "value": space.sample(),
+            "buffer": SharedBuffer(space, ENVS),
+            "memory": utils.create_shared_memory(space, ENVS),
+            "write": utils.write_to_shared_memory,
+        }
+        statements = {
+            "SharedBuffer": "buffer.write(3, value)",
+            "Gymnasium": "write(space, 3, value, memory)",
+        }
+        if key == "camera":
+            names |= {"row": np.ones((ENVS, *space.shape), space.dtype)[3], "copy": np.copyto}
+            statements["plain copy"] = "copy(row, value)"
+        subjects = {
+            name: repeating(partial(timeit.Timer(statement, globals=names).timeit, 200), 200)
+            for name, statement in statements.items()
+        }
+        results[key] = {name: 1e9 / rate for name, rate in options.measure(subjects).items()}
+    return results
 
 
 def scaling(options: Options) -> Results:

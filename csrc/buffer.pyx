@@ -1,3 +1,5 @@
+# cython: binding=False, embedsignature=True
+# (Without binding, a call to write() costs less.)
 """The compiled methods of shmvec.SharedBuffer."""
 import numpy as np
 

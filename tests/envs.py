@@ -183,6 +183,10 @@ class Counter(gymnasium.Env):
         self.enter("close")
 
 
+def push_right(observations):
+    return np.ones(len(observations), int)
+
+
 def action_for(fault, env, n=4):
     actions = np.zeros(n, int)
     actions[env] = 1 + list(FAULTS).index(fault)

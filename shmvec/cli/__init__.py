@@ -5,10 +5,10 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from shmvec.cli import bench, check
+from shmvec.cli import bench, check, record
 from shmvec.cli.common import UsageError
 
-_COMMANDS = {"bench": bench, "check": check}
+_COMMANDS = {"bench": bench, "check": check, "record": record}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,6 +7,7 @@ import importlib.util
 import math
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
@@ -76,6 +77,19 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
 def console(file: IO[str]) -> Console:
     """Prints the user's names as they are, without reading markup into them."""
     return Console(file=file, markup=False, emoji=False, highlight=False)
+
+
+def throttled(report: Callable[[int], None]) -> Callable[[int], None]:
+    """Calls `report` at most ten times a second."""
+    due = 0.0
+
+    def call(value: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + 0.1
+            report(value)
+
+    return call
 
 
 def progress() -> Progress:

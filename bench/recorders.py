@@ -1,0 +1,68 @@
+"""The cost of recording. Run it through compare.py."""
+
+import os
+import tempfile
+import time
+import warnings
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from subjects import VECTOR_ENVS
+from suites import ENVS, Options, Results
+from workloads import WORKLOADS
+
+from shmvec.cli.timing import Subject, compare, repeating, stepping
+
+# The writer works in the background, so a window must be long enough to include its backlog.
+_WINDOW = 2.0
+
+
+def recording(options: Options) -> Results:
+    """Env steps per second, each run including the close() that writes what is left."""
+    results: Results = {}
+    for key in options.workloads(["cheetah", "pong", "cartpole"]):
+        row = results[key] = {}
+        with closing(VECTOR_ENVS["auto"]([WORKLOADS[key].make] * ENVS)) as envs:
+            plain = stepping(envs)
+            subjects = {"unrecorded": lambda _, plain=plain: plain(_WINDOW)}
+            subjects |= {name: recorded(envs, name, row) for name in ("steps", "episodes")}
+            if key == "cartpole":
+                subjects["Minari"] = collected(WORKLOADS[key].make)
+            row |= compare(subjects, (options.windows + 1) * _WINDOW * len(subjects))
+    return results
+
+
+def recorded(envs: Any, layout: str, row: dict[str, float]) -> Subject:
+    from shmvec.recording import Recorder
+
+    def run(_: float) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            recorder = Recorder(envs, folder, layout)
+            subject = stepping(recorder)
+            start = time.perf_counter()
+            steps = subject(_WINDOW) * (time.perf_counter() - start)
+            recorder._finalize()  # as close() does, but the envs stay open for the next window
+            elapsed = time.perf_counter() - start
+            size = sum(file.stat().st_size for file in Path(folder).rglob("*.parquet"))
+        row[f"{layout}: bytes per step"] = size / steps
+        return steps / elapsed
+
+    return run
+
+
+def collected(make: Any) -> Subject:
+    """One env, since Minari's collector refuses vector envs."""
+    import minari
+
+    def run(_: float) -> float:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            os.environ["MINARI_DATASETS_PATH"] = folder
+            with closing(minari.DataCollector(make())) as env:
+                env.reset(seed=0)
+                return repeating(
+                    lambda: any(env.step(env.action_space.sample())[2:4]) and env.reset(), 1
+                )(_WINDOW)
+
+    return run

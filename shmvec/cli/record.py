@@ -1,0 +1,110 @@
+"""Record rollouts as Parquet files."""
+
+import argparse
+import contextlib
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from rich import filesize
+
+from shmvec.cli import common
+from shmvec.vector import ShmVectorEnv
+
+_RAY_FRAGMENT = 1000
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    count = common.positive(int)
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to record into")
+    amount = parser.add_mutually_exclusive_group(required=True)
+    amount.add_argument("--steps", type=count, metavar="N")
+    amount.add_argument("--episodes", type=count, metavar="N")
+    parser.add_argument(
+        "--policy",
+        metavar="MODULE:CALLABLE",
+        help="maps a batch of observations to a batch of actions; default: random actions",
+    )
+    parser.add_argument("--num-envs", type=count, default=16, help="default: 16")
+    parser.add_argument("--layout", type=str.lower, choices=["steps", "episodes"], default="steps")
+    parser.add_argument(
+        "--compression", type=str.lower, choices=["lz4", "zstd", "none"], default="lz4"
+    )
+    parser.add_argument("--seed", type=int)
+    parser.add_argument(
+        "--ray-actors",
+        type=count,
+        metavar="N",
+        help="record on N Ray actors of --num-envs envs each",
+    )
+
+
+def run(arguments: argparse.Namespace, out: IO[str]) -> int:
+    target = common.find_env(arguments.env)
+    policy = common.find_callable(arguments.policy) if arguments.policy else None
+    if arguments.ray_actors and arguments.episodes:
+        raise common.UsageError("--ray-actors works with --steps, not --episodes")
+    options = {"layout": arguments.layout, "compression": arguments.compression}
+    start = time.monotonic()
+    with common.progress() as progress:
+        task = progress.add_task("recording", total=arguments.steps or arguments.episodes)
+        report = common.throttled(lambda done: progress.update(task, completed=done, refresh=True))
+        record = _record_on_ray if arguments.ray_actors else _record_here
+        try:
+            summary = record(target, policy, arguments, options, report)
+        except (ImportError, OSError, TypeError, ValueError) as error:
+            raise common.UsageError(f"cannot record {target.name}: {error}") from None
+    print(f"Recorded {summary} in {time.monotonic() - start:.1f} s", file=out)
+    return 0
+
+
+def _record_here(
+    target: common.Target, policy: Any, arguments: Any, options: Any, report: Callable[[int], None]
+) -> str:
+    from shmvec.recording.recorder import LimitedRecorder
+
+    n = min(arguments.num_envs, arguments.episodes or arguments.steps)
+    with (
+        contextlib.closing(ShmVectorEnv([target.make] * n, num_workers="auto")) as envs,
+        LimitedRecorder(envs, arguments.out, **options) as recorder,
+    ):
+        if arguments.steps:
+            recorder.steps_left = arguments.steps
+        else:  # a quota for each env: the first episodes to end would be the short ones
+            recorder.episodes_left = (arguments.episodes + np.arange(n)) // n
+        envs.action_space.seed(arguments.seed)
+        observations, _ = recorder.reset(seed=arguments.seed)
+        while recorder.steps_left and recorder.episodes_left.any():
+            actions = policy(observations) if policy else envs.action_space.sample()
+            observations = recorder.step(actions)[0]
+            report(recorder.steps if arguments.steps else recorder.episodes)
+    files = list(recorder.run_path.iterdir())
+    size = filesize.decimal(sum(file.stat().st_size for file in files))
+    counts = f"{recorder.steps} steps and {recorder.episodes} whole episodes"
+    return f"{counts} to {recorder.run_path} ({len(files)} files, {size})"
+
+
+def _record_on_ray(
+    target: common.Target, policy: Any, arguments: Any, options: Any, report: Callable[[int], None]
+) -> str:
+    from shmvec.integrations.ray import collect
+
+    steps = 0
+    with collect(
+        target.make,
+        partial(copy.copy, policy) if policy else None,
+        num_actors=arguments.ray_actors,
+        envs_per_actor=arguments.num_envs,
+        fragment_length=_RAY_FRAGMENT,
+        total_steps=arguments.steps,
+        seed=arguments.seed,
+        record_to=arguments.out,
+        record_options=options,
+    ) as fragments:
+        for fragment in fragments:
+            report(steps := steps + fragment.steps)
+    return f"{steps} steps on {arguments.ray_actors} actors to {arguments.out}"

@@ -1,0 +1,152 @@
+"""One Ray actor: a local vector env and a policy. A call to it yields a whole fragment."""
+
+import copy
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import ray
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from shmvec.vector import ShmVectorEnv
+
+# A Ray worker is full of threads and sockets, which a plain fork would inherit.
+START_METHOD = "forkserver"
+
+
+@dataclass
+class Fragment:
+    """Arrays are time by env, and every entry is a real transition: ended envs reset at once."""
+
+    actor: int
+    policy_version: int
+    steps: int
+    observations: Any  # what each action was chosen on; None when recording, like the next two
+    last_observations: Any  # what follows the last row
+    final_observations: dict[tuple[int, int], Any] | None  # by (time, env), where an episode ended
+    actions: Any
+    rewards: np.ndarray
+    terminations: np.ndarray
+    truncations: np.ndarray
+
+
+@dataclass
+class Plan:
+    env_fn: Callable[[], gymnasium.Env]
+    policy_fn: Callable[[], Callable[[Any], Any]] | None
+    envs: int
+    cpus: int
+    seed: int | None
+    vector_kwargs: dict[str, Any]
+    record_to: Path | None
+    record_options: dict[str, Any]
+
+
+class Actor:
+    def __init__(self, index: int, plan: Plan) -> None:
+        self._index = index
+        self._plan = plan
+        self._version = 0
+        self._envs: Any = None
+
+    def start(self) -> None:
+        """Not in the constructor, where Ray would turn an env's exception into a dead actor."""
+        if self._envs is not None:
+            return
+        plan = self._plan
+        options: dict[str, Any] = {"num_workers": plan.cpus, "context": START_METHOD}
+        options |= plan.vector_kwargs | {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self._envs = ShmVectorEnv([plan.env_fn] * plan.envs, **options)
+        if plan.record_to is not None:
+            from shmvec.recording.recorder import LimitedRecorder
+
+            self._envs = LimitedRecorder(self._envs, plan.record_to, **plan.record_options)
+        if plan.seed is None or ray.get_runtime_context().was_current_actor_reconstructed:
+            seed = secrets.randbits(30)  # the old seeds would repeat the old fragments
+        else:
+            seed = plan.seed + self._index * plan.envs
+        self._envs.action_space.seed(seed)
+        self._policy = plan.policy_fn() if plan.policy_fn else self._random_policy
+        self._observations, _ = self._envs.reset(seed=seed)
+
+    def _random_policy(self, observations: Any) -> Any:
+        return self._envs.action_space.sample()
+
+    def sample(self, steps: int, version: int, weights: list[Any]) -> Fragment:
+        """`weights` holds a reference, in a list so that Ray does not fetch it for every call."""
+        self.start()
+        if version != self._version:
+            load = getattr(self._policy, "set_weights", None)
+            if (load := load or getattr(self._policy, "load_state_dict", None)) is None:
+                raise TypeError("to take weights, the policy needs set_weights or load_state_dict")
+            load(copy.deepcopy(ray.get(weights[0])))  # Ray's arrays are read-only
+            self._version = version
+        envs, recording = self._envs, self._plan.record_to is not None
+        length = -(-steps // envs.num_envs)
+        if recording:
+            envs.steps_left = steps
+        seen = _Rollout(envs.single_observation_space, length)
+        taken = _Rollout(envs.single_action_space, length)
+        outcomes, finals = [], {}
+        for time in range(length):
+            if not recording:
+                seen.add(self._observations)
+            actions = self._policy(self._observations)
+            self._observations, *outcome, infos = envs.step(actions)
+            taken.add(actions)
+            outcomes.append(outcome)
+            if "final_obs" in infos and not recording:
+                for env in np.flatnonzero(infos["_final_obs"]).tolist():
+                    finals[time, env] = infos["final_obs"][env]
+        columns = taken.stacked(), *map(np.stack, zip(*outcomes, strict=True))
+        if recording:
+            envs.flush()  # a fragment that the driver has seen is on disk
+            return Fragment(self._index, version, steps, None, None, None, *columns)
+        size = length * envs.num_envs
+        return Fragment(
+            self._index, version, size, seen.stacked(), self._observations, finals, *columns
+        )
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+
+
+class _Rollout:
+    """Stacks batches over time, copying each as it comes so that it holds no slot."""
+
+    def __init__(self, space: Any, length: int) -> None:
+        self._space = space
+        self._length = length
+        self._time = 0
+        self._rows: Any = None
+        self._parts: dict[Any, _Rollout] | None = None
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            keys = space.spaces if isinstance(space, spaces.Dict) else range(len(space))
+            self._parts = {key: _Rollout(space[key], length) for key in keys}
+
+    def add(self, batch: Any) -> None:
+        if self._parts is not None:
+            for key, part in self._parts.items():
+                part.add(batch[key])
+            return
+        if self._space.shape is None:  # Text, Sequence and the like: one object for each env
+            batch = np.fromiter(batch, object)
+        batch = np.asarray(batch)
+        if self._rows is None:
+            self._rows = np.empty((self._length, *batch.shape), batch.dtype)
+        elif batch.dtype != self._rows.dtype:
+            self._rows = self._rows.astype(np.result_type(self._rows, batch), copy=False)
+        self._rows[self._time] = batch
+        self._time += 1
+
+    def stacked(self) -> Any:
+        if self._parts is None:
+            return self._rows
+        parts = {key: part.stacked() for key, part in self._parts.items()}
+        return parts if isinstance(self._space, spaces.Dict) else tuple(parts.values())

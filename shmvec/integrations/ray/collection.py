@@ -1,0 +1,220 @@
+"""The driver's side: hands out the work in fragments, and takes it back from actors that are lost."""
+
+import copy
+import logging
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import ray
+from ray import exceptions
+
+from shmvec.engine.settings import check_count
+from shmvec.errors import WorkerDiedError
+from shmvec.integrations.ray.actor import Actor, Fragment, Plan
+
+logger = logging.getLogger("shmvec")
+
+_IN_FLIGHT = 2  # for each actor: it fills one fragment while the other travels
+_ACTOR_RESTARTS = 10
+_COMPLAIN_EVERY = 15
+_WAIT_FOR_A_NODE = 60
+_CLOSE_TIMEOUT = 10
+
+
+def collect(
+    env_fn: Callable[[], gymnasium.Env],
+    policy_fn: Callable[[], Callable[[Any], Any]] | None,
+    *,
+    num_actors: int = 1,
+    envs_per_actor: int = 16,
+    fragment_length: int = 128,
+    total_steps: int | None = None,
+    seed: int | None = None,
+    cpus_per_actor: int = 1,
+    vector_kwargs: dict[str, Any] | None = None,
+    record_to: str | os.PathLike[str] | None = None,
+    record_options: dict[str, Any] | None = None,
+) -> "Collection":
+    """Rollout fragments from `num_actors` Ray actors; endless without `total_steps`.
+
+    `policy_fn()` runs in each actor and returns the policy. None means random actions.
+    """
+    check_count("num_actors", num_actors, 1)
+    check_count("envs_per_actor", envs_per_actor, 1)
+    check_count("fragment_length", fragment_length, 1)
+    check_count("cpus_per_actor", cpus_per_actor, 1)
+    for name, value in {"total_steps": total_steps, "seed": seed}.items():
+        if value is not None:
+            check_count(name, value, 0, " or None")
+    plan = Plan(
+        env_fn=env_fn,
+        policy_fn=policy_fn,
+        envs=envs_per_actor,
+        cpus=int(cpus_per_actor),
+        seed=None if seed is None else int(seed),
+        vector_kwargs=vector_kwargs or {},
+        record_to=None if record_to is None else Path(record_to).expanduser().absolute(),
+        record_options=record_options or {},
+    )
+    return Collection(plan, num_actors, fragment_length * envs_per_actor, total_steps)
+
+
+@dataclass
+class _Post:
+    """An actor, and its calls in order. Each stands for so many steps; `start` stands for none."""
+
+    index: int
+    actor: Any
+    calls: deque[tuple[Any, int]] = field(default_factory=deque)
+    running: bool = False
+
+    def start(self) -> None:
+        self.running = False
+        # Retried until Ray has found the actor a place. Fragments never are: the driver does that.
+        self.calls = deque([(self.actor.start.options(max_task_retries=-1).remote(), 0)])
+
+
+class Collection:
+    """An iterator of fragments. It ends its actors when it is exhausted, closed or dropped."""
+
+    _users_of_own_cluster = 0
+
+    def __init__(self, plan: Plan, actors: int, fragment_steps: int, total: int | None) -> None:
+        self.policy_version = 0
+        self._weights: list[Any] = []
+        self._cpus = plan.cpus
+        self._fragment_steps = fragment_steps
+        self._unassigned: Any = math.inf if total is None else total
+        self._posts: deque[_Post] = deque()
+        self._begun = False
+        own_cluster = Collection._users_of_own_cluster > 0 or not ray.is_initialized()
+        if not ray.is_initialized():
+            ray.init(address="local")
+        Collection._users_of_own_cluster += own_cluster
+        self._finalize = Finalize(self, _close, (self._posts, own_cluster), exitpriority=10)
+        try:
+            if (room := self._room()) < actors:
+                raise ValueError(
+                    f"the cluster can hold {room} actors of {plan.cpus} CPUs, not {actors}"
+                )
+            remote: Any = ray.remote(Actor)
+            remote = remote.options(
+                num_cpus=plan.cpus, max_restarts=_ACTOR_RESTARTS, scheduling_strategy="SPREAD"
+            )
+            for index in range(actors):
+                self._posts.append(_Post(index, remote.remote(index, plan)))
+                self._posts[-1].start()
+        except BaseException:
+            self.close()
+            raise
+
+    def push_weights(self, weights: Any) -> int:
+        """Fragments that start from now on use these weights. Returns their version."""
+        self._weights = [ray.put(weights)]
+        self.policy_version += 1
+        return self.policy_version
+
+    def __iter__(self) -> "Collection":
+        return self
+
+    def __next__(self) -> Fragment:
+        try:
+            self._await_first_start()
+            while self._unassigned > 0 or any(n for post in self._posts for _, n in post.calls):
+                if not self._finalize.still_active():
+                    break
+                self._assign()
+                if (fragment := self._take(self._await_any())) is not None:
+                    self._assign()
+                    return fragment
+        except Exception:
+            self.close()
+            raise
+        self.close()
+        raise StopIteration
+
+    def _await_first_start(self) -> None:
+        """Gives the actors a moment to start together, or the first could do a short job alone."""
+        if self._posts and not self._begun:
+            self._begun = True
+            calls = [post.calls[0][0] for post in self._posts]
+            ray.wait(calls, num_returns=len(calls), timeout=_COMPLAIN_EVERY)
+            for post in self._posts:
+                if ray.wait([post.calls[0][0]], timeout=0)[0]:
+                    self._take(post)
+            if waiting := [post.index for post in self._posts if not post.running]:
+                logger.warning("actors %s have not started yet; are their CPUs in use?", waiting)
+
+    def _assign(self) -> None:
+        for depth in range(_IN_FLIGHT):
+            for post in self._posts:
+                if post.running and len(post.calls) == depth and self._unassigned > 0:
+                    steps = min(self._fragment_steps, self._unassigned)
+                    call = post.actor.sample.remote(steps, self.policy_version, self._weights)
+                    post.calls.append((call, steps))
+                    self._unassigned -= steps
+
+    def _await_any(self) -> _Post:
+        posts = {post.calls[0][0]: post for post in self._posts if post.calls}
+        start = time.monotonic()
+        while not (ready := ray.wait(list(posts), timeout=_COMPLAIN_EVERY)[0]):
+            if not any(post.running for post in self._posts):
+                waited = time.monotonic() - start
+                if waited > _WAIT_FOR_A_NODE and not self._room():
+                    raise WorkerDiedError(f"no node with {self._cpus} CPUs is left in the cluster")
+                free = ray.available_resources().get("CPU", 0)
+                logger.warning("no actor is running after %.0f s; %g CPUs are free", waited, free)
+        self._posts.rotate(-1)  # ray.wait favours the first
+        return posts[ready[0]]
+
+    def _take(self, post: _Post) -> Fragment | None:
+        try:
+            fragment = ray.get(post.calls[0][0])
+        except exceptions.RayTaskError as error:
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"in actor {post.index}"]
+            raise
+        except (exceptions.RayActorError, exceptions.ObjectLostError) as error:
+            if not post.running:
+                raise WorkerDiedError(f"actor {post.index} cannot be started: {error}") from error
+            logger.warning("actor %d was lost, and Ray is starting it again", post.index)
+            self._unassigned += sum(steps for _, steps in post.calls)
+            post.start()
+            return None
+        post.calls.popleft()
+        post.running = True
+        # Ray's arrays are read-only views of its object store, which may end before they do.
+        return copy.deepcopy(fragment)  # type: ignore[no-any-return]
+
+    def _room(self) -> int:
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        return sum(int(node["Resources"].get("CPU", 0) // self._cpus) for node in nodes)
+
+    def close(self) -> None:
+        self._finalize()
+
+    def __enter__(self) -> "Collection":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _close(posts: deque[_Post], own_cluster: bool) -> None:
+    Collection._users_of_own_cluster -= own_cluster
+    if not ray.is_initialized():
+        return
+    # An actor that is killed instead still has its envs closed, by their keeper.
+    if closing := [post.actor.close.remote() for post in posts if post.running]:
+        ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT)
+    while posts:
+        ray.kill(posts.pop().actor)
+    if own_cluster and not Collection._users_of_own_cluster:
+        ray.shutdown()

@@ -1,0 +1,11 @@
+"""Rollouts as Parquet datasets that RLlib and Minari read. docs/recording.md has the format."""
+
+from shmvec.errors import needs_extra
+
+with needs_extra("record"):
+    from shmvec.recording.export import to_minari
+    from shmvec.recording.files import RecordingError
+    from shmvec.recording.reader import Episode, read_episodes
+    from shmvec.recording.recorder import Recorder
+
+__all__ = ["Episode", "Recorder", "RecordingError", "read_episodes", "to_minari"]

@@ -1,0 +1,94 @@
+"""The background thread that turns chunks into files."""
+
+import os
+import queue
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from shmvec.recording.files import FileSeries, Header
+from shmvec.recording.pieces import Chunk, Cutter, Piece
+
+_CHUNKS = 3  # being filled, queued or written; beyond that, the caller waits
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 8192
+
+
+class Writer:
+    """The caller adds frames to `chunk()`."""
+
+    def __init__(self, files: FileSeries, header: Header, envs: int) -> None:
+        trees = header.trees()
+        frame = Chunk(*trees, 1, envs)
+        nbytes = sum(leaf.nbytes for leaf in (*frame.observations, *frame.actions))
+        self._frames = max(2, min(_CHUNK_BYTES // nbytes, _CHUNK_ROWS // envs))
+        self._new_chunk = lambda: Chunk(*trees, self._frames, envs)
+        self._files = files
+        self._cutter = Cutter(header.run, envs)
+        self._layout = header.new_layout()
+        self._error: Exception | None = None
+        self._reported = False
+        self._pid = os.getpid()
+        self._chunk = self._new_chunk()
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._progress = threading.Condition()
+        self._sent = self._written = 0
+        self._thread = threading.Thread(target=self._run, name="shmvec-recorder", daemon=True)
+        self._thread.start()
+
+    def chunk(self) -> Chunk:
+        """One with room for another frame."""
+        if self._chunk.size == self._frames:
+            self._await(self._sent - _CHUNKS + 2)
+            self._send(None)
+        return self._chunk
+
+    def check(self) -> None:
+        """Raises what has stopped the thread, if anything has."""
+        if self._error is not None:
+            self._reported = True
+            raise self._error
+
+    def flush(self) -> None:
+        """Returns when every row so far is in a finished file."""
+        self._send("flush")
+        self._await(self._sent)
+        self.check()
+
+    def close(self) -> None:
+        if self._pid == os.getpid() and self._thread.is_alive():
+            self._send("close")
+            if threading.current_thread() is not self._thread:  # it may run the garbage collector
+                self._thread.join()
+            if not self._reported:
+                self.check()
+
+    def _send(self, then: str | None) -> None:
+        chunk, self._chunk = self._chunk, self._new_chunk()
+        self._jobs.put((chunk, then))
+        self._sent += 1
+
+    def _await(self, written: int) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: self._written >= written)
+
+    def _run(self) -> None:
+        then = None
+        while then != "close":
+            chunk, then = self._jobs.get()
+            try:
+                if self._error is None:
+                    self._write(self._cutter.cut(chunk), final=False)
+                    if then is not None:
+                        self._write(self._cutter.release(final=then == "close"), then == "close")
+                        self._files.finish_file()
+            except Exception as error:
+                self._files.abandon_file()
+                self._error = error
+            with self._progress:
+                self._written += 1
+                self._progress.notify()
+
+    def _write(self, pieces: Iterable[Piece], final: bool) -> None:
+        for table, unfinished in self._layout.encode(list(pieces), final=final):
+            self._files.append(table, unfinished)

@@ -1,0 +1,119 @@
+"""With the real RLlib: its env runners on shmvec, and its offline reader on recordings."""
+
+import os
+from functools import partial
+
+import gymnasium
+import msgpack
+import msgpack_numpy
+import numpy as np
+import pytest
+from envs import Counter, Sampler, program_pids
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.offline.offline_data import OfflineData
+from support import eventually, gone
+
+from shmvec.cli import main
+from shmvec.integrations.ray import register_env
+from shmvec.recording import Recorder, read_episodes
+
+pytestmark = [
+    pytest.mark.usefixtures("cluster"),
+    pytest.mark.timeout(240),
+    pytest.mark.filterwarnings("ignore"),
+]
+
+
+def test_ppo_trains_and_every_env_is_cleaned_up(tmp_path):
+    class Simulated(gymnasium.Wrapper):
+        def __init__(self, config):
+            super().__init__(gymnasium.make("CartPole-v1"))
+            self.simulator = Counter(os.getpid(), config["folder"], programs=True)
+
+        def close(self):
+            self.simulator.close()
+
+    register_env("simulated", Simulated)
+    algorithm = (
+        PPOConfig()
+        .environment("simulated", env_config={"folder": str(tmp_path)})
+        .env_runners(
+            num_env_runners=1,
+            num_envs_per_env_runner=3,
+            gym_env_vectorize_mode="vector_entry_point",
+        )
+        .training(train_batch_size_per_learner=300, minibatch_size=100, num_epochs=1)
+        .build_algo()
+    )
+    result = algorithm.train()
+    algorithm.stop()
+    assert result["env_runners"]["num_env_steps_sampled"] >= 300
+    eventually(lambda: all(map(gone, program_pids(tmp_path))), 20)
+    logs = [log.read_text().split() for log in tmp_path.glob("env*")]
+    assert len(logs) >= 3 and all(log == ["build", "close", "atexit"] for log in logs)
+
+
+def offline(path, layout):
+    env = gymnasium.make("CartPole-v1")
+    return (
+        BCConfig()
+        .environment(observation_space=env.observation_space, action_space=env.action_space)
+        .offline_data(
+            input_=[str(path)],
+            input_read_episodes=layout == "episodes",
+            input_read_batch_size=32,
+            input_compress_columns=[],
+            dataset_num_iters_per_learner=1,
+            map_batches_kwargs={"concurrency": 1},
+        )
+        .training(train_batch_size_per_learner=32)
+    )
+
+
+def test_100_episodes_are_100_rows(tmp_path):
+    main(["record", "CartPole-v1", str(tmp_path), "--episodes", "100", "--layout", "episodes"])
+    rows = OfflineData(offline(tmp_path, "episodes")).data.take_all()
+    states = [msgpack.unpackb(row["item"], object_hook=msgpack_numpy.decode) for row in rows]
+    theirs = {episode.id_: episode for episode in map(SingleAgentEpisode.from_state, states)}
+    assert len(rows) == len(theirs) == 100
+    for ours in read_episodes(tmp_path):
+        assert np.array_equal(theirs[ours.id].get_observations(), ours.observations)
+        assert theirs[ours.id].get_return() == len(ours) and theirs[ours.id].is_terminated
+
+
+@pytest.mark.parametrize(
+    "options", [{"compression": None}, {"compress_columns": ["obs", "new_obs"]}]
+)
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, 1, (4,)),
+        spaces.Box(0, 255, (5, 4, 3), np.uint8),
+        spaces.Dict(a=spaces.Box(0, 1, (2,))),
+    ],
+    ids=["vector", "image", "dict"],
+)
+def test_100_steps_are_100_rows(space, options, tmp_path):
+    envs = SyncVectorEnv([partial(Sampler, space)] * 4, autoreset_mode="SameStep")
+    with Recorder(envs, tmp_path, **options) as recorder:
+        recorder.reset(seed=0)
+        for _ in range(25):
+            recorder.step(recorder.action_space.sample())
+    batch = OfflineData(offline(tmp_path, "steps")).data.take_batch(1000)
+    assert len(batch["obs"]) == 100
+    first = batch["new_obs"][0]
+    assert np.shape(first["a"]) == (2,) if isinstance(first, dict) else first.shape == space.shape
+
+
+@pytest.mark.parametrize("layout", ["steps", "episodes"])
+def test_bc_trains_on_a_recording_with_unfinished_episodes(layout, tmp_path):
+    main(["record", "CartPole-v1", str(tmp_path), "--steps", "1000", "--layout", layout])
+    assert any(episode.unfinished for episode in read_episodes(tmp_path))
+    algorithm = offline(tmp_path, layout).build_algo()
+    result = algorithm.train()
+    algorithm.stop()
+    assert result["learners"]["default_policy"]["policy_loss"] > 0

@@ -1,0 +1,356 @@
+"""The envs keep their own diaries, and a recording must equal those."""
+
+import gc
+import json
+import pickle
+import shutil
+import signal
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import minari
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from envs import SPACES, UNSIZED_SPACES, Counter, Sampler, action_for, counters
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+from support import assert_same, eventually, run_script, start_script
+
+import shmvec
+from shmvec.cli import main
+from shmvec.recording import (
+    Recorder,
+    RecordingError,
+    episodes_layout,
+    read_episodes,
+    to_minari,
+    writer,
+)
+
+FIXTURE = Path(__file__).parent / "format-1"
+NESTED = spaces.Dict(
+    {
+        "camera.left": spaces.Box(0, 255, (6, 5, 3), np.uint8),
+        "arm": spaces.Tuple(
+            [SPACES["discrete"], spaces.Dict(q=spaces.Box(-np.inf, np.arange(3.0), dtype=float))]
+        ),
+        "say": spaces.Text(5, min_length=0, charset="aé😀 "),
+    }
+)
+STORABLE = {k: v for k, v in SPACES.items() if k not in ("empty", "text", "one_of", "nested")}
+STORABLE |= {"nested": NESTED, "text": NESTED["say"]}
+
+layouts = pytest.mark.parametrize("layout", ["steps", "episodes"])
+
+
+class Diarist(Sampler):
+    def __init__(self, space):
+        super().__init__(space)
+        self.diary = []
+
+    def reset(self, **arguments):
+        observation, _ = super().reset(**arguments)
+        self.diary.append({"observations": [observation], "actions": [], "rewards": []})
+        return observation, {}
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = super().step(action)
+        for key, value in {
+            "observations": observation,
+            "actions": action,
+            "rewards": reward,
+        }.items():
+            self.diary[-1][key].append(value)
+        self.diary[-1]["flags"] = terminated, truncated
+        return observation, reward, terminated, truncated, {}
+
+
+def record(envs, path, steps=40, **options):
+    """With masked resets at random. Returns each env's diary."""
+    random = np.random.default_rng(0)
+    with Recorder(envs, path, **options) as recorder:
+        recorder.action_space.seed(0)
+        recorder.reset(seed=0)
+        for _ in range(steps):
+            _, _, terminated, truncated, _ = recorder.step(recorder.action_space.sample())
+            mask = random.random(envs.num_envs) < 0.05
+            if envs.autoreset_mode == AutoresetMode.DISABLED:
+                mask |= terminated | truncated
+            if mask.any():
+                recorder.reset(options={"reset_mask": mask})
+        return envs.get_attr("diary")
+
+
+def check(path, space, diaries):
+    def batch(values):
+        return concatenate(space, values, create_empty_array(space, len(values)))
+
+    episodes = sorted(read_episodes(path), key=lambda e: [*map(int, e.id.split("-")[1:])])
+    pages = [page for diary in diaries for page in diary if page["rewards"]]
+    for episode, page in zip(episodes, pages, strict=True):
+        assert_same(episode.observations, batch(page["observations"]))
+        assert_same(episode.actions, batch(page["actions"]))
+        assert_same(episode.rewards, np.array(page["rewards"]))
+        flags = (*page["flags"], False) if any(page["flags"]) else (False, True, True)
+        assert_same((episode.terminated, episode.truncated, episode.unfinished), flags)
+    return episodes
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(writer, "_CHUNK_ROWS", 21)
+
+
+@layouts
+@pytest.mark.parametrize("name", STORABLE)
+def test_spaces_come_back_exactly(name, layout, tmp_path):
+    space = STORABLE[name]
+    diaries = record(SyncVectorEnv([partial(Diarist, space)] * 3), tmp_path, layout=layout)
+    check(tmp_path, space, diaries)
+
+
+@layouts
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("cls", [SyncVectorEnv, shmvec.ShmVectorEnv])
+def test_autoreset_modes_and_file_boundaries(cls, mode, layout, tmp_path, small_chunks):
+    envs = cls([partial(Diarist, NESTED)] * 3, autoreset_mode=mode)
+    episodes = check(tmp_path, NESTED, record(envs, tmp_path, 100, layout=layout, rows_per_file=11))
+    assert {episode.unfinished for episode in episodes} == {False, True}
+    rows = [pq.read_metadata(file).num_rows for file in sorted(tmp_path.rglob("*.parquet"))]
+    assert set(rows[:-1]) == {11}
+    assert sum(rows) == (sum(map(len, episodes)) if layout == "steps" else len(episodes))
+
+
+def test_an_episode_too_long_for_one_row(tmp_path, small_chunks, monkeypatch):
+    monkeypatch.setattr(episodes_layout, "_ROW_BYTES", 1)
+    envs = SyncVectorEnv([partial(Diarist, NESTED)] * 3)
+    check(tmp_path, NESTED, record(envs, tmp_path, layout="episodes"))
+
+
+@layouts
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_failed_step_is_no_transition(mode, layout, tmp_path):
+    envs = shmvec.ShmVectorEnv(counters(2), autoreset_mode=mode, max_restarts=1)
+    with Recorder(envs, tmp_path, layout) as recorder:
+        recorder.reset()
+        for step in range(8):
+            truncated = recorder.step(action_for("segfault", 1, 2) * (step == 3))[3]
+            if mode == AutoresetMode.DISABLED and truncated.any():
+                recorder.reset(options={"reset_mask": truncated})
+    counts = sorted(episode.observations[:, 1].tolist() for episode in read_episodes(tmp_path))
+    after = 3 if mode == AutoresetMode.NEXT_STEP else 4
+    assert counts == [[0, 1, 2, 3], list(range(after + 1)), list(range(9))]
+
+
+def test_errors_leave_no_false_transition(tmp_path):
+    with Recorder(shmvec.ShmVectorEnv(counters(2)), tmp_path) as recorder:
+        recorder.reset()
+        for actions in ([0, 0], [0], [0, 0], action_for("raise", 1, 2), [0, 0], [0, 0]):
+            try:
+                recorder.step(actions)
+            except (ValueError, KeyError):
+                continue
+    counts = sorted(episode.observations[:, 1].tolist() for episode in read_episodes(tmp_path))
+    assert counts == [[0, 1, 2], [0, 1, 2], [3, 4], [4, 5]]
+
+
+@pytest.mark.parametrize(
+    "space", [*UNSIZED_SPACES.values(), SPACES["one_of"], SPACES["text"]], ids=range(7)
+)
+def test_unstorable_spaces_are_refused(space, tmp_path):
+    with pytest.raises(TypeError, match=r"observation\['a'\].* cannot be recorded"):
+        Recorder(SyncVectorEnv([partial(Sampler, spaces.Dict(a=space))]), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_compression_is_per_column(tmp_path):
+    envs = SyncVectorEnv([partial(Diarist, NESTED)])
+    record(envs, tmp_path, compression="ZSTD", compress_columns=["obs", "rewards"])
+    group = pq.read_metadata(next(tmp_path.rglob("*.parquet"))).row_group(0).to_dict()
+    codecs = {(c["path_in_schema"].split(".")[0], c["compression"]) for c in group["columns"]}
+    assert {name for name, codec in codecs if codec != "UNCOMPRESSED"} == {"obs", "rewards"}
+    assert ("obs", "ZSTD") in codecs and ("obs", "UNCOMPRESSED") not in codecs
+    with pytest.raises(ValueError, match="compress_columns"):
+        Recorder(envs, tmp_path, compress_columns=["observations"])
+
+
+def test_runs_never_collide_and_ids_stay_inside_the_folder(tmp_path):
+    def run(_):
+        envs = SyncVectorEnv([Counter])
+        envs.spec = type("Spec", (), {"id": "../ALE/Pong-v5"})
+        with Recorder(envs, tmp_path) as recorder:
+            return str(recorder.run_path.relative_to(tmp_path))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(run, range(8))) == [
+            f"ale-pong-v5/run-000001-0000{i + 1}" for i in range(8)
+        ]
+
+
+def test_memory_stays_flat(tmp_path):
+    peaks = []
+    for steps in (2000, 20000):
+        gc.collect()
+        tracemalloc.start()
+        with Recorder(SyncVectorEnv([Counter] * 2), tmp_path) as recorder:
+            recorder.reset()
+            for _ in range(steps):
+                recorder.step([0, 0])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 2 * peaks[0] < 20000 * 2 * 2048
+
+
+ENDLESS = """
+    import resource, shmvec.recording, gymnasium
+    from envs import Counter
+    envs = gymnasium.vector.SyncVectorEnv([Counter] * 4)
+    envs = shmvec.recording.Recorder(envs, sys.argv[1], rows_per_file=300, compression=None)
+    envs.reset()
+    try:
+        for step in range(int(sys.argv[2])):
+            envs.step([0] * 4)
+            if step == 3000 and len(sys.argv) > 3:  # the disk fills up
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    except OSError as error:
+        print(error.strerror)
+        envs.close()
+"""
+
+
+def test_files_are_whole_after_sigkill(tmp_path):
+    with start_script(tmp_path, ENDLESS, tmp_path, 10**9) as process:
+        eventually(lambda: len(list(tmp_path.rglob("*.parquet"))) > 5, 30)
+        process.send_signal(signal.SIGKILL)
+    assert sum(map(len, read_episodes(tmp_path))) == 300 * len(list(tmp_path.rglob("*.parquet")))
+
+
+def test_a_full_disk_raises_in_the_caller(tmp_path):
+    assert "File too large" in run_script(tmp_path, ENDLESS, tmp_path, 10**9, "full")
+    assert {file.suffix for file in tmp_path.glob("env/*/*")} == {".parquet"}
+    assert sum(map(len, read_episodes(tmp_path))) > 0
+
+
+def test_a_recorder_that_is_never_closed_loses_nothing(tmp_path):
+    run_script(tmp_path, ENDLESS, tmp_path, 100)
+    assert sum(map(len, read_episodes(tmp_path))) == 400
+
+
+def test_unwritable_folders(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError):
+        Recorder(SyncVectorEnv([Counter]), tmp_path / "file")
+    recorder = Recorder(SyncVectorEnv([Counter]), tmp_path)
+    recorder.reset()
+    recorder.step([0])
+    recorder.run_path.rmdir()
+    with pytest.raises(FileNotFoundError):
+        recorder.close()
+    assert "shmvec-recorder" not in [thread.name for thread in threading.enumerate()]
+
+
+@layouts
+def test_format_1_still_opens(layout):
+    episodes = list(read_episodes(FIXTURE / layout))
+    expected = json.loads((FIXTURE / "expected.json").read_text())
+    assert [summary(episode) for episode in episodes] == expected
+
+
+def summary(episode):
+    def plain(value):
+        if isinstance(value, dict):
+            return {key: plain(part) for key, part in value.items()}
+        return (
+            value.tolist()
+            if isinstance(value, np.ndarray)
+            else [*map(plain, value)]
+            if isinstance(value, tuple)
+            else value
+        )
+
+    return plain({key: value for key, value in vars(episode).items() if key != "id"})
+
+
+def newer(file):
+    table = pq.read_table(file)
+    header = json.loads(table.schema.metadata[b"shmvec"]) | {"format": 2}
+    pq.write_table(table.replace_schema_metadata({"shmvec": json.dumps(header)}), file)
+
+
+def flip_a_bit(file):
+    column = pq.read_metadata(file).row_group(0).column(0)
+    data = bytearray(file.read_bytes())
+    data[
+        (column.dictionary_page_offset or column.data_page_offset)
+        + column.total_compressed_size
+        - 3
+    ] ^= 1
+    file.write_bytes(data)
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("harm", "reason"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:-20]), ""),
+        (
+            lambda file: pq.write_table(pa.table({"item": [pickle.dumps(1)]}), file),
+            "not written by shmvec",
+        ),
+        (newer, "format is 2"),
+        (flip_a_bit, "checksum"),
+    ],
+)
+def test_bad_files_are_named(harm, reason, layout, tmp_path):
+    file = Path(shutil.copy(next((FIXTURE / layout).rglob("*.parquet")), tmp_path))
+    harm(file)
+    with pytest.raises(RecordingError, match=f"{file}.*{reason}"):
+        list(read_episodes(tmp_path))
+
+
+@layouts
+@pytest.mark.parametrize("name", ["nested", "image", "discrete"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_minari_loads_equal_arrays(name, layout, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    record(SyncVectorEnv([partial(Diarist, STORABLE[name])] * 2), tmp_path / "in", layout=layout)
+    to_minari(tmp_path / "in", "test/export-v0")
+    dataset = minari.load_dataset("test/export-v0")
+    assert dataset.observation_space == STORABLE[name]
+    for theirs, ours in zip(dataset, read_episodes(tmp_path / "in"), strict=True):
+        for field in ("observations", "actions", "rewards"):
+            np.testing.assert_equal(getattr(theirs, field), getattr(ours, field))
+        assert theirs.terminations.tolist() == [False] * (len(ours) - 1) + [ours.terminated]
+        assert theirs.truncations[-1] == ours.truncated
+
+
+@layouts
+def test_the_command_records_exactly_that_many_steps(layout, tmp_path, capsys):
+    assert (
+        main(["record", "CartPole-v1", str(tmp_path), "--steps", "1003", "--layout", layout]) == 0
+    )
+    assert sum(map(len, read_episodes(tmp_path / "cartpole-v1"))) == 1003
+    assert "Recorded 1003 steps" in capsys.readouterr().out
+
+
+def test_the_command_favours_no_short_episodes(tmp_path):
+    arguments = [
+        "--episodes",
+        "50",
+        "--num-envs",
+        "4",
+        "--policy",
+        "envs:push_right",
+        "--seed",
+        "0",
+    ]
+    assert main(["record", "CartPole-v1", str(tmp_path), *arguments]) == 0
+    episodes = list(read_episodes(tmp_path))
+    assert all(episode.terminated and episode.actions.all() for episode in episodes)
+    assert np.bincount([int(e.id.split("-")[1]) for e in episodes]).tolist() == [12, 12, 13, 13]
