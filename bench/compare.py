@@ -18,7 +18,7 @@ from recorders import recording
 from rich.console import Console
 from rich.table import Table
 from subjects import SUBJECTS
-from suites import Options, Results, busy, policy, scaling, startup, throughput
+from suites import Options, Results, busy, policy, scaling, startup, throughput, writes
 from workloads import WORKLOADS
 
 from shmvec.resources import usable_cpus

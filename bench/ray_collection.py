@@ -1,4 +1,4 @@
-"""Collection on Ray beside a local ShmVectorEnv: bash .ci/loopback python bench/ray_collection.py"""
+"""Ray beside a local ShmVectorEnv: bash .ci/loopback python bench/ray_collection.py"""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""A robot with a camera, two arms and a spoken order. Each leaf travels in the way that suits it."""
+"""A robot with a camera, two arms and a spoken order. Each leaf travels its own way."""
 
 from typing import Any
 

@@ -64,9 +64,9 @@ class AsyncPool:
     def async_reset(
         self, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
     ) -> None:
-        """Starts to reset the idle envs `env_ids`; or all, dropping results that are still to come.
+        """Starts to reset the idle envs `env_ids`; or all, dropping any results still to come.
 
-        An integer seed gives env i the seed `seed + i`. A sequence has one for each env that resets.
+        An integer seed gives env i the seed `seed + i`. A sequence has one per env that resets.
         """
         envs = list(range(self.num_envs)) if env_ids is None else _ids(env_ids)
         if len(set(envs)) < len(envs):

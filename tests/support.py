@@ -1,6 +1,8 @@
 """Strict comparison, and running a vector env beside SyncVectorEnv."""
 
 import copy
+import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +15,8 @@ import psutil
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import shmvec
+
+ROOT = Path(__file__).parents[1]
 
 
 def assert_same(got, want, path="result"):
@@ -89,3 +93,12 @@ def run_script(folder, source, *arguments, **options):
         out, err = process.communicate()
     assert process.returncode == 0, err
     return out
+
+
+def run_page(page, folder, prelude=""):
+    """Runs a page's Python blocks as one program, as if typed into an interpreter."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    environment = os.environ | {"MINARI_DATASETS_PATH": str(folder / "minari")}
+    command = [sys.executable, "-c", "\n".join([prelude, *blocks])]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert blocks and result.returncode == 0, result.stderr

@@ -17,7 +17,7 @@ from rich.table import Table
 from shmvec.cli import common
 from shmvec.engine.engine import SMALLEST_VIEW
 from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
-from shmvec.memory.layout import ARRAY_SPACES, Kind, Layout
+from shmvec.memory.layout import ARRAY_SPACES, Kind, Layout, parts_of
 from shmvec.native.leaf import Leaf
 from shmvec.native.message import needs_pickle
 from shmvec.vector import ShmVectorEnv
@@ -90,7 +90,7 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
         for found in envs.get_attr("findings"):
             findings |= found
 
-    rivals = {
+    rivals: dict[str, Callable[[], Any]] = {
         "from a second run with the same seeds. The env has unseeded randomness: draw from "
         "self.np_random, after super().reset(seed=seed)": partial(vector, target.make, 1),
         "when the envs share a process, as in SyncVectorEnv. They share state: keep it in the "
@@ -173,8 +173,8 @@ class _Probe(gymnasium.Wrapper):
 
 def _outside(space: Any, value: Any, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key in space.spaces if isinstance(space, spaces.Dict) else range(len(space)):
-            yield from _outside(space[key], value[key], f"{path}[{key!r}]")
+        for key, part in parts_of(space):
+            yield from _outside(part, value[key], f"{path}[{key!r}]")
         return
     if isinstance(space, ARRAY_SPACES):
         value = Leaf(path, space.dtype, tuple(space.shape or ())).conform(value)

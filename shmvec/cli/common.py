@@ -52,14 +52,14 @@ def find_callable(name: str) -> Callable[..., Any]:
     module, _, attribute = name.rpartition(":")
     if not module or not callable(found := _attribute(module, attribute)):
         raise UsageError(f"{name} is not a module:callable")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _attribute(module: str, name: str) -> Any:
     if os.getcwd() not in sys.path:  # as under `python -m shmvec`
         sys.path.insert(0, os.getcwd())
     try:
-        found = importlib.import_module(module)
+        found: Any = importlib.import_module(module)
     except (ImportError, TypeError) as error:
         raise UsageError(f"cannot import {module}: {error}") from None
     return functools.reduce(lambda item, part: getattr(item, part, None), name.split("."), found)

@@ -60,7 +60,8 @@ class Crew:
         if not self.processes:
             return
         # Drawing from a copy leaves the caller's own stream where it was.
-        self._entropy = copy.deepcopy(np.random.get_bit_generator()).random_raw(4).tolist()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        self._entropy = copy.deepcopy(generator).random_raw(4).tolist()
         self._specs = [] if self.forked else _pickled_registry()
         for worker in range(self.processes):
             self._greet(worker)

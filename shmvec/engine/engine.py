@@ -44,7 +44,7 @@ Command = tuple[Op, Any]
 
 
 class _Gone:
-    """Takes the place of the compiled parts once they must not be used. The hot path has no check."""
+    """Replaces the compiled parts once they must not be used, so the hot path needs no check."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -56,8 +56,8 @@ class _Gone:
 class Engine:
     """A front calls `start`, settles on the spaces, and calls `attach`.
 
-    It then steps with `dispatcher.send_steps`, `wait` and `collector.batch`. `on_failure` is its policy
-    for anything that goes wrong; the default restarts envs while it may, and then raises.
+    It then steps with `dispatcher.send_steps`, `wait` and `collector.batch`. `on_failure` is its
+    policy for anything that goes wrong; the default restarts envs while it may, and then raises.
     """
 
     collector: Collector
@@ -184,7 +184,7 @@ class Engine:
         return results
 
     def remember_call(self, key: str, envs: Iterable[int]) -> None:
-        """Has a restart repeat each env's latest call, in place of any earlier one with this key."""
+        """Has a restart repeat each env's latest call, instead of an earlier one with this key."""
         for env in envs:
             self.restarts.replays[env].pop(key, None)
             self.restarts.replays[env][key] = self._commands[env][1][2]

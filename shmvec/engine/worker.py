@@ -81,7 +81,9 @@ def _detach(keeper: int, inherited: Sequence[Any] | None) -> None:
             resource.close()
         # Only the exit handlers that the envs register belong to this process.
         atexit._clear()
-        weakref.finalize._registry.clear()  # type: ignore[attr-defined]
+        # Dropping these instead would run destructors that count on the caller's threads.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
 
 

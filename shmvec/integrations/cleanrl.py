@@ -22,7 +22,7 @@ class LegacyInfos(VectorWrapper):
             infos["final_observation"] = infos.pop("final_obs")
             infos["_final_observation"] = infos.pop("_final_obs")
             finals = np.full(self.num_envs, None, object)
-            for env in np.flatnonzero(infos["_final_info"]):
+            for env in np.flatnonzero(infos["_final_info"]).tolist():
                 finals[env] = _row(infos["final_info"], env)
             infos["final_info"] = finals
         return *result, infos

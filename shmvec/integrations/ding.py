@@ -117,7 +117,7 @@ class ShmvecEnvManager(BaseEnvManager):
     def reward_shaping(self, env_id: int, transitions: list[Any]) -> Any:
         return self._manager.call(env_id, "forward", "reward_shaping", transitions)
 
-    def __getattr__(self, key: str) -> list[Any]:
+    def __getattr__(self, key: str) -> Any:
         """An attribute of each env."""
         if "_env_ref" not in vars(self) or not hasattr(self._env_ref, key):
             raise AttributeError(f"neither the manager nor its envs have an attribute {key!r}")

@@ -158,7 +158,7 @@ class EnvManager:
         return timesteps
 
     def reset(self, reset_param: ResetParams | None = None) -> None:
-        """Resets the envs in `reset_param`, or all, and waits for that. Steps in flight are dropped.
+        """Resets the envs in `reset_param`, or all, and waits. Steps in flight are dropped.
 
         The parameters are keyword arguments for the env's reset. Later resets use them again,
         except for `seed`.

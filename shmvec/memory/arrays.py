@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import utils as gymnasium_utils
 
-from shmvec.memory.layout import ARRAY_SPACES, check_limits
+from shmvec.memory.layout import ARRAY_SPACES, check_limits, parts_of
 from shmvec.memory.segment import check_memory
 from shmvec.native.leaf import Leaf
 
@@ -30,15 +30,15 @@ def read_from_shared_memory(space: Space, shared_memory: Any, n: int = 1) -> Any
     """The batch as nested views that show later writes. Text and OneOf are decoded now."""
     kind = _kind(space, gymnasium_utils.read_from_shared_memory)
     if kind is spaces.Dict:
-        return {k: read_from_shared_memory(s, shared_memory[k], n) for k, s in _parts(space)}
+        return {k: read_from_shared_memory(s, shared_memory[k], n) for k, s in parts_of(space)}
     if kind is spaces.Tuple:
-        return tuple(read_from_shared_memory(s, shared_memory[i], n) for i, s in _parts(space))
+        return tuple(read_from_shared_memory(s, shared_memory[i], n) for i, s in parts_of(space))
     if kind in ARRAY_SPACES:
         return np.frombuffer(shared_memory.get_obj(), space.dtype).reshape(n, *_shape(space))
     if kind is spaces.OneOf:
         choices = np.frombuffer(shared_memory[0].get_obj(), np.int64)
-        batches = [read_from_shared_memory(s, shared_memory[i + 1], n) for i, s in _parts(space)]
-        parts = [s for _, s in _parts(space)]
+        batches = [read_from_shared_memory(s, shared_memory[i + 1], n) for i, s in parts_of(space)]
+        parts = [s for _, s in parts_of(space)]
         return tuple((c, _row(parts[c], batches[c], row)) for row, c in enumerate(choices))
     return gymnasium_utils.read_from_shared_memory(space, shared_memory, n)
 
@@ -51,9 +51,10 @@ def write_to_shared_memory(space: Space, index: int, value: Any, shared_memory: 
         write()
 
 
-def _kind(space: Space, function: Any) -> type | None:
+def _kind(space: Any, function: Any) -> type | None:
     """The built-in space that Gymnasium's `function` treats `space` as, if any."""
-    return _kind_of(type(space), function.dispatch(type(space)))
+    space_type: Any = type(space)
+    return _kind_of(space_type, function.dispatch(space_type))
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,10 +62,6 @@ def _kind_of(space_type: type, implementation: Callable[..., Any]) -> type | Non
     if not implementation.__module__.startswith("gymnasium."):
         return None
     return next((kind for kind in _KNOWN if issubclass(space_type, kind)), None)
-
-
-def _parts(space: Any) -> Any:
-    return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
 
 
 def _shape(space: Any) -> tuple[int, ...]:
@@ -79,14 +76,14 @@ def _row_sizes(space: Any, path: str, depth: int, nodes: list[int]) -> Iterator[
     elif isinstance(space, spaces.Text):
         yield 4 * space.max_length
     elif isinstance(space, spaces.Dict | spaces.Tuple | spaces.OneOf):
-        for key, part in _parts(space):
+        for key, part in parts_of(space):
             yield from _row_sizes(part, f"{path}[{key!r}]", depth + 1, nodes)
 
 
 def _create(space: Any, n: int, ctx: Any) -> Any:
     kind = _kind(space, gymnasium_utils.create_shared_memory)
     if kind is spaces.Dict:
-        return {key: _create(part, n, ctx) for key, part in _parts(space)}
+        return {key: _create(part, n, ctx) for key, part in parts_of(space)}
     if kind is spaces.Tuple:
         return tuple(_create(part, n, ctx) for part in space.spaces)
     if kind is spaces.OneOf:
@@ -99,9 +96,9 @@ def _create(space: Any, n: int, ctx: Any) -> Any:
 
 def _row(space: Space, batch: Any, row: int) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _row(part, batch[key], row) for key, part in _parts(space)}
+        return {key: _row(part, batch[key], row) for key, part in parts_of(space)}
     if isinstance(space, spaces.Tuple):
-        return tuple(_row(part, batch[i], row) for i, part in _parts(space))
+        return tuple(_row(part, batch[i], row) for i, part in parts_of(space))
     return batch[row]
 
 
@@ -113,14 +110,14 @@ def _stage(space: Any, index: int, value: Any, memory: Any, path: str, writes: l
     if kind in ARRAY_SPACES:
         writes.append(_leaf(path, space.dtype, space.shape).stage(memory.get_obj(), index, value))
     elif kind is spaces.Dict:
-        for key, part in _parts(space):
+        for key, part in parts_of(space):
             if not isinstance(value, Mapping) or key not in value:
                 raise ValueError(f"{path}[{key!r}] is missing")
             _stage(part, index, value[key], memory[key], f"{path}[{key!r}]", writes)
     elif kind is spaces.Tuple:
         if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
             raise ValueError(f"{path} must be a tuple of {len(space)} items")
-        for i, part in _parts(space):
+        for i, part in parts_of(space):
             _stage(part, index, value[i], memory[i], f"{path}[{i}]", writes)
     elif kind is spaces.OneOf:
         if not isinstance(value, tuple | list) or len(value) != 2:

@@ -13,7 +13,7 @@ _Parts = tuple[int, Segment, list[tuple[Descriptor, Descriptor]]]
 
 
 class Doorbell(Bell):
-    """`n` channels that count rings. Any process may ring a channel; one at a time may wait on it."""
+    """`n` channels that count rings. Anyone may ring a channel; one at a time may wait on it."""
 
     def __init__(self, n: int = 1) -> None:
         if not 1 <= operator.index(n) <= _MAX_CHANNELS:

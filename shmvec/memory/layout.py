@@ -99,7 +99,8 @@ class Layout:
         self._nodes += 1
         check_limits(path, depth, self._nodes)
 
-        def children(parts: Iterable[tuple[Any, Space]]) -> dict[Any, Node]:
+        def children() -> dict[Any, Node]:
+            parts = parts_of(space)
             return {k: self._place(part, f"{path}[{k!r}]", depth + 1, loose) for k, part in parts}
 
         if not isinstance(space, Space):
@@ -117,9 +118,9 @@ class Layout:
             node.scalar = isinstance(space, spaces.Discrete)
             return node
         if isinstance(space, spaces.Dict):
-            return Node(Kind.DICT, path, children(space.spaces.items()))
+            return Node(Kind.DICT, path, children())
         if isinstance(space, spaces.Tuple):
-            return Node(Kind.TUPLE, path, children(enumerate(space.spaces)))
+            return Node(Kind.TUPLE, path, children())
         if loose:
             node = Node(Kind.LOOSE, path, offset=len(self.loose_paths))
             self.loose_paths += (path,)
@@ -130,7 +131,7 @@ class Layout:
             return node
         if isinstance(space, spaces.OneOf):
             node = self._column(Kind.ONE_OF, path, np.int64, ())
-            node.children = children(enumerate(space.spaces))
+            node.children = children()
             return node
         raise TypeError(
             f"the space of {path} is a {type(space).__name__}, which has no fixed size; "
@@ -173,6 +174,11 @@ def check_limits(path: str, depth: int, nodes: int) -> None:
         raise ValueError(f"the space has more than {MAX_NODES} parts")
 
 
+def parts_of(space: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and spaces in a Dict, Tuple or OneOf."""
+    return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
@@ -182,4 +188,5 @@ def _is_customised(function: Any, space: Space) -> bool:
 
 
 def _concatenate(space: Space, rows: list[Any]) -> Any:
-    return concatenate(space, rows, create_empty_array(space, len(rows)))
+    out: Any = create_empty_array(space, len(rows))
+    return concatenate(space, rows, out)

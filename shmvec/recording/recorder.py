@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Collection
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
@@ -19,6 +19,8 @@ from shmvec.recording.pieces import NOTHING, START, STEP
 from shmvec.recording.steps_layout import COLUMNS
 from shmvec.recording.tree import Leaves, Tree, is_text
 from shmvec.recording.writer import Writer
+
+_Self = TypeVar("_Self")
 
 
 class Recorder(VectorWrapper):
@@ -120,7 +122,7 @@ class Recorder(VectorWrapper):
         finally:
             self.env.close(**kwargs)
 
-    def __enter__(self) -> "Recorder":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from shmvec.memory.layout import ARRAY_SPACES, check_limits
+from shmvec.memory.layout import ARRAY_SPACES, check_limits, parts_of
 
 Leaves = list[np.ndarray]  # one array for each leaf; Text is an array of objects
 
@@ -24,7 +24,7 @@ class Tree:
         if reason := _objection(space):
             raise TypeError(f"{path} cannot be recorded: {reason}")
         if isinstance(space, spaces.Dict | spaces.Tuple):
-            for key, part in _parts(space):
+            for key, part in parts_of(space):
                 self._add(part, f"{path}[{key!r}]", (*keys, key))
         else:
             self.leaves.append(space)
@@ -51,7 +51,7 @@ class Tree:
         def build(space: Any, rest: Iterator[Any]) -> Any:
             if not isinstance(space, spaces.Dict | spaces.Tuple):
                 return next(rest)
-            children = {key: build(part, rest) for key, part in _parts(space)}
+            children = {key: build(part, rest) for key, part in parts_of(space)}
             if join is not None:
                 return join(space, children)
             return children if isinstance(space, spaces.Dict) else tuple(children.values())
@@ -61,10 +61,6 @@ class Tree:
 
 def is_text(leaf: Space) -> bool:
     return isinstance(leaf, spaces.Text)
-
-
-def _parts(space: Any) -> Any:
-    return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
 
 
 def _objection(space: Any) -> str | None:
@@ -84,7 +80,7 @@ def _objection(space: Any) -> str | None:
 
 def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "spaces": {key: space_to_json(s) for key, s in _parts(space)}}
+        return {"type": "Dict", "spaces": {key: space_to_json(s) for key, s in parts_of(space)}}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
     if isinstance(space, spaces.Text):

@@ -114,6 +114,22 @@ def test_the_caller_ends_without_close(setup, ending, tmp_path):
     assert closed_once(tmp_path, [2, 3] if ending == "stuck" else range(4))
 
 
+def test_the_callers_finalizers_stay_the_callers(tmp_path):
+    source = """
+        import weakref, shmvec
+        from envs import Counter
+        class Client:
+            def __del__(self):
+                print("destroyed")
+        class Tidy(Counter):
+            def __init__(self):
+                weakref.finalize(Tidy, print, "the env's")
+        weakref.finalize(Client, lambda client: print("the caller's"), Client())
+        shmvec.ShmVectorEnv([Tidy], context="fork").close()
+    """
+    assert run_script(tmp_path, source).splitlines() == ["the env's", "the caller's", "destroyed"]
+
+
 def test_the_caller_is_killed_along_with_its_children(tmp_path):
     with start_script(tmp_path, CALLER, {"context": "fork"}, tmp_path, "wait") as caller:
         workers = [int(pid) for pid in caller.stdout.readline().split()]

@@ -13,6 +13,7 @@ import ray
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from shmvec.memory.layout import parts_of
 from shmvec.vector import ShmVectorEnv
 
 # A Ray worker is full of threads and sockets, which a plain fork would inherit.
@@ -127,8 +128,7 @@ class _Rollout:
         self._rows: Any = None
         self._parts: dict[Any, _Rollout] | None = None
         if isinstance(space, spaces.Dict | spaces.Tuple):
-            keys = space.spaces if isinstance(space, spaces.Dict) else range(len(space))
-            self._parts = {key: _Rollout(space[key], length) for key in keys}
+            self._parts = {key: _Rollout(part, length) for key, part in parts_of(space)}
 
     def add(self, batch: Any) -> None:
         if self._parts is not None:

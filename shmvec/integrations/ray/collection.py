@@ -1,4 +1,4 @@
-"""The driver's side: hands out the work in fragments, and takes it back from actors that are lost."""
+"""The driver's side: hands out the work in fragments, and takes it back from lost actors."""
 
 import copy
 import logging
@@ -191,7 +191,7 @@ class Collection:
         post.calls.popleft()
         post.running = True
         # Ray's arrays are read-only views of its object store, which may end before they do.
-        return copy.deepcopy(fragment)  # type: ignore[no-any-return]
+        return copy.deepcopy(fragment)
 
     def _room(self) -> int:
         nodes = [node for node in ray.nodes() if node["Alive"]]

@@ -65,7 +65,7 @@ def offline(path, layout):
         .offline_data(
             input_=[str(path)],
             input_read_episodes=layout == "episodes",
-            input_read_batch_size=32,
+            input_read_batch_size=32 if layout == "episodes" else None,
             input_compress_columns=[],
             dataset_num_iters_per_learner=1,
             map_batches_kwargs={"concurrency": 1},

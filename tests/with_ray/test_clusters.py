@@ -6,6 +6,7 @@ import pytest
 import ray
 from envs import Counter
 from ray.cluster_utils import Cluster
+from support import run_page
 
 from shmvec.integrations.ray import collect
 
@@ -52,3 +53,8 @@ def test_without_a_cluster_it_starts_and_ends_its_own(node_options, monkeypatch)
     (fragment,) = collect(Counter, lambda: lambda batch: [0], envs_per_actor=1, total_steps=128)
     assert not ray.is_initialized()
     assert fragment.observations[:, 0, 1].tolist() == list(range(128))
+
+
+def test_the_manual(node_options, tmp_path):
+    connect = f"import ray; ray.init('local', _node_ip_address='127.0.0.1', **{node_options})"
+    run_page("docs/ray.md", tmp_path, connect)

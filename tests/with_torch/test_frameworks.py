@@ -1,7 +1,7 @@
 """torch, JAX, TorchRL and Jupyter. Those that start threads run in a process of their own."""
 
 import pytest
-from support import run_script
+from support import run_page, run_script
 
 
 @pytest.mark.parametrize(
@@ -98,3 +98,7 @@ def test_importing_shmvec_loads_no_optional_library(tmp_path):
     """
     out = run_script(tmp_path, source)
     assert out.startswith("set()") and "shmvec[sb3]" in out
+
+
+def test_the_manual(tmp_path):
+    run_page("docs/trainers.md", tmp_path)
