@@ -170,7 +170,7 @@ cdef int put_value(Writer writer, value, int depth, bint in_info) except -1:
         opened = writer.open(DICT_OF)
         put_items(writer, value, depth + 1, in_info)
         writer.close(opened)
-    elif (type(value) is tuple or type(value) is list) and (depth == 0 or is_flat(value)):
+    elif type(value) is tuple or (type(value) is list and is_flat(value)):
         opened = writer.open(TUPLE_OF if type(value) is tuple else LIST_OF)
         for item in value:
             put_value(writer, item, depth + 1, False)
@@ -181,7 +181,7 @@ cdef int put_value(Writer writer, value, int depth, bint in_info) except -1:
 
 
 cdef bint is_flat(items) except -1:
-    """Sequences within sequences go to pickle, which copes with cycles and shared parts."""
+    """A list of containers goes to pickle, which is quick at it and copes with cycles."""
     for item in items:
         if isinstance(item, (tuple, list, dict)):
             return False

@@ -1,4 +1,4 @@
-from shmvec.cli import main
+from shmvec.cli import command
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(command())

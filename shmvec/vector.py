@@ -173,6 +173,12 @@ class ShmVectorEnv(VectorEnv):
         self.call_wait()
         self._engine.remember_call(name, arguments)
 
+    def __enter__(self) -> "ShmVectorEnv":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """`timeout` replaces `close_timeout`. `terminate` kills the workers without waiting."""
         pending = self._lockstep.pending

@@ -234,6 +234,11 @@ class Steady(Scripted):
         return self.result[0], {}
 
 
+def noisy():
+    os.write(1, b"a banner\n")
+    return Scripted()
+
+
 out_of_bounds = partial(Steady, spaces.Dict({"[red]": spaces.Box(0, 1, (1,))}), {"[red]": [2]})
 misshapen = partial(Steady, spaces.Box(0, 1, (1,)), [0, 0])
 chatty = partial(Steady, info={"a": {"tags": {"x"}}})

@@ -41,7 +41,7 @@ def assert_same(got, want, path="result"):
 
 
 def vector(env_fns, **options):
-    return closing(shmvec.ShmVectorEnv(env_fns, **options))
+    return shmvec.ShmVectorEnv(env_fns, **options)
 
 
 def check_parity(env_fns, steps=20, autoreset_mode=AutoresetMode.NEXT_STEP, **options):

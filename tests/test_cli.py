@@ -23,10 +23,10 @@ def test_bench_ends_with_a_call_that_works():
 
 
 def test_bench_of_a_factory_as_json():
-    result = shmvec_command("bench", "envs:Scripted", "--seconds", 1, "--num-envs", 2, "--json")
+    result = shmvec_command("bench", "envs:noisy", "--seconds", 1, "--num-envs", 2, "--json")
     report = json.loads(result.stdout)
     assert [row["steps_per_second"] > 0 for row in report["results"]] == [True] * 6
-    assert report["fastest"].startswith("shmvec.ShmVectorEnv([envs.Scripted] * 2")
+    assert report["fastest"].startswith("shmvec.ShmVectorEnv([envs.noisy] * 2")
 
 
 @pytest.mark.parametrize(

@@ -186,13 +186,13 @@ def test_global_random_streams_differ_and_repeat(context):
 class Unpickled(Sampler):
     def step(self, action):
         pickle.dumps = pickle.loads = None
-        return self.observation_space.sample(), 1.0, False, False, {"a": {"b": np.ones(2)}, "c": 1}
+        return self.observation_space.sample(), 1.0, True, False, {"a": {"b": np.ones(2)}, "c": 1}
 
 
 @pytest.mark.skipif(shmvec._platform.PORTABLE, reason="the portable wait is a byte in a pipe")
 def test_a_numeric_step_has_no_pickle_and_no_write(monkeypatch):
-    space = spaces.Dict(a=SPACES["vector"], b=spaces.Tuple([SPACES["discrete"]]))
-    with vector([partial(Unpickled, space)] * 2) as envs:
+    space = spaces.Dict(a=SPACES["vector"], b=spaces.Tuple([spaces.Dict(c=SPACES["discrete"])]))
+    with vector([partial(Unpickled, space)] * 2, autoreset_mode="SameStep") as envs:
         envs.reset()
         everyone = [psutil.Process(pid) for pid in (os.getpid(), *envs.worker_pids)]
         before = [process.io_counters().write_count for process in everyone]

@@ -1,9 +1,10 @@
 """The shmvec command. Each subcommand is a module with `configure` and `run`."""
 
 import argparse
-import contextlib
+import os
 import sys
 from collections.abc import Sequence
+from typing import IO
 
 from shmvec.cli import bench, check, record
 from shmvec.cli.common import UsageError
@@ -11,18 +12,31 @@ from shmvec.cli.common import UsageError
 _COMMANDS = {"bench": bench, "check": check, "record": record}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def command() -> int:
+    """Keeps standard output for the result. What envs print, in C too, goes to standard error."""
+    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as out:
+        arguments = _parse(sys.argv[1:])
+        os.dup2(2, 1)
+        return _run(arguments, out)
+
+
+def main(argv: Sequence[str]) -> int:
+    return _run(_parse(argv), sys.stdout)
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="shmvec")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+    for name, module in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         subparser.add_argument("env", metavar="ENV_ID", help="a registered id, or module:factory")
-        command.configure(subparser)
-    arguments = parser.parse_args(argv)
-    out = sys.stdout
+        module.configure(subparser)
+    return parser.parse_args(argv)
+
+
+def _run(arguments: argparse.Namespace, out: IO[str]) -> int:
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # what envs print must not spoil the output
-            return _COMMANDS[arguments.command].run(arguments, out)
+        return _COMMANDS[arguments.command].run(arguments, out)
     except UsageError as error:
         print(f"shmvec: {error}", file=sys.stderr)
         return 2

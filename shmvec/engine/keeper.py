@@ -88,10 +88,8 @@ def guard(charter: Charter) -> NoReturn:
     code = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
     if code:
         board = charter.channels.open_board()
-        for worker in range(charter.processes):
-            if board.pid(worker) and board.exit_code(worker) is None:
-                sweep.kill_group(board.pid(worker))
-        sweep.sweep_descendants(charter.marker)
+        pids = [board.pid(w) for w in range(charter.processes) if board.exit_code(w) is None]
+        sweep.sweep_descendants(charter.marker, [pid for pid in pids if pid])
     os._exit(code if code >= 0 else 128 - code)
 
 
@@ -101,6 +99,7 @@ class _Keeper:
         self._guard = guard_pid
         self._board = charter.channels.open_board()
         self._workers: dict[int, int] = {}  # by pid
+        self._leftover_groups: list[int] = []
         self._terminated = False
         self._signals, self._signal_writer = map(Descriptor, os.pipe())
         os.set_blocking(self._signal_writer.number, False)
@@ -176,8 +175,7 @@ class _Keeper:
 
     def _kill(self, pids: list[int]) -> None:
         for pid in pids:
-            os.kill(pid, signal.SIGKILL)  # it may not lead a group yet
-            sweep.kill_group(pid)
+            os.kill(pid, signal.SIGKILL)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -186,10 +184,12 @@ class _Keeper:
                 if pid not in self._workers:
                     continue  # an adopted orphan
                 worker = self._workers.pop(pid)
-                sweep.kill_group(pid)
                 self._board.record_end(worker, os.waitstatus_to_exitcode(status))
                 if not self._board.stopping:
+                    sweep.kill_group(pid)
                     sweep.sweep_worker(self._charter.marker, worker, self._workers)
+                elif sweep.kill_group(pid, 0):
+                    self._leftover_groups.append(pid)
 
     def _shut_down(self, timeout: float) -> None:
         start = time.monotonic()
@@ -201,7 +201,7 @@ class _Keeper:
         self._await_workers(start + timeout)
         self._kill(list(self._workers))
         self._await_workers(time.monotonic() + 0.5)
-        sweep.sweep_descendants(self._charter.marker)
+        sweep.sweep_descendants(self._charter.marker, self._leftover_groups)
 
     def _await_workers(self, deadline: float) -> None:
         self._reap()

@@ -8,19 +8,23 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import psutil
 
 from shmvec._platform import PORTABLE
 
+_GRACE = 0.2
 _GIVE_UP = 0.5  # a process in an uninterruptible system call outlasts SIGKILL
 
 
-def kill_group(leader: int) -> None:
-    """Only safe while `leader` is unreaped or has just been: after that, its id may be reused."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+def kill_group(leader: int, number: int = signal.SIGKILL) -> bool:
+    """Returns whether the group has members. Once it has none, its id may soon be reused."""
+    try:
+        os.killpg(leader, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def is_running(pid: int) -> bool:
@@ -41,15 +45,26 @@ def sweep_worker(marker: str, worker: int, living: Iterable[int]) -> None:
 def sweep_marked(marker: str) -> None:
     """Ends every process that carries the marker, wherever it now hangs in the process tree."""
     deadline = time.monotonic() + _GIVE_UP
-    while marked := [process for process in psutil.process_iter() if _mark(process, marker)]:
+    while marked := _marked(marker):
         _kill_trees(marked)
         if time.monotonic() > deadline:
             return
         time.sleep(0.005)
 
 
-def sweep_descendants(marker: str) -> None:
-    """For a keeper or guard about to exit. As a subreaper it has no need of the marker."""
+def sweep_descendants(marker: str, groups: Sequence[int]) -> None:
+    """For a keeper or guard about to exit. `groups` are those that its workers led.
+
+    Programs get SIGTERM and a moment to tidy up. A subreaper has no need of the marker.
+    """
+    strays = _marked(marker) if PORTABLE else psutil.Process().children()
+    groups = [leader for leader in groups if kill_group(leader, 0)]
+    _kill_trees(strays, signal.SIGTERM)
+    deadline = time.monotonic() + _GRACE
+    while any(is_running(stray.pid) for stray in strays) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    for leader in groups:
+        kill_group(leader)
     if PORTABLE:
         sweep_marked(marker)
     deadline = time.monotonic() + _GIVE_UP
@@ -60,6 +75,10 @@ def sweep_descendants(marker: str) -> None:
                 time.sleep(0.002)
 
 
+def _marked(marker: str) -> list[psutil.Process]:
+    return [process for process in psutil.process_iter() if _mark(process, marker)]
+
+
 def _mark(process: psutil.Process, marker: str) -> str | None:
     try:
         return process.environ().get(marker)
@@ -67,9 +86,9 @@ def _mark(process: psutil.Process, marker: str) -> str | None:
         return None
 
 
-def _kill_trees(roots: list[psutil.Process]) -> None:
+def _kill_trees(roots: list[psutil.Process], number: int = signal.SIGKILL) -> None:
     for root in roots:
         with contextlib.suppress(psutil.Error):
             for process in (root, *root.children(recursive=True)):
                 with contextlib.suppress(psutil.Error):
-                    process.kill()
+                    process.send_signal(number)

@@ -55,6 +55,22 @@ def test_a_blocked_env_is_killed_and_the_others_close(setup, method, tmp_path, c
     )
 
 
+def test_programs_get_sigterm_and_then_sigkill(tmp_path):
+    class Launcher(Counter):
+        def __init__(self):
+            script = f"trap 'touch {tmp_path}/told' TERM; echo; while :; do sleep 0.01; done"
+            self.program = subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, env={})
+            self.pid = self.program.stdout.readline() and self.program.pid
+
+        def close(self):
+            pass
+
+    with vector([Launcher]) as envs:
+        (pid,) = envs.get_attr("pid")
+    eventually(lambda: gone(pid))
+    assert (tmp_path / "told").exists() or shmvec._platform.PORTABLE
+
+
 def test_workers_close_side_by_side(caplog):
     with vector([lambda: Counter(faults={"close": "slow"})] * 8, close_timeout=2):
         pass
