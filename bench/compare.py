@@ -18,7 +18,18 @@ from recorders import recording
 from rich.console import Console
 from rich.table import Table
 from subjects import SUBJECTS
-from suites import Options, Results, busy, policy, scaling, startup, throughput, writes
+from suites import (
+    Options,
+    Results,
+    anatomy,
+    busy,
+    idle,
+    policy,
+    scaling,
+    startup,
+    throughput,
+    writes,
+)
 from workloads import WORKLOADS
 
 from shmvec.resources import usable_cpus
@@ -29,7 +40,9 @@ SUITES: dict[str, Callable[[Options], Results]] = {
     for suite in (
         startup,
         scaling,
+        idle,
         writes,
+        anatomy,
         busy,
         managers,
         recording,

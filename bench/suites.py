@@ -7,6 +7,7 @@ import timeit
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -118,6 +119,60 @@ def writes(options: Options) -> Results:
         }
         results[key] = {name: 1e9 / rate for name, rate in options.measure(subjects).items()}
     return results
+
+
+def anatomy(options: Options) -> Results:
+    """Nanoseconds of one step of 16 envs. The first four are timed in one process."""
+    results = {}
+    for key in options.workloads(["floats", "info", "nested", "frames"]):
+        env_fns = [WORKLOADS[key].make] * ENVS
+        with VECTOR_ENVS["in_process"](env_fns) as envs, VECTOR_ENVS["auto"](env_fns) as parallel:
+            envs.reset()
+            env = env_fns[0]()
+            bare = timeit.Timer("step(0)", globals={"step": env.step})
+            subjects = {
+                "env.step x 16": repeating(partial(bare.timeit, 100 * ENVS), 100 * ENVS),
+                "send": phase_of_step(envs, 0),
+                "worker loop": phase_of_step(envs, 1),
+                "collect": phase_of_step(envs, 2),
+                "whole step, auto": stepping(parallel),
+            }
+            results[key] = {name: 1e9 * ENVS / r for name, r in options.measure(subjects).items()}
+    return results
+
+
+def phase_of_step(envs: Any, phase: int) -> Subject:
+    dispatcher, collector = envs._engine.dispatcher, envs._engine.collector
+    actions, clock = np.zeros(ENVS, int), time.perf_counter
+
+    def run(seconds: float) -> float:
+        spent, steps, end = 0.0, 0, clock() + seconds
+        while (start := clock()) < end:
+            dispatcher.send_steps(actions)
+            sent = clock()
+            dispatcher.wait(ENVS, 1)
+            stepped = clock()
+            collector.batch()
+            times = start, sent, stepped, clock()
+            spent += times[phase + 1] - times[phase]
+            steps += ENVS
+        return steps / spent
+
+    return run
+
+
+def idle(options: Options) -> Results:
+    """Millionths of a core that all of the idle workers and their helpers use."""
+    with VECTOR_ENVS["per_env"]([WORKLOADS["floats"].make] * ENVS) as envs:
+        stepping(envs)(WINDOW)
+        family = [*psutil.Process(envs.worker_pids[0]).parents()[:2], *envs.processes]
+
+        def used() -> int:
+            return sum(int(Path(f"/proc/{p.pid}/schedstat").read_text().split()[0]) for p in family)
+
+        before = used()
+        time.sleep(options.windows)
+        return {"floats": {"per_env": (used() - before) / options.windows / 1e3}}
 
 
 def scaling(options: Options) -> Results:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import signal
 import time
 from multiprocessing import forkserver, resource_sharer, resource_tracker
 from pathlib import Path
@@ -33,6 +34,12 @@ def helpers_of_multiprocessing():
     forkserver.set_forkserver_preload(["shmvec"])
     forkserver.ensure_running()
     os.close(resource_sharer.DupFd(0).detach())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c():
+    """A shell's background job starts with SIGINT ignored, and so would the tests' scripts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def processes():

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -80,12 +80,18 @@ def gone(pid):
         return True
 
 
+@contextmanager
 def start_script(folder, source, *arguments, **options):
     script = folder / "script.py"
     prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
     script.write_text(prelude + textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, script, *map(str, arguments)], **pipes, **options)
+    command = [sys.executable, script, *map(str, arguments)]
+    with subprocess.Popen(command, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()  # or a failed test would wait for it
 
 
 def run_script(folder, source, *arguments, **options):
