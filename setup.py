@@ -1,6 +1,7 @@
 """Builds each csrc/NAME.pyx as shmvec.native.NAME. The metadata is in pyproject.toml."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +17,9 @@ HEADERS = sorted(SOURCES.glob("*.h"))
 for declaration in [*SOURCES.glob("*.pxd"), *HEADERS]:
     shutil.copy2(declaration, "shmvec/native")
 
+# An optimisation level in CFLAGS wins. Without one, CFLAGS would replace Python's own level.
+OPTIMISE = [] if re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")) else ["-O2"]
+
 extensions = [
     Extension(
         f"shmvec.native.{source.stem}",
@@ -23,7 +27,7 @@ extensions = [
         depends=[str(header) for header in HEADERS],
         include_dirs=[str(SOURCES), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-O2", "-g0"],
+        extra_compile_args=[*OPTIMISE, "-g0"],
         libraries=["rt"] if sys.platform == "linux" else [],  # shm_open before glibc 2.34
     )
     for source in sorted(SOURCES.glob("*.pyx"))

@@ -4,6 +4,7 @@ import atexit
 import copy
 import ctypes
 import os
+import signal
 import subprocess
 import time
 from functools import partial
@@ -104,11 +105,16 @@ def _raise(error):
     raise error
 
 
+def _segfault():
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # pygame's handler would turn it into an abort
+    ctypes.string_at(0)
+
+
 FAULTS = {
     "raise": lambda: _raise(KeyError("no such joint")),
     "stubborn": lambda: _raise(Stubborn("jam", "elbow")),
     "unpicklable": lambda: _raise(ValueError("has a lambda", lambda: 0)),
-    "segfault": lambda: ctypes.string_at(0),
+    "segfault": _segfault,
     "abort": os.abort,
     "exit": lambda: os._exit(3),
     "sys.exit": lambda: _raise(SystemExit(4)),

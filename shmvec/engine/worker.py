@@ -23,7 +23,7 @@ from shmvec.engine.channels import Channels
 from shmvec.engine.host import Attachment, EnvFn, Host
 from shmvec.engine.pickling import dumps_reply
 from shmvec.native.board import Board
-from shmvec.native.system import die_with_parent
+from shmvec.native.system import die_with_parent, poll_parent
 
 # The keeper's reminder that time is running out. A process without a handler ignores it.
 HURRY = signal.SIGURG
@@ -57,7 +57,7 @@ def work(
     _apply(board.take_note(worker), host)
     signal.signal(HURRY, farewell.hurry)
     try:
-        while not board.stopping and os.getppid() == keeper:
+        while not board.stopping:
             host.stepper.serve(1.0)
     finally:
         farewell.close_envs()
@@ -72,7 +72,9 @@ def _detach(keeper: int, inherited: Sequence[Any] | None) -> None:
     signal.set_wakeup_fd(-1)
     for number in HANDLED_BY_KEEPER:
         signal.signal(number, signal.SIG_DFL)
-    if not PORTABLE:
+    if PORTABLE:
+        poll_parent(keeper)
+    else:
         die_with_parent()  # sound here: the keeper forks us itself, from its only thread
     if os.getppid() != keeper:
         os._exit(1)

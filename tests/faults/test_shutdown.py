@@ -24,14 +24,13 @@ def closed_once(folder, envs):
 
 def test_close_is_graceful_and_complete(setup, tmp_path, caplog):
     caplog.set_level(logging.INFO, "shmvec")
-    with subprocess.Popen(["sleep", "1000"]) as bystander:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
         with vector(
             counters(4, tmp_path, faults={"close": "raise"}, programs=True), **setup
         ) as envs:
             envs.close()
             assert all(map(gone, [*envs.worker_pids, *program_pids(tmp_path)]))
         assert bystander.poll() is None
-        bystander.kill()
     assert closed_once(tmp_path, range(4)) and len(program_pids(tmp_path)) == 8
     assert "env 2 raised in close()" in caplog.text and "no such joint" in caplog.text
     assert caplog.text.count("exited with code 0") == len(set(envs.worker_pids))
