@@ -9,6 +9,7 @@ The guard only waits for the keeper. Each cleans up if the other is killed, whic
 a direct child when a job runner ends the caller.
 """
 
+import atexit
 import contextlib
 import gc
 import multiprocessing
@@ -59,8 +60,20 @@ class Charter:
     threads: int
 
 
+class _Hoard(list[object]):
+    """Keeps whatever it is compared with, which is the only way to see atexit's handlers."""
+
+    def __eq__(self, other: object) -> bool:
+        self.append(other)
+        return False
+
+
 def start_unmanaged(process: Any) -> None:
     """Starts a process that multiprocessing will neither reap nor wait for at exit."""
+    # A forked child forgets our exit handlers, but never leaves this frame. So it cannot free what
+    # they own, which may remove our files or, as Ray's clients do, count on our threads.
+    handlers: Any = _Hoard()
+    atexit.unregister(handlers)
     process.start()
     multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
 

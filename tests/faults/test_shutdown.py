@@ -145,6 +145,19 @@ def test_the_callers_finalizers_stay_the_callers(tmp_path):
     assert run_script(tmp_path, source).splitlines() == ["the env's", "the caller's", "destroyed"]
 
 
+def test_what_the_callers_exit_handlers_own_is_not_freed(tmp_path):
+    source = """
+        import atexit, os, tempfile, shmvec
+        from envs import Counter
+        folder = tempfile.TemporaryDirectory()
+        atexit.register(folder.cleanup)
+        folder = folder.name
+        shmvec.ShmVectorEnv([Counter], context="fork").close()
+        print(os.path.exists(folder))
+    """
+    assert run_script(tmp_path, source).strip() == "True"
+
+
 def test_the_caller_is_killed_along_with_its_children(tmp_path):
     with start_script(tmp_path, CALLER, {"context": "fork"}, tmp_path, "wait") as caller:
         workers = [int(pid) for pid in caller.stdout.readline().split()]

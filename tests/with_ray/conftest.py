@@ -18,7 +18,8 @@ def only_on_loopback():
     outside = [name for name, stats in psutil.net_if_stats().items() if stats.isup and name != "lo"]
     if outside or not os.environ.get("SHMVEC_LOOPBACK"):
         pytest.exit(f"run these through .ci/loopback; {socket.gethostname()} has {outside}", 2)
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # for tests/envs.py
+    # Actors import the test modules and tests/envs.py.
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
 
 
 @pytest.fixture
