@@ -16,6 +16,8 @@ static inline void stream_bytes(char *target, const char *source, size_t size) {
     for (; size - done >= 64; done += 64) {
         const __m128i *from = (const __m128i *)(source + done);
         __m128i *to = (__m128i *)(target + done);
+        /* The hardware's own prefetching stops at each page. This one never faults. */
+        _mm_prefetch((const char *)((uintptr_t)from + 4096), _MM_HINT_T1);
         __m128i a = _mm_loadu_si128(from), b = _mm_loadu_si128(from + 1);
         __m128i c = _mm_loadu_si128(from + 2), d = _mm_loadu_si128(from + 3);
         _mm_stream_si128(to, a);
