@@ -56,6 +56,7 @@ cdef class Board:
     cdef readonly Py_ssize_t envs, workers
     cdef Header* header
     cdef Desk* desks
+    cdef uint32_t* cpus    # where each process runs: see placement.h
     cdef uint32_t* queues  # of env numbers; each worker's is a ring
     cdef Py_ssize_t queue_length
     cdef char* mailboxes   # one per env, then one per worker for its greeting and farewell

@@ -25,14 +25,16 @@ cdef int64_t SPILL_STRIDE = 1LL << 31
 
 
 cdef tuple measure(Py_ssize_t envs, Py_ssize_t workers):
-    """The length of a queue, and the offsets of the desks, queues, mailboxes and end."""
+    """The length of a queue, and the offsets of the desks, CPUs, queues, mailboxes and end."""
     cdef Py_ssize_t queue_length = LINE // sizeof(uint32_t)
     while queue_length * workers < envs:
         queue_length *= 2  # a power of two keeps its place when the counters wrap
     desks = LINE * (2 + bell_count(workers))
-    queues = desks + workers * sizeof(Desk)
+    cpus = desks + workers * sizeof(Desk)
+    queues = cpus + LINE * (1 + workers * sizeof(uint32_t) // LINE)
     mailboxes = queues + workers * queue_length * sizeof(uint32_t)
-    return queue_length, desks, queues, mailboxes, mailboxes + (envs + workers) * MAILBOX_BYTES
+    end = mailboxes + (envs + workers) * MAILBOX_BYTES
+    return queue_length, desks, cpus, queues, mailboxes, end
 
 
 cdef Py_ssize_t bell_count(Py_ssize_t workers) noexcept:
@@ -45,17 +47,18 @@ cdef class Board:
 
     @staticmethod
     def nbytes(envs, workers):
-        return measure(envs, workers)[4]
+        return measure(envs, workers)[5]
 
     def __init__(self, Memory memory not None, int spill, envs, workers, pipes):
-        cdef Py_ssize_t desks, queues, mailboxes, i
-        self.queue_length, desks, queues, mailboxes, _ = measure(envs, workers)
+        cdef Py_ssize_t desks, cpus, queues, mailboxes, i
+        self.queue_length, desks, cpus, queues, mailboxes, _ = measure(envs, workers)
         self.memory = memory
         self.spill = spill
         self.envs = envs
         self.workers = workers
         self.header = <Header*>memory.start
         self.desks = <Desk*>(memory.start + desks)
+        self.cpus = <uint32_t*>(memory.start + cpus)
         self.queues = <uint32_t*>(memory.start + queues)
         self.mailboxes = memory.start + mailboxes
         self.worker_bells = <bell_t*>PyMem_Calloc(bell_count(workers), sizeof(bell_t))

@@ -12,6 +12,7 @@ from shmvec.native.actions cimport Splitter
 from shmvec.native.board cimport ERRAND, STEP, Board, Mailbox, Op
 from shmvec.native.lease cimport FIRST_SPARE, Ring
 from shmvec.native.message cimport Writer, unpack
+from shmvec.native.placement cimport note_cpu
 from shmvec.native.stepper cimport Stepper
 from shmvec.native.wait cimport (BELL_SEATS, bell_ring, bell_wait, load_acquire, now_ns, seat_of,
                                  store_release)
@@ -215,6 +216,8 @@ cdef int post(Dispatcher self, list envs) except -1:
             entry[0] = env
         self.tallies[ticket.worker].queued += 1
     self.busy += count
+    if self.local is None:  # or the caller is a worker like the others
+        note_cpu(self.board.cpus)
     ring_workers(self)
     return 0
 

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 from shmvec.native.board cimport Board, Desk
 from shmvec.native.codec cimport Codec
@@ -28,5 +28,6 @@ cdef class Stepper:
     cdef bint in_env   # an exception now would be the env's own
     cdef readonly Py_ssize_t current  # the env whose command is running, or -1
     cdef patience_t patience
+    cdef int64_t next_move  # to another CPU, at the earliest
 
     cdef int drain(self) except -1

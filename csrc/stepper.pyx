@@ -13,6 +13,7 @@ from shmvec.native.codec cimport Codec
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.lease cimport Ring
 from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, Writer, after, unpack
+from shmvec.native.placement cimport spread_out
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
                                  store_release)
 
@@ -81,6 +82,8 @@ cdef class Stepper:
                                   seat_of(self.worker), lacking_commands, <void*>self,
                                   &self.patience, <long long>(seconds * 1e9))
             PyErr_CheckSignals()
+            if woken:
+                spread_out(self.board.cpus, self.board.workers, self.worker, &self.next_move)
 
     cdef int drain(self) except -1:
         """Runs the commands that are queued now."""

@@ -166,6 +166,28 @@ def test_auto_follows_the_affinity_mask():
         os.sched_setaffinity(0, allowed)
 
 
+class Crowding(Counter):
+    """Ends each step on the first CPU, so that a worker has reason to move to the caller's."""
+
+    def step(self, action):
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {min(allowed)})
+        os.sched_setaffinity(0, allowed)
+        return *super().step(0)[:4], {"cpus": len(allowed)}
+
+
+def test_a_worker_that_moves_keeps_its_affinity_mask():
+    allowed = os.sched_getaffinity(0)
+    with vector([Crowding] * 2) as envs:
+        envs.reset()
+        os.sched_setaffinity(0, {max(allowed)})
+        try:
+            seen = {count for _ in range(500) for count in envs.step([0, 0])[4].get("cpus", ())}
+        finally:
+            os.sched_setaffinity(0, allowed)
+    assert seen - {0} == {len(allowed)}
+
+
 def test_max_concurrency():
     with vector([Nosy] * 6, max_concurrency=2) as envs:
         envs.reset()
