@@ -1,6 +1,7 @@
 """The comparisons of the vector env."""
 
 import contextlib
+import itertools
 import statistics
 import time
 import timeit
@@ -17,7 +18,7 @@ from subjects import SUBJECTS, VECTOR_ENVS, busy_process
 from workloads import WORKLOADS
 
 from shmvec import SharedBuffer
-from shmvec.cli.timing import WINDOW, Subject, compare, repeating, stepping
+from shmvec.cli.timing import WINDOW, Key, Subject, compare, repeating, stepping
 
 ENVS = 16
 
@@ -33,7 +34,7 @@ class Options:
     def workloads(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if not self.only or key in self.only]
 
-    def measure(self, subjects: dict[str, Subject]) -> dict[str, float]:
+    def measure(self, subjects: dict[Key, Subject]) -> dict[Key, float]:
         return compare(subjects, self.windows * WINDOW * len(subjects))
 
 
@@ -176,21 +177,18 @@ def idle(options: Options) -> Results:
 
 
 def scaling(options: Options) -> Results:
-    """Cost per env with num_workers="auto", as the number of envs grows."""
+    """Memory per env and time per env step, as the number of envs grows."""
     results: Results = {}
     for key in options.workloads(["floats", "cartpole"]):
         with contextlib.ExitStack() as stack:
             subjects = {}
-            for n in (16, 160, 1600):
-                before = total_pss()
-                envs = VECTOR_ENVS["auto"]([WORKLOADS[key].make] * n)
-                subjects[f"{key} x {n}"] = subject = stepping(
-                    stack.enter_context(contextlib.closing(envs))
-                )
-                subject(WINDOW)
-                results[f"{key} x {n}"] = {"KiB per env": (total_pss() - before) / n / 1024}
-            for row, rate in options.measure(subjects).items():
-                results[row]["ns per env step"] = 1e9 / rate
+            for n, name in itertools.product((16, 160, 1600), ("auto", "ceiling")):
+                before, row = total_pss(), f"{key} x {n}"
+                subjects[row, name] = stack.enter_context(SUBJECTS[name](WORKLOADS[key], n))
+                subjects[row, name](WINDOW)
+                results.setdefault(row, {})[f"{name} KiB"] = (total_pss() - before) / n / 1024
+            for (row, name), rate in options.measure(subjects).items():
+                results[row][f"{name} ns"] = 1e9 / rate
     return results
 
 
