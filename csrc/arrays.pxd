@@ -11,6 +11,10 @@ cdef extern from "numpy/arrayobject.h":
                                 void* data, int flags, PyObject* parent)
     object PyArray_Scalar(void* data, cnp.dtype dtype, PyObject* parent)
 
+cdef extern from "numpy/arrayscalars.h":
+    ctypedef struct PyInt64ScalarObject:
+        cnp.int64_t obval
+
 cdef enum:
     MAX_AXES = 32  # NumPy 1's limit
 

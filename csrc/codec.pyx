@@ -13,7 +13,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
-from shmvec.native.arrays cimport MAX_AXES, PyArray_Scalar, new_array, new_view
+from shmvec.native.arrays cimport MAX_AXES, PyArray_Scalar, PyInt64ScalarObject, new_array, new_view
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.node cimport ARRAY, CUSTOM, DICT, LOOSE, ONE_OF, TEXT, TUPLE, Node
 from shmvec.native.stage cimport (Stage, close_stage, commit_stage, open_stage, stage_array,
@@ -105,8 +105,7 @@ cdef inline int stage_leaf(Stage* stage, Leaf leaf, char* target, value) except 
         return stage_array(stage, target, value)
     if leaf.type_num == cnp.NPY_INT64 and leaf.nbytes == sizeof(int64_t):
         if type(value) is INT64:
-            cnp.PyArray_ScalarAsCtype(value, &integer)
-            return stage_integer(stage, target, integer)
+            return stage_integer(stage, target, (<PyInt64ScalarObject*>value).obval)
         if PyLong_CheckExact(value):
             integer = PyLong_AsLongLongAndOverflow(value, &overflow)
             if not overflow:

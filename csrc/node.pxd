@@ -11,6 +11,7 @@ cdef class Node:
     cdef str path
     cdef tuple children
     cdef object key         # where the parent keeps this node: a Dict's key or a Tuple's position
+    cdef Py_ssize_t place   # its position among its parent's children
     cdef Leaf leaf          # ARRAY, TEXT and ONE_OF: one row of the node's own column
     cdef Py_ssize_t offset  # of that column; for LOOSE, the node's position among the loose
     cdef bint scalar        # a row reads as a NumPy scalar

@@ -1,5 +1,6 @@
 """A layout's tree in compiled form, and how a nested value is taken apart along it."""
 import reprlib
+import sys
 from collections.abc import Mapping
 
 cimport cython
@@ -12,14 +13,17 @@ from shmvec.native.leaf cimport Leaf
 
 @cython.final
 cdef class Node:
-    def __init__(self, plan, key=None):
+    def __init__(self, plan, key=None, place=0):
         self.plan = plan
         self.kind = plan.kind
         self.path = plan.path
-        self.key = key
+        # An env's literal keys are interned, so a lookup then ends at comparing addresses.
+        self.key = sys.intern(key) if type(key) is str else key
+        self.place = place
         self.offset = plan.offset
         self.scalar = plan.scalar
-        self.children = tuple([Node(child, name) for name, child in plan.children.items()])
+        self.children = tuple([Node(child, name, i)
+                               for i, (name, child) in enumerate(plan.children.items())])
         if plan.dtype is not None:
             self.leaf = Leaf(plan.path, plan.dtype, plan.shape)
 
@@ -38,10 +42,10 @@ cdef class Node:
         return 0
 
     cdef pick(self, Node child, value):
-        """The part of `value` that belongs to `child`."""
+        """The part of `value` that belongs to `child`. `check_length` must have passed it."""
         cdef PyObject* found
         if self.kind == TUPLE:
-            return value[child.key]
+            return (<tuple>value)[child.place] if PyTuple_CheckExact(value) else value[child.key]
         if PyDict_CheckExact(value):
             found = PyDict_GetItemWithError(value, child.key)
             if found != NULL:
