@@ -2,13 +2,14 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
+_MOUNTS = Path("/proc/self/mountinfo")
 
 
 def usable_cpus() -> int:
@@ -25,20 +26,38 @@ def available_memory() -> int:
     """Bytes that can still be allocated without swapping or meeting a cgroup's limit."""
     available = psutil.virtual_memory().available
     for group in _groups("memory"):
-        limit = _numbers(group, "memory.max", "memory.limit_in_bytes")
+        # Past memory.high the kernel kills nobody, but stalls whoever allocates.
+        limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         used = _numbers(group, "memory.current", "memory.usage_in_bytes")
-        if limit and used and limit[0] - used[0] < available:
-            available = min(available, max(0, limit[0] - used[0] + _page_cache(group)))
+        if limits and used and (left := min(limits) - used[0]) < available:
+            available = min(available, max(0, left + _reclaimable(group)))
     return available
 
 
+def task_limit() -> int | None:
+    """The most processes and threads that this process's cgroups allow, if they set a limit."""
+    return min((n for group in _groups("pids") for n in _numbers(group, "pids.max")), default=None)
+
+
 def _groups(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in version 1 or 2."""
+    """The folders of this process's cgroup and of its visible ancestors, in version 1 or 2."""
+    paths: dict[str, PurePosixPath] = {}  # by controller; version 2 has the empty name
     for line in _text(_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (_CGROUPS / controllers / level for level in (group, *group.parents))
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    for line in _text(_MOUNTS).splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, *_, options = filesystem.split(" ")
+        if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
+            # In a container the mount often shows only a subtree, which starts at `root`.
+            root, folder = map(_unescaped, mount.split(" ")[3:5])
+            own = paths.get("" if kind == "cgroup2" else controller, PurePosixPath(root))
+            inside = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
+            yield from (Path(folder, level) for level in (inside, *inside.parents))
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
@@ -46,15 +65,15 @@ def _numbers(group: Path, *files: str) -> list[int]:
     return [int(word) for file in files for word in _text(group / file).split() if word.isdigit()]
 
 
-def _page_cache(group: Path) -> int:
+def _reclaimable(group: Path) -> int:
     """Usage that the kernel gives back on demand."""
     stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
-    kinds = ("active_file", "inactive_file")
+    kinds = ("active_file", "inactive_file", "slab_reclaimable")
     return sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
 
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text()
-    except OSError:
+        return os.fsdecode(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return ""
