@@ -1,11 +1,15 @@
 """Strict comparison, and running a vector env beside SyncVectorEnv."""
 
 import copy
+import gc
 import os
+import queue
 import re
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -73,6 +77,31 @@ def eventually(condition, seconds=10):
         time.sleep(0.01)
 
 
+@contextmanager
+def interrupter():
+    """Gives a function that sends this process SIGINT after a delay.
+
+    A Timer would not do: an interrupt inside its start() breaks a lock. Nor may the garbage
+    collector run, since Python drops an exception that is raised in one of its callbacks.
+    """
+    delays = queue.SimpleQueue()
+
+    def send():
+        while (delay := delays.get()) is not None:
+            time.sleep(delay)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    thread = threading.Thread(target=send)
+    thread.start()
+    gc.disable()
+    try:
+        yield delays.put
+    finally:
+        gc.enable()
+        delays.put(None)
+        thread.join()
+
+
 def gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -81,12 +110,12 @@ def gone(pid):
 
 
 @contextmanager
-def start_script(folder, source, *arguments, **options):
+def start_script(folder, source, *arguments, prefix=(), **options):
     script = folder / "script.py"
     prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
     script.write_text(prelude + textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [sys.executable, script, *map(str, arguments)]
+    command = [*prefix, sys.executable, script, *map(str, arguments)]
     with subprocess.Popen(command, **pipes, **options) as process:
         try:
             yield process

@@ -10,7 +10,7 @@ import traceback
 import pytest
 from envs import Counter, action_for, counters, events
 from gymnasium.error import ClosedEnvironmentError
-from support import eventually, gone, start_script, vector
+from support import eventually, gone, interrupter, start_script, vector
 
 import shmvec
 
@@ -153,17 +153,15 @@ def test_an_expired_wait_can_be_repeated(setup):
 
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_ctrl_c_at_any_moment(num_workers):
-    with vector(counters(), num_workers=num_workers) as envs:
+    with vector(counters(), num_workers=num_workers) as envs, interrupter() as interrupt:
         for attempt in range(150):
             assert envs.reset(seed=attempt)[0][:, :2].tolist() == [
                 [attempt + i, 0] for i in range(4)
             ]
-            timer = threading.Timer(attempt * 1e-5, signal.raise_signal, [signal.SIGINT])
             with pytest.raises(KeyboardInterrupt):
-                timer.start()
+                interrupt(attempt * 1e-5)
                 while True:
                     envs.step(STILL)
-            timer.join()
         envs.reset()
 
 

@@ -1,13 +1,11 @@
 import multiprocessing
-import os
-import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 from gymnasium import spaces
+from support import interrupter
 
 import shmvec
 from shmvec import Doorbell, SharedBuffer
@@ -52,8 +50,8 @@ def test_both_reach_a_running_process(context):
 
 
 def test_ctrl_c_ends_a_wait():
-    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with Doorbell() as bell, pytest.raises(KeyboardInterrupt):
+    with Doorbell() as bell, interrupter() as interrupt, pytest.raises(KeyboardInterrupt):
+        interrupt(0.05)
         bell.wait()
 
 

@@ -50,8 +50,10 @@ def test_torchrl_collects_the_same_as_on_sync(tmp_path):
 
 def test_a_jupyter_kernel_with_an_env_defined_in_a_cell(tmp_path):
     source = '''
-        import time
+        import pathlib
         from jupyter_client.manager import KernelManager
+        from support import eventually
+        stepping = pathlib.Path("stepping")
         manager = KernelManager(transport="ipc", ip=sys.argv[1])
         manager.start_kernel()
         client = manager.client()
@@ -63,27 +65,32 @@ def test_a_jupyter_kernel_with_an_env_defined_in_a_cell(tmp_path):
             assert reply["status"] == "ok", reply
 
         cell("""
-        import gymnasium, shmvec, time
+        import gymnasium, pathlib, shmvec, time
         class Cell(gymnasium.Env):
             observation_space = action_space = gymnasium.spaces.Discrete(9)
             def reset(self, seed=None, options=None):
                 print("in a worker")
                 return 0, {}
             def step(self, action):
-                time.sleep(action // 2)
+                if action == 4:
+                    pathlib.Path("stepping").touch()
+                    while pathlib.Path("stepping").exists():
+                        time.sleep(0.01)
                 return action, 0, False, False, {}
         """)
         for context in ("fork", "forkserver", "spawn"):
             cell(f"envs = shmvec.ShmVectorEnv([Cell] * 2, context={context!r}); _ = envs.reset()")
             client.execute("envs.step([4, 0])")
-            time.sleep(0.5)
+            eventually(stepping.exists, 30)  # between cells, a kernel ignores SIGINT
             manager.interrupt_kernel()
             assert client.get_shell_msg(timeout=30)["content"]["ename"] == "KeyboardInterrupt"
+            stepping.unlink()
             cell("envs.reset(); print('result', envs.step([1, 0])[0]); envs.close()")
         client.stop_channels()
         manager.shutdown_kernel()
     '''
-    assert run_script(tmp_path, source, tmp_path / "kernel").count("result [1 0]") == 3
+    out = run_script(tmp_path, source, tmp_path / "kernel", cwd=tmp_path)
+    assert out.count("result [1 0]") == 3
 
 
 def test_importing_shmvec_loads_no_optional_library(tmp_path):
