@@ -1,4 +1,4 @@
-from libc.stdint cimport int32_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 from shmvec.native.memory cimport Memory
 from shmvec.native.message cimport Cell, Writer
@@ -30,10 +30,13 @@ cdef struct Mailbox:
     uint8_t spilled   # the message is in the spill file
     Py_ssize_t size
     double reward
+    int64_t spill_start, spill_size  # its stretch of the spill file
 
 cdef struct Header:
     uint32_t alarms    # counts failures and deaths, to end the caller's wait early
     uint32_t stopping  # set by the keeper
+    int64_t spill_end    # of the last stretch that was handed out
+    uint32_t outgrown    # there are stretches that will not be used again
 
 # One per worker. The counters wrap around.
 cdef struct Desk:
@@ -59,7 +62,7 @@ cdef class Board:
     cdef uint32_t* cpus    # where each process runs: see placement.h
     cdef uint32_t* queues  # of env numbers; each worker's is a ring
     cdef Py_ssize_t queue_length
-    cdef char* mailboxes   # one per env, then one per worker for its greeting and farewell
+    cdef char* mailboxes   # one per env, then for notes: one per worker, and the keeper's
     cdef bell_t caller_bell
     cdef bell_t* worker_bells  # one for every BELL_SEATS workers
 
@@ -72,5 +75,6 @@ cdef class Board:
     cdef void begin_message(self, Py_ssize_t index, Writer writer) noexcept
     cdef int end_message(self, Py_ssize_t index, Writer writer) except -1
     cdef const Cell* open_message(self, Py_ssize_t index, list keep) except NULL
+    cdef int compact_spill(self) except -1
     cdef void clear_queue(self, Py_ssize_t worker) noexcept
     cdef void raise_alarm(self) noexcept

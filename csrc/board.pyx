@@ -4,10 +4,13 @@ A mailbox belongs to the caller until its env number is in the worker's queue an
 it. It then belongs to the worker until `published` counts it. Both counters are stored with
 release order and loaded with acquire order, which also publishes the observation.
 
-A message too long for its mailbox goes to the mailbox's own stretch of a sparse file. Unlike a
-pipe, that never blocks, and an interrupted reader leaves nothing half read.
+A message too long for its mailbox goes to the mailbox's own stretch of the spill file. Unlike a
+pipe, that never blocks, and an interrupted reader leaves nothing half read. Stretches are handed
+out as they are needed, because a limit on file size counts holes too.
 """
 import os
+
+from shmvec.limits import naming_limits
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
@@ -21,7 +24,8 @@ from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, bell_ring, bell_t, bell_
                                  load_acquire, open_bell, store_release)
 
 
-cdef int64_t SPILL_STRIDE = 1LL << 31
+cdef extern from *:
+    int64_t fetch_add "__sync_fetch_and_add"(int64_t* word, int64_t amount)
 
 
 cdef tuple measure(Py_ssize_t envs, Py_ssize_t workers):
@@ -33,7 +37,7 @@ cdef tuple measure(Py_ssize_t envs, Py_ssize_t workers):
     cpus = desks + workers * sizeof(Desk)
     queues = cpus + LINE * (1 + workers * sizeof(uint32_t) // LINE)
     mailboxes = queues + workers * queue_length * sizeof(uint32_t)
-    end = mailboxes + (envs + workers) * MAILBOX_BYTES
+    end = mailboxes + (envs + workers + 1) * MAILBOX_BYTES
     return queue_length, desks, cpus, queues, mailboxes, end
 
 
@@ -80,7 +84,17 @@ cdef class Board:
         mailbox.size = writer.size
         mailbox.spilled = writer.overflowed
         if writer.overflowed:
-            transfer(self.spill, index, writer.start, writer.size, True)
+            self.header.outgrown |= mailbox.op == ERRAND
+            if mailbox.spill_size < writer.size:
+                self.header.outgrown |= mailbox.spill_size != 0
+                # Growing by a factor bounds the waste where there is no pause to compact in.
+                mailbox.spill_size = max(writer.size, mailbox.spill_size * 3 // 2)
+                mailbox.spill_start = fetch_add(&self.header.spill_end, mailbox.spill_size)
+            try:
+                transfer(self.spill, mailbox.spill_start, writer.start, writer.size, True)
+            except OSError:
+                self.header.outgrown = True
+                raise
             writer.begin(NULL, 0)
         return 0
 
@@ -90,9 +104,21 @@ cdef class Board:
         if not mailbox.spilled:
             return <Cell*>(mailbox + 1)
         cdef bytearray message = bytearray(mailbox.size)
-        transfer(self.spill, index, message, mailbox.size, False)
+        transfer(self.spill, mailbox.spill_start, message, mailbox.size, False)
         keep.append(message)
         return <Cell*><char*>message
+
+    cdef int compact_spill(self) except -1:
+        """Takes back every stretch. Only while no mailbox holds a command or a reply."""
+        cdef Py_ssize_t index
+        for index in range(self.envs, self.envs + self.workers):
+            if self.mailbox(index).size:
+                return 0
+        for index in range(self.envs + self.workers):
+            self.mailbox(index).spill_size = 0
+        self.header.spill_end = self.header.outgrown = 0
+        os.ftruncate(self.spill, 0)
+        return 0
 
     cdef void clear_queue(self, Py_ssize_t worker) noexcept:
         """Only for a worker that has ended."""
@@ -162,16 +188,17 @@ cdef class Board:
         return load_acquire(&self.header.stopping) != 0
 
 
-cdef int transfer(int spill, Py_ssize_t index, char* data, Py_ssize_t size, bint out) except -1:
+cdef int transfer(int spill, int64_t start, char* data, Py_ssize_t size, bint out) except -1:
     cdef Py_ssize_t moved, done = 0
     cdef int code
     while done < size:
         if out:
-            moved = pwrite(spill, data + done, size - done, index * SPILL_STRIDE + done)
+            moved = pwrite(spill, data + done, size - done, start + done)
         else:
-            moved = pread(spill, data + done, size - done, index * SPILL_STRIDE + done)
+            moved = pread(spill, data + done, size - done, start + done)
         if moved <= 0:
             code = errno
-            raise OSError(code, f"cannot pass a message of {size} bytes: {os.strerror(code)}")
+            with naming_limits(f"pass a message of {size} bytes"):
+                raise OSError(code, f"cannot pass a message of {size} bytes: {os.strerror(code)}")
         done += moved
     return 0

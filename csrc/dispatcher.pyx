@@ -170,6 +170,8 @@ cdef class Dispatcher:
 
 
 cdef int check_idle(Dispatcher self, list envs) except -1:
+    if self.board.header.outgrown and not self.outstanding():
+        self.board.compact_spill()
     if envs is None:
         if self.outstanding():
             raise RuntimeError("some envs are still busy")

@@ -35,7 +35,8 @@ cdef class Ring:
     def __init__(self, Memory memory not None, Py_ssize_t stride):
         self.memory = memory
         self.stride = stride
-        self.leasable = self.free_count = min(memory.size // stride - FIRST_LEASABLE, MAX_LEASABLE)
+        self.leasable = max(0, min(memory.size // stride - FIRST_LEASABLE, MAX_LEASABLE))
+        self.free_count = self.leasable
         for i in range(self.leasable):
             self.free[i] = FIRST_LEASABLE + i
         self.snapshots = {}

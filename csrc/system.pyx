@@ -1,4 +1,4 @@
-"""System calls that Python's os module lacks."""
+"""System calls that Python's os module lacks, in all builds or in some."""
 import os
 import signal
 
@@ -16,13 +16,18 @@ cdef extern from *:
     #ifdef __linux__
     #include <signal.h>
     #include <sys/prctl.h>
+    #include <sys/syscall.h>
+    /* By number: a glibc before 2.27 has no wrapper, and nor has a Python built against one. */
+    #define create_memfd(name) syscall(SYS_memfd_create, name, 1 /* MFD_CLOEXEC */)
     #define become_subreaper() prctl(PR_SET_CHILD_SUBREAPER, 1)
     #define kill_with_parent() prctl(PR_SET_PDEATHSIG, SIGKILL)
     #else
-    #define become_subreaper() (errno = ENOSYS, -1)
-    #define kill_with_parent() (errno = ENOSYS, -1)
+    #define create_memfd(name) (errno = ENOSYS, -1)
+    #define become_subreaper() (-1)
+    #define kill_with_parent() (-1)
     #endif
     """
+    int create_memfd(const char* name)
     int become_subreaper()
     int kill_with_parent()
 
@@ -35,13 +40,13 @@ cdef int checked(int result) except -1:
 
 
 def adopt_orphans():
-    """Makes this process the parent of any descendant whose own parent ends. Linux only."""
-    checked(become_subreaper())
+    """Asks to become the parent of any descendant whose own parent ends. False if refused."""
+    return become_subreaper() == 0
 
 
 def die_with_parent():
-    """Has the kernel kill this process when the thread that forked it ends. Linux only."""
-    checked(kill_with_parent())
+    """Asks to be killed when the thread that forked this process ends. False if refused."""
+    return kill_with_parent() == 0
 
 
 def poll_parent(Py_ssize_t parent):
@@ -50,13 +55,18 @@ def poll_parent(Py_ssize_t parent):
     cdef long thread = PyThread_start_new_thread(watch_parent, <void*>parent)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if thread == -1:
-        raise RuntimeError("cannot start a thread")
+        raise RuntimeError("can't start new thread")
 
 
 cdef void watch_parent(void* parent) noexcept nogil:
     while getppid() == <Py_ssize_t>parent:
         usleep(250_000)
     kill(getpid(), SIGKILL)
+
+
+def open_memfd(bytes name):
+    """The descriptor of a new, empty file in memory. `name` only shows in /proc. Linux only."""
+    return checked(create_memfd(name))
 
 
 def open_unlinked_shm(bytes name):

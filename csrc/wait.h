@@ -21,8 +21,10 @@
 #include <time.h>
 #include <unistd.h>
 #ifdef __linux__
-#include <linux/futex.h>
 #include <sys/syscall.h>
+/* From <linux/futex.h>, which musl does not come with. The kernel never changes them. */
+#define FUTEX_WAIT_BITSET 9
+#define FUTEX_WAKE_BITSET 10
 #endif
 
 #define BELL_SEATS 32

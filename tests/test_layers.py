@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "_platform", "resources"},
+    {"errors", "_platform", "_stdlib", "resources", "limits"},
     {"native"},
     {"memory", "legacy"},
     {"engine"},
@@ -31,5 +31,5 @@ def test_no_layer_imports_a_later_one():
 
 def test_only_the_engine_touches_processes():
     for file, layer in sources():
-        if layer != "engine":
+        if layer not in ("engine", "_stdlib"):
             assert not re.search(r"os\.(fork|kill)|subprocess|\.Process\(", file.read_text()), file

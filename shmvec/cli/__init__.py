@@ -8,13 +8,15 @@ from typing import IO
 
 from shmvec.cli import bench, check, record
 from shmvec.cli.common import UsageError
+from shmvec.memory.segment import duplicate
 
 _COMMANDS = {"bench": bench, "check": check, "record": record}
 
 
 def command() -> int:
     """Keeps standard output for the result. What envs print, in C too, goes to standard error."""
-    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as out:
+    encoding = sys.stdout.encoding if sys.stdout else None
+    with open(duplicate(1), "w", encoding=encoding, errors="backslashreplace") as out:
         arguments = _parse(sys.argv[1:])
         os.dup2(2, 1)
         return _run(arguments, out)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import logging
-import multiprocessing
 import os
 import random
 import secrets
@@ -17,6 +16,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import clear_mpi_env_vars
 
+from shmvec._stdlib import start_unmanaged
 from shmvec.engine import keeper, sweep
 from shmvec.engine.channels import Channels
 from shmvec.engine.host import Attachment, EnvFn, LocalHost
@@ -24,7 +24,7 @@ from shmvec.engine.keeper import ORDER, Order
 from shmvec.engine.pickling import command_dumps
 from shmvec.engine.settings import Settings
 from shmvec.engine.worker import Greeting
-from shmvec.memory.segment import Descriptor
+from shmvec.memory.segment import Descriptor, pipe
 from shmvec.resources import usable_cpus
 
 logger = logging.getLogger("shmvec")
@@ -65,7 +65,7 @@ class Crew:
         self._specs = [] if self.forked else _pickled_registry()
         for worker in range(self.processes):
             self._greet(worker)
-        orders, self._orders = map(Descriptor, os.pipe())
+        orders, self._orders = pipe()
         charter = keeper.Charter(
             channels=self.channels,
             orders=orders,
@@ -77,13 +77,10 @@ class Crew:
             close_timeout=self.close_timeout,
             threads=max(1, usable_cpus() // len(self.shares)),
         )
-        context: Any = multiprocessing.get_context(self._method)
-        guard = context.Process(target=keeper.guard, args=(charter,), name="shmvec-keeper")
         self._forking = True
         with contextlib.closing(orders), clear_mpi_env_vars():
-            keeper.start_unmanaged(guard)
+            self._guard = start_unmanaged(self._method, "shmvec-keeper", keeper.guard, charter)
         self._forking = False
-        self._guard = guard
 
     def _greet(self, worker: int) -> None:
         self._starts += 1
@@ -103,7 +100,7 @@ class Crew:
             os.write(self._orders.number, ORDER.pack(order, argument))
 
     def keeper_exit_code(self) -> int | None:
-        return None if self._guard is None else self._guard.exitcode
+        return None if self._guard is None else self._guard.poll()
 
     def _status(self, worker: int) -> tuple[int, int | None]:
         if self._last_words:
@@ -155,20 +152,22 @@ class Crew:
     def _await_keeper(self, deadline: float) -> None:
         # Not join(): that watches a pipe, which a stuck descendant would hold open.
         def busy() -> bool:
-            if self._guard.exitcode is None:
+            if self._guard.poll() is None:
                 return self._method == "forkserver" or sweep.is_running(self._guard.pid)
             # A killed guard leaves the keeper to close the envs.
-            return self._guard.exitcode < 0 and any(map(self._lingers, range(self.processes)))
+            return self._guard.poll() < 0 and any(map(self._lingers, range(self.processes)))
 
         pause = 0.0005
         while busy() and time.monotonic() < deadline:
             time.sleep(pause)
             pause = min(1.5 * pause, 0.02)
-        if self._guard.exitcode is None and sweep.is_running(self._guard.pid):
+        if self._guard.poll() is None and sweep.is_running(self._guard.pid):
             sweep.kill_group(self._guard.pid)  # the keeper is in it
             self._guard.kill()
-        self._guard.join(0.2)
-        if self._guard.exitcode != 0:  # it stays None for a caller that ignores SIGCHLD
+        deadline = time.monotonic() + 0.2
+        while self._guard.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if self._guard.poll() != 0:  # it stays None for a caller that ignores SIGCHLD
             sweep.sweep_marked(self._marker)
         self._guard = None
 

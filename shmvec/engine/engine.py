@@ -9,13 +9,13 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from multiprocessing.util import Finalize
 from typing import Any
 
 from gymnasium import Space
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
+from shmvec._stdlib import finalizer
 from shmvec.engine.crew import Crew
 from shmvec.engine.host import Attachment, Description, EnvFn, Host
 from shmvec.engine.pickling import dumps_factory
@@ -24,6 +24,7 @@ from shmvec.engine.revival import Revival
 from shmvec.engine.settings import Settings
 from shmvec.engine.supervisor import Failure, Supervisor, list_envs
 from shmvec.errors import TransportError
+from shmvec.limits import largest_file, naming_limits
 from shmvec.memory.layout import Layout, action_layout, round_up
 from shmvec.memory.segment import check_memory
 from shmvec.native.actions import Splitter
@@ -76,15 +77,15 @@ class Engine:
         self.restarts = Restarts(settings.max_restarts)
         self._lockstep: Lockstep | None = None
         self._commands: dict[int, Command] = {}
-        self.crew = crew = Crew(self._env_fns, settings)
+        with naming_limits("start the workers"):
+            self.crew = crew = Crew(self._env_fns, settings)
         self._worker_of = [worker for worker, share in enumerate(crew.shares) for _ in share]
         local = crew.local.stepper if crew.local else None
         self.dispatcher = Dispatcher(
             crew.board, crew.shares, local, settings.max_concurrency, crew.dumps
         )
         self._supervisor = Supervisor(crew, self.dispatcher, settings)
-        # Unlike atexit, this also runs in a multiprocessing child, and never in a forked copy.
-        self._finalize = Finalize(self, crew.close, exitpriority=10)
+        self._finalize = finalizer(self, crew.close, priority=10)
         _engines.add(self)
 
     @contextlib.contextmanager
@@ -99,13 +100,13 @@ class Engine:
     def start(self) -> list[Description]:
         """Builds every env."""
         started = time.monotonic()
-        self.crew.start()
+        with naming_limits("start the workers"):
+            self.crew.start()
         envs = range(self.num_envs)
         for env in envs:
             self._preface(env, None)
         replies = self._errands({env: (Host.describe,) for env in envs})
         loaded = {reply: pickle.loads(reply) for reply in set(replies)}
-        os.ftruncate(self.crew.channels.spill.number, 0)  # the bounds of a large Box passed there
         timeout = max(self._settings.step_timeout or 0, self._settings.reset_timeout or 0)
         if timeout and self._supervisor.build_timeout is None:
             self._supervisor.build_timeout = timeout + max(2, 3 * (time.monotonic() - started))
@@ -131,10 +132,11 @@ class Engine:
         check_memory(needed * stride, f"a batch of {self.num_envs} observations")
         leasable = 0
         if lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.root.walk()):
-            leasable = max(0, min(LEASABLE_SLOTS, available_memory() // (2 * stride) - needed))
-        plan = Attachment(
-            layout, stride, RESERVED_SLOTS + leasable, Autoreset[autoreset.name], not lockstep
-        )
+            in_memory = available_memory() // (2 * stride) - needed
+            in_file = largest_file() // stride - RESERVED_SLOTS
+            leasable = max(0, min(LEASABLE_SLOTS, in_memory, in_file))
+        slots = RESERVED_SLOTS + leasable if leasable else needed
+        plan = Attachment(layout, stride, slots, Autoreset[autoreset.name], not lockstep)
         ring = Ring(self.crew.channels.slots.allocate(stride * plan.slots), stride)
         self._errands({share[0]: (Host.attach, plan) for share in self.crew.shares})
         self.crew.attachment = plan

@@ -9,31 +9,29 @@ The guard only waits for the keeper. Each cleans up if the other is killed, whic
 a direct child when a job runner ends the caller.
 """
 
-import atexit
 import contextlib
 import gc
-import multiprocessing
 import os
 import select
 import signal
 import struct
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 import threadpoolctl
 
 from shmvec._platform import PORTABLE
+from shmvec._stdlib import start_unmanaged
 from shmvec.engine import sweep
 from shmvec.engine.channels import Channels
 from shmvec.engine.host import EnvFn
-from shmvec.engine.worker import HANDLED_BY_KEEPER, HURRY, work
-from shmvec.memory.segment import Descriptor
+from shmvec.engine.worker import HANDLED_BY_KEEPER, HURRY, leave_cause, work
+from shmvec.memory.segment import Descriptor, pipe, reserve_standard_streams
 from shmvec.native.system import adopt_orphans
 
 _WATCH_INTERVAL = 0.25
@@ -60,24 +58,6 @@ class Charter:
     threads: int
 
 
-class _Hoard(list[object]):
-    """Keeps whatever it is compared with, which is the only way to see atexit's handlers."""
-
-    def __eq__(self, other: object) -> bool:
-        self.append(other)
-        return False
-
-
-def start_unmanaged(process: Any) -> None:
-    """Starts a process that multiprocessing will neither reap nor wait for at exit."""
-    # A forked child forgets our exit handlers, but never leaves this frame. So it cannot free what
-    # they own, which may remove our files or, as Ray's clients do, count on our threads.
-    handlers: Any = _Hoard()
-    atexit.unregister(handlers)
-    process.start()
-    multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
-
-
 def guard(charter: Charter) -> NoReturn:
     os.setpgid(0, 0)
     signal.set_wakeup_fd(-1)
@@ -86,23 +66,23 @@ def guard(charter: Charter) -> NoReturn:
     for number in HANDLED_BY_KEEPER:
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to the envs' programs
     gc.freeze()  # collecting the caller's objects would copy their pages and run their finalizers
-    if not PORTABLE:
-        adopt_orphans()
+    reserve_standard_streams()
+    adopting = not PORTABLE and adopt_orphans()
     own_pid = os.getpid()
-    keeper = os.fork()
-    if keeper == 0:
-        try:
+    board = charter.channels.open_board()
+    try:
+        keeper = os.fork()
+        if keeper == 0:
             _Keeper(charter, own_pid).run()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
+            os._exit(0)
+    except BaseException as error:
+        leave_cause(board, board.workers, error)
+        os._exit(1)
     charter.orders.close()
     code = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
     if code:
-        board = charter.channels.open_board()
         pids = [board.pid(w) for w in range(charter.processes) if board.exit_code(w) is None]
-        sweep.sweep_descendants(charter.marker, [pid for pid in pids if pid])
+        sweep.sweep_descendants(charter.marker, [pid for pid in pids if pid], adopting)
     os._exit(code if code >= 0 else 128 - code)
 
 
@@ -114,12 +94,11 @@ class _Keeper:
         self._workers: dict[int, int] = {}  # by pid
         self._leftover_groups: list[int] = []
         self._terminated = False
-        self._signals, self._signal_writer = map(Descriptor, os.pipe())
+        self._signals, self._signal_writer = pipe()
         os.set_blocking(self._signal_writer.number, False)
         signal.set_wakeup_fd(self._signal_writer.number, warn_on_full_buffer=False)
         signal.signal(signal.SIGTERM, self._terminate)
-        if not PORTABLE:
-            adopt_orphans()
+        self._adopting = not PORTABLE and adopt_orphans()
 
     def run(self) -> None:
         timeout = self._charter.close_timeout
@@ -168,21 +147,17 @@ class _Keeper:
 
     def _start(self, worker: int) -> None:
         charter = self._charter
-        context: Any = multiprocessing.get_context("spawn" if charter.spawn else "fork")
         inherited = None if charter.spawn else [charter.orders, self._signals, self._signal_writer]
-        process = context.Process(
-            target=work,
-            args=(
-                charter.channels,
-                worker,
-                charter.env_fns,
-                charter.marker,
-                os.getpid(),
-                inherited,
-            ),
-            name=f"shmvec-worker-{worker}",
-        )
-        start_unmanaged(process)
+        arguments = charter.channels, worker, charter.env_fns, charter.marker, os.getpid()
+        method = "spawn" if charter.spawn else "fork"
+        try:
+            process = start_unmanaged(
+                method, f"shmvec-worker-{worker}", work, *arguments, inherited
+            )
+        except OSError as error:
+            leave_cause(self._board, worker, error)
+            self._board.record_end(worker, 1)
+            return
         self._workers[process.pid] = worker
         self._board.record_start(worker, process.pid)
 
@@ -200,7 +175,7 @@ class _Keeper:
                 self._board.record_end(worker, os.waitstatus_to_exitcode(status))
                 if not self._board.stopping:
                     sweep.kill_group(pid)
-                    sweep.sweep_worker(self._charter.marker, worker, self._workers)
+                    sweep.sweep_worker(self._charter.marker, worker, self._workers, self._adopting)
                 elif sweep.kill_group(pid, 0):
                     self._leftover_groups.append(pid)
 
@@ -214,7 +189,7 @@ class _Keeper:
         self._await_workers(start + timeout)
         self._kill(list(self._workers))
         self._await_workers(time.monotonic() + 0.5)
-        sweep.sweep_descendants(self._charter.marker, self._leftover_groups)
+        sweep.sweep_descendants(self._charter.marker, self._leftover_groups, self._adopting)
 
     def _await_workers(self, deadline: float) -> None:
         self._reap()

@@ -7,11 +7,11 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing import context, resource_sharer
 from typing import Any
 
 import cloudpickle
 
+from shmvec._stdlib import as_if_starting_a_process
 from shmvec.errors import EnvError
 
 Dumps = Callable[[Any], bytes]
@@ -59,21 +59,9 @@ def command_dumps(shares_main: bool) -> Dumps:
     return functools.partial(_dumps, cloudpickle.Pickler) if shares_main else cloudpickle.dumps
 
 
-class _Spawning:
-    """Stands in for a starting process: multiprocessing only pickles a Lock or an Event for one."""
-
-    DupFd = resource_sharer.DupFd
-
-    def duplicate_for_child(self, descriptor: int) -> int:
-        return descriptor
-
-
 def dumps_factory(factory: Any) -> bytes:
-    context.set_spawning_popen(_Spawning())  # type: ignore[arg-type]
-    try:
+    with as_if_starting_a_process():
         return cloudpickle.dumps(factory)
-    finally:
-        context.set_spawning_popen(None)
 
 
 class RemoteTraceback(Exception):
@@ -111,6 +99,8 @@ class ErrorReport:
             error.__cause__ = RemoteTraceback(f"in env {self.env}:\n{self.traceback}")
         if self.raised_by_env:
             vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"in env {self.env}"]
+        elif isinstance(error, OSError) and error.strerror:
+            error.strerror = f"env {self.env}: {error.strerror}"
         elif not isinstance(error, EnvError):
             error.args = (f"env {self.env}: {error}",)
         return error

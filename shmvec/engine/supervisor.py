@@ -92,12 +92,16 @@ class Supervisor:
         culprit = activity[1] if activity and activity[2] != Phase.WAITING else None
         blamed = list_envs(share if culprit is None else [culprit])
         ending = describe_exit(board.exit_code(worker) or 0)
+        if isinstance(cause := board.take_note(worker), str):
+            return WorkerDiedError, f"{blamed}: the worker could not start: {cause}", culprit
         return WorkerDiedError, f"{blamed}: {self._crew.name(worker)} {ending}", culprit
 
     def _check_keeper(self) -> None:
         code = self._crew.keeper_exit_code()
         if code is None and not self._crew.board.stopping:
             return
+        if cause := self._crew.board.take_note(self._crew.board.workers):
+            raise WorkerDiedError(f"the workers could not start: {cause}")
         if code == 1 and not self._crew.forked and not self._crew.board.pid(0):
             raise WorkerDiedError(
                 "the workers could not start; their error is printed above. Under spawn and "

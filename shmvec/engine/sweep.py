@@ -12,8 +12,6 @@ from collections.abc import Iterable, Sequence
 
 import psutil
 
-from shmvec._platform import PORTABLE
-
 _GRACE = 0.2
 _GIVE_UP = 0.5  # a process in an uninterruptible system call outlasts SIGKILL
 
@@ -34,10 +32,10 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def sweep_worker(marker: str, worker: int, living: Iterable[int]) -> None:
+def sweep_worker(marker: str, worker: int, living: Iterable[int], adopting: bool) -> None:
     """For the keeper: ends what one dead worker left, while the `living` workers go on."""
     spared = set(living)
-    candidates = psutil.process_iter() if PORTABLE else psutil.Process().children()
+    candidates = psutil.Process().children() if adopting else psutil.process_iter()
     orphans = (process for process in candidates if process.pid not in spared)
     _kill_trees([process for process in orphans if _mark(process, marker) == str(worker)])
 
@@ -52,12 +50,12 @@ def sweep_marked(marker: str) -> None:
         time.sleep(0.005)
 
 
-def sweep_descendants(marker: str, groups: Sequence[int]) -> None:
+def sweep_descendants(marker: str, groups: Sequence[int], adopting: bool) -> None:
     """For a keeper or guard about to exit. `groups` are those that its workers led.
 
-    Programs get SIGTERM and a moment to tidy up. A subreaper has no need of the marker.
+    Programs get SIGTERM and a moment to tidy up. One that is `adopting` orphans needs no marker.
     """
-    strays = _marked(marker) if PORTABLE else psutil.Process().children()
+    strays = psutil.Process().children() if adopting else _marked(marker)
     groups = [leader for leader in groups if kill_group(leader, 0)]
     _kill_trees(strays, signal.SIGTERM)
     deadline = time.monotonic() + _GRACE
@@ -65,7 +63,7 @@ def sweep_descendants(marker: str, groups: Sequence[int]) -> None:
         time.sleep(0.002)
     for leader in groups:
         kill_group(leader)
-    if PORTABLE:
+    if not adopting:
         sweep_marked(marker)
     deadline = time.monotonic() + _GIVE_UP
     with contextlib.suppress(ChildProcessError):  # raised once no child is left

@@ -1,16 +1,14 @@
 """A worker process from start to exit."""
 
-import atexit
 import contextlib
-import multiprocessing.util
 import os
 import pickle
 import random
 import signal
 import sys
 import threading
+import traceback
 import warnings
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +17,11 @@ import gymnasium
 import numpy as np
 
 from shmvec._platform import PORTABLE
+from shmvec._stdlib import forget_exit_handlers, run_exit_handlers
 from shmvec.engine.channels import Channels
 from shmvec.engine.host import Attachment, EnvFn, Host
 from shmvec.engine.pickling import dumps_reply
+from shmvec.limits import limit_behind
 from shmvec.native.board import Board
 from shmvec.native.system import die_with_parent, poll_parent
 
@@ -48,13 +48,17 @@ def work(
     inherited: Sequence[Any] | None,
 ) -> None:
     """`inherited` is what a forked worker must close; it is None for a spawned one."""
-    _detach(keeper, inherited)
     os.environ[marker] = str(worker)
     board = channels.open_board()
-    board.record_start(worker, os.getpid())
-    host = Host(channels, board, worker, env_fns)
+    try:
+        _detach(keeper, inherited)
+        board.record_start(worker, os.getpid())
+        host = Host(channels, board, worker, env_fns)
+        _apply(board.take_note(worker), host)
+    except Exception as error:
+        leave_cause(board, worker, error)
+        os._exit(1)
     farewell = _Farewell(host, board, worker)
-    _apply(board.take_note(worker), host)
     signal.signal(HURRY, farewell.hurry)
     try:
         while not board.stopping:
@@ -62,6 +66,12 @@ def work(
     finally:
         farewell.close_envs()
         farewell.run_exit_handlers()
+
+
+def leave_cause(board: Board, note: int, error: BaseException) -> None:
+    """Tells the caller why a process could not start."""
+    cause = limit_behind(error) or "".join(traceback.format_exception(error))
+    board.write_note(note, cause[-4096:], dumps_reply)
 
 
 def _detach(keeper: int, inherited: Sequence[Any] | None) -> None:
@@ -72,21 +82,14 @@ def _detach(keeper: int, inherited: Sequence[Any] | None) -> None:
     signal.set_wakeup_fd(-1)
     for number in HANDLED_BY_KEEPER:
         signal.signal(number, signal.SIG_DFL)
-    if PORTABLE:
+    if PORTABLE or not die_with_parent():  # sound here: the keeper forks from its only thread
         poll_parent(keeper)
-    else:
-        die_with_parent()  # sound here: the keeper forks us itself, from its only thread
     if os.getppid() != keeper:
         os._exit(1)
     if inherited is not None:
         for resource in inherited:
             resource.close()
-        # Only the exit handlers that the envs register belong to this process.
-        atexit._clear()
-        # Dropping these instead would run destructors that count on the caller's threads.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            finalizer.atexit = False
-        weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+        forget_exit_handlers()
 
 
 def _apply(greeting: Greeting, host: Host) -> None:
@@ -127,8 +130,7 @@ class _Farewell:
         """Before Python 3.13, multiprocessing would skip them."""
         if not self._exiting:
             self._exiting = True
-            atexit._run_exitfuncs()
-            multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+            run_exit_handlers()
 
     def hurry(self, *_: object) -> None:
         """Runs inside whatever call is blocking: halfway to the kill, and just before it."""

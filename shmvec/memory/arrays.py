@@ -5,7 +5,6 @@ import functools
 import math
 import multiprocessing
 import operator
-from array import typecodes
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,8 +12,9 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import utils as gymnasium_utils
 
+from shmvec.limits import naming_limits
 from shmvec.memory.layout import ARRAY_SPACES, check_limits, parts_of
-from shmvec.memory.segment import check_memory
+from shmvec.memory.segment import check_memory, reserve_standard_streams
 from shmvec.native.leaf import Leaf
 
 _KNOWN = (*ARRAY_SPACES, spaces.Dict, spaces.Tuple, spaces.OneOf, spaces.Text)
@@ -23,7 +23,9 @@ _KNOWN = (*ARRAY_SPACES, spaces.Dict, spaces.Tuple, spaces.OneOf, spaces.Text)
 def create_shared_memory(space: Space, n: int = 1, ctx: Any = multiprocessing) -> Any:
     """Room for `n` values of `space`."""
     check_memory(n * sum(_row_sizes(space, "value", 0, [0])), "the shared memory")
-    return _create(space, n, ctx)
+    reserve_standard_streams()
+    with naming_limits("create shared memory"):
+        return _create(space, n, ctx)
 
 
 def read_from_shared_memory(space: Space, shared_memory: Any, n: int = 1) -> Any:
@@ -88,8 +90,9 @@ def _create(space: Any, n: int, ctx: Any) -> Any:
         return tuple(_create(part, n, ctx) for part in space.spaces)
     if kind is spaces.OneOf:
         return ctx.Array(np.dtype(np.int64).char, n), *(_create(s, n, ctx) for s in space.spaces)
-    if kind in ARRAY_SPACES and space.dtype.char not in f"{typecodes}?":
-        # Older versions of Gymnasium refuse float16; newer ones store its bytes like this.
+    if kind in ARRAY_SPACES and space.dtype.char not in "?bBhHiIlLqQfd":
+        # multiprocessing has no Array of float16. Gymnasium stores its bytes like this, if its
+        # version and Python's let it.
         return ctx.Array(ctypes.c_uint8, n * space.dtype.itemsize * math.prod(space.shape))
     return gymnasium_utils.create_shared_memory(space, n, ctx)
 

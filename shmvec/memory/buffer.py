@@ -1,14 +1,14 @@
 """SharedBuffer: one batch of a space in one segment."""
 
-import os
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 import cloudpickle
 from gymnasium import Space
 
+from shmvec._stdlib import shared_memory_descriptor
 from shmvec.memory.layout import Layout
-from shmvec.memory.segment import Segment, check_memory
+from shmvec.memory.segment import Segment, check_memory, duplicate
 from shmvec.native.buffer import Buffer
 from shmvec.native.codec import Codec
 from shmvec.native.memory import Memory
@@ -31,7 +31,7 @@ class SharedBuffer(Buffer):
             # With a mapping of our own, the views outlive the user's SharedMemory.close().
             if memory.buf is None:
                 raise ValueError("the SharedMemory is closed")
-            segment = Segment(os.dup(memory._fd))  # type: ignore[attr-defined]
+            segment = Segment(duplicate(shared_memory_descriptor(memory)))
             self._open(space, layout, segment, segment.map(memory.size))
         else:
             self._open(space, layout, None, Memory.borrow(memory))

@@ -1,14 +1,16 @@
 """Nameless files that processes share. The kernel frees one when its last user is gone."""
 
+import errno
 import os
 import secrets
 import tempfile
-from multiprocessing import reduction
 from typing import Any
 
 from shmvec._platform import PORTABLE
+from shmvec._stdlib import duplicate_for_pickle
+from shmvec.limits import naming_limits
 from shmvec.native.memory import Memory
-from shmvec.native.system import open_unlinked_shm
+from shmvec.native.system import open_memfd, open_unlinked_shm
 from shmvec.resources import available_memory
 
 # Less than this is not worth the few hundred microseconds that it takes to read the limits.
@@ -31,13 +33,40 @@ class Descriptor:
             close(self.number)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (type(self), reduction.DupFd(self.number))
+        return _receive, (type(self), duplicate_for_pickle(self.number))
 
 
-def _receive(cls: type[Descriptor], duplicate: Any) -> Descriptor:
-    descriptor = cls(duplicate.detach())
+def _receive(cls: type[Descriptor], ticket: Any) -> Descriptor:
+    reserve_standard_streams()
+    descriptor = cls(ticket.detach())
+    if descriptor.number <= 2:  # from a forkserver that was started without its streams
+        descriptor = cls(duplicate(descriptor.number))
+        reserve_standard_streams()
     os.set_inheritable(descriptor.number, False)
     return descriptor
+
+
+def reserve_standard_streams() -> None:
+    """Opens the null device on those of descriptors 0 to 2 that are closed.
+
+    Call it before opening anything: a file that took their place would get every library's output.
+    """
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(number, True)
+    os.close(number)
+
+
+def duplicate(number: int) -> int:
+    """Like `os.dup`, but never in the place of a standard stream."""
+    reserve_standard_streams()
+    return os.dup(number)
+
+
+def pipe() -> tuple[Descriptor, Descriptor]:
+    """The end to read from, and the end to write to."""
+    reserve_standard_streams()
+    reader, writer = os.pipe()
+    return Descriptor(reader), Descriptor(writer)
 
 
 class Segment(Descriptor):
@@ -45,12 +74,13 @@ class Segment(Descriptor):
 
     @classmethod
     def create(cls) -> "Segment":
-        if PORTABLE:
-            return cls(open_unlinked_shm(f"/shmvec-{secrets.token_hex(8)}".encode()))
-        return cls(os.memfd_create("shmvec"))
+        with naming_limits("create shared memory"):
+            name = f"/shmvec-{secrets.token_hex(8)}".encode()
+            return cls(_memfd(b"shmvec") or open_unlinked_shm(name))
 
     def allocate(self, size: int) -> Memory:
-        os.ftruncate(self.number, max(size, 1))
+        with naming_limits(f"allocate {size} bytes of shared memory"):
+            os.ftruncate(self.number, max(size, 1))
         return self.map(size)
 
     def map(self, size: int) -> Memory:
@@ -65,20 +95,30 @@ def check_memory(size: int, what: str) -> None:
 
 def sparse_file() -> Descriptor:
     """A file that grows by writing at any offset."""
-    if PORTABLE:
-        with tempfile.TemporaryFile() as file:
-            return Descriptor(os.dup(file.fileno()))
-    return Descriptor(os.memfd_create("shmvec-spill"))
+    if number := _memfd(b"shmvec-spill"):
+        return Descriptor(number)
+    with tempfile.TemporaryFile() as file:
+        return Descriptor(os.dup(file.fileno()))
+
+
+def _memfd(name: bytes) -> int | None:
+    """None where the kernel has no memfd_create, or a sandbox refuses it."""
+    reserve_standard_streams()
+    try:
+        return None if PORTABLE else open_memfd(name)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES):
+            raise
+        return None
 
 
 def bell_pipes(count: int) -> list[tuple[Descriptor, Descriptor]]:
     """What `count` sleepers need to be woken: nothing where there are futexes."""
-    pipes = []
-    for _ in range(count if PORTABLE else 0):
-        reader, writer = os.pipe()
-        pipes.append((Descriptor(reader), Descriptor(writer)))
-        os.set_blocking(reader, False)
-        os.set_blocking(writer, False)
+    with naming_limits(f"open {count} pipes"):
+        pipes = [pipe() for _ in range(count if PORTABLE else 0)]
+    for ends in pipes:
+        for end in ends:
+            os.set_blocking(end.number, False)
     return pipes
 
 

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from gymnasium import Space
 
 from shmvec.errors import ShmvecError
+from shmvec.memory.segment import reserve_standard_streams
 from shmvec.recording.episodes_layout import EpisodesLayout
 from shmvec.recording.steps_layout import StepsLayout
 from shmvec.recording.tree import Tree, space_from_json, space_to_json
@@ -120,6 +121,7 @@ class FileSeries:
         columns = _leaf_columns(schema)
         self._rows = self._nbytes = 0
         self._unfinished: list[str] = []
+        reserve_standard_streams()
         self._file = pa.OSFile(str(self._draft), "wb")
         self._writer = pq.ParquetWriter(
             self._file,
@@ -139,8 +141,9 @@ class FileSeries:
         if self._writer is not None:
             self._writer.add_key_value_metadata({UNFINISHED_KEY: json.dumps(self._unfinished)})
             self._writer.close()
-            os.fsync(self._file.fileno())
             self._file.close()
+            with self._draft.open("r+b") as draft:  # before pyarrow 25, its files have no fileno()
+                os.fsync(draft)
             self._draft.rename(self._folder / f"part-{self._part:06d}.parquet")
             self._writer = None
             self._part += 1

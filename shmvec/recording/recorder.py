@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 from collections.abc import Callable, Collection
-from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from shmvec import conventions
+from shmvec._stdlib import finalizer
 from shmvec.engine.settings import check_count
 from shmvec.native.leaf import Leaf
 from shmvec.recording.files import LAYOUTS, FileSeries, Header, new_run_folder
@@ -57,7 +57,7 @@ class Recorder(VectorWrapper):
         self.run_path = new_run_folder(Path(path).expanduser().absolute(), header.env_id)
         files = FileSeries(self.run_path, header, rows_per_file, compression, compressed)
         self._writer = Writer(files, header, self.num_envs)
-        self._finalize = Finalize(self, self._writer.close, exitpriority=20)
+        self._finalize = finalizer(self, self._writer.close, priority=20)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         self._writer.check()

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.util import Finalize
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import gymnasium
 import ray
 from ray import exceptions
 
+from shmvec._stdlib import finalizer
 from shmvec.engine.settings import check_count
 from shmvec.errors import WorkerDiedError
 from shmvec.integrations.ray.actor import Actor, Fragment, Plan
@@ -99,7 +100,7 @@ class Collection:
         if not ray.is_initialized():
             ray.init(address="local")
         Collection._users_of_own_cluster += own_cluster
-        self._finalize = Finalize(self, _close, (self._posts, own_cluster), exitpriority=10)
+        self._finalize = finalizer(self, partial(_close, self._posts, own_cluster), priority=10)
         try:
             if (room := self._room()) < actors:
                 raise ValueError(

@@ -1,0 +1,133 @@
+"""Every use of the standard library's private names, which may change with any release.
+
+Each function has a test in test_stdlib.py, which CI runs on the oldest and the newest Python.
+"""
+
+import atexit
+import contextlib
+import multiprocessing.context
+import multiprocessing.forkserver
+import multiprocessing.popen_fork
+import multiprocessing.reduction
+import multiprocessing.resource_sharer
+import multiprocessing.util
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+_atexit: Any = atexit
+_finalize: Any = weakref.finalize
+_multiprocessing: Any = multiprocessing
+
+_DESCRIPTORS_TO_START = 7
+
+
+class _Collector(list[object]):
+    """Keeps whatever it is compared with, which is the only way to see atexit's handlers."""
+
+    def __eq__(self, other: object) -> bool:
+        self.append(other)
+        return False
+
+
+_inherited_handlers: Any = _Collector()
+
+
+class _Forked(multiprocessing.popen_fork.Popen):
+    """The base class leaks four descriptors when the fork is refused."""
+
+    def _launch(self, process: Any) -> None:
+        self.pid = os.fork()
+        if self.pid == 0:
+            code = 1
+            try:
+                code = process._bootstrap(parent_sentinel=os.pipe()[0])
+            finally:
+                os._exit(code)
+
+
+def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: Any) -> Any:
+    """Starts a process that multiprocessing will neither reap nor wait for at exit.
+
+    Unlike `Process.start`, it works in a daemonic process. The result has `pid` and `poll()`.
+    """
+    context: Any = multiprocessing.get_context(method)
+    process = context.Process(target=target, args=args, name=name, daemon=False)
+    # Running out halfway would leak descriptors, and end a forkserver that others may be using.
+    with contextlib.ExitStack() as probes:
+        for _ in range(_DESCRIPTORS_TO_START):
+            probes.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    if method == "forkserver":
+        _forget_foreign_forkserver()
+    return _Forked(process) if method == "fork" else process._Popen(process)
+
+
+def _forget_foreign_forkserver() -> None:
+    """A forked process inherits its parent's server, and would fail when it asks if that runs."""
+    server = _multiprocessing.forkserver._forkserver
+    if server._forkserver_pid is not None and not _is_child(server._forkserver_pid):
+        os.close(server._forkserver_alive_fd)
+        server._forkserver_pid = server._forkserver_alive_fd = server._forkserver_address = None
+
+
+def _is_child(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).ppid() == os.getpid()
+    except psutil.NoSuchProcess:
+        return False
+
+
+def finalizer(owner: object, function: Callable[[], Any], priority: int) -> Any:
+    """Calls `function` once: when the result is called, `owner` is collected or the process exits.
+
+    Unlike atexit, this also runs in a multiprocessing child, and never in a forked copy. At exit,
+    higher priorities go first. The result's `still_active()` tells whether the call is yet to come.
+    """
+    return multiprocessing.util.Finalize(owner, function, exitpriority=priority)
+
+
+def forget_exit_handlers() -> None:
+    """For a forked process: only the handlers that are registered from now on are its own."""
+    # What the old ones own must not be freed: that may remove the parent's files or, as Ray's
+    # clients do, count on its threads.
+    atexit.unregister(_inherited_handlers)
+    _atexit._clear()
+    for inherited in list(_finalize._registry):
+        inherited.atexit = False
+    _finalize._registered_with_atexit = False
+
+
+def run_exit_handlers() -> None:
+    """Those of atexit, weakref and multiprocessing, for a process that ends in `os._exit`."""
+    _atexit._run_exitfuncs()
+    _multiprocessing.util._exit_function()
+
+
+def shared_memory_descriptor(memory: Any) -> int:
+    """The descriptor that a `SharedMemory` keeps open."""
+    return int(memory._fd)
+
+
+def duplicate_for_pickle(descriptor: int) -> Any:
+    """A picklable ticket, whose `detach()` gives the receiving process a copy of `descriptor`."""
+    return multiprocessing.reduction.DupFd(descriptor)
+
+
+class _StartingProcess:
+    DupFd = multiprocessing.resource_sharer.DupFd
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        return descriptor
+
+
+@contextlib.contextmanager
+def as_if_starting_a_process() -> Iterator[None]:
+    """Only then does multiprocessing let a Lock, an Event or a Queue be pickled."""
+    _multiprocessing.context.set_spawning_popen(_StartingProcess())
+    try:
+        yield
+    finally:
+        _multiprocessing.context.set_spawning_popen(None)
