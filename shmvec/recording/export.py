@@ -1,7 +1,9 @@
 """Exports a recording to Minari."""
 
+import inspect
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ def to_minari(path: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
     observations, actions = header.trees()
     for tree in (observations, actions):
         tree.nest(tree.leaves, _refuse_hdf5_paths)
+    # Minari 0.5.3, the last for Python 3.10, has no such option.
+    raw = "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters
     started = False
 
     def buffers() -> Iterator[Any]:
@@ -34,8 +38,8 @@ def to_minari(path: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
         for episode in read_episodes(path):
             last = np.arange(len(episode)) == len(episode) - 1
             yield EpisodeBuffer(
-                observations=_with_lists(observations, episode.observations),
-                actions=_with_lists(actions, episode.actions),
+                observations=_for_minari(observations, episode.observations, raw),
+                actions=_for_minari(actions, episode.actions, raw),
                 rewards=episode.rewards,
                 terminations=last & episode.terminated,
                 truncations=last & episode.truncated,
@@ -48,7 +52,7 @@ def to_minari(path: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
             observation_space=header.observation_space,
             action_space=header.action_space,
             data_format="hdf5",  # its Arrow formats return wrong data for very long episodes
-            jpeg_encoding=False,
+            **{"jpeg_encoding": False} if raw else {},
             **{"description": f"{header.env_id or 'An env'}, recorded by shmvec"} | metadata,
         )
     except BaseException:
@@ -76,8 +80,42 @@ def _refuse_hdf5_paths(space: Any, children: dict[Any, Any]) -> None:
             raise ValueError(f"Minari cannot store the Dict key {key!r}: HDF5 reads it as a path")
 
 
-def _with_lists(tree: Tree, batch: Any) -> Any:
-    """Minari would take a tuple of strings for a Tuple space."""
-    return tree.nest(
-        [list(leaf) if isinstance(leaf, tuple) else leaf for leaf in tree.flatten(batch)]
-    )
+def _for_minari(tree: Tree, batch: Any, raw: bool) -> Any:
+    leaves = tree.flatten(batch)
+    for i, (path, space) in enumerate(zip(tree.paths, tree.leaves, strict=True)):
+        if isinstance(leaves[i], tuple):  # of strings, which Minari would take for a Tuple space
+            leaves[i] = list(leaves[i])
+        elif leaves[i].dtype == np.uint8 and not raw:
+            leaves[i] = _without_jpeg(path, space, leaves[i])
+    return tree.nest(leaves)
+
+
+def _without_jpeg(path: str, space: Any, frames: np.ndarray) -> Any:
+    """Minari 0.5.3 writes any uint8 array as JPEG, but reads an image in whatever format it is."""
+    from minari.dataset.minari_storage import is_image_space
+    from PIL import Image
+
+    if not is_image_space(space):
+        return _NotAnImage(frames)
+    if space.shape[2:] not in [(), (2,), (3,), (4,)]:
+        raise ValueError(f"{path} has shape {space.shape}, and such an image needs Minari 0.5.4")
+    files = [io.BytesIO() for _ in frames]
+    for frame, file in zip(frames, files, strict=True):
+        Image.fromarray(frame).save(file, "PNG")
+    return np.array([file.getvalue() for file in files])
+
+
+class _NotAnImage(Sequence[Any]):
+    """An array to HDF5, but not to Minari."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._array[index]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self._array

@@ -45,6 +45,7 @@ NESTED = spaces.Dict(
 )
 STORABLE = {k: v for k, v in SPACES.items() if k not in ("empty", "text", "one_of", "nested")}
 STORABLE |= {"nested": NESTED, "text": NESTED["say"]}
+STORABLE["bytes"] = spaces.Tuple([spaces.Box(0, 255, s, np.uint8) for s in [(128,), (7, 7, 3)]])
 
 layouts = pytest.mark.parametrize("layout", ["steps", "episodes"])
 
@@ -315,7 +316,7 @@ def test_bad_files_are_named(harm, reason, layout, tmp_path):
 
 
 @layouts
-@pytest.mark.parametrize("name", ["nested", "image", "discrete"])
+@pytest.mark.parametrize("name", ["nested", "image", "bytes", "discrete"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_minari_loads_equal_arrays(name, layout, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
