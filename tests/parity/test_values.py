@@ -64,7 +64,8 @@ def test_observations_in_disguise():
 )
 def test_bad_results_name_the_env_and_the_leaf(bad, message, mode):
     good = partial(Scripted, CAMERA, observation={"cam": PICTURE}, done=True)
-    with vector([good, good, partial(good, **bad)], autoreset_mode=mode) as envs:
+    env_fns = [good, good, partial(good, **bad)]  # one holds a lock, which only fork passes on
+    with vector(env_fns, autoreset_mode=mode, context="fork") as envs:
         envs.reset()
         with pytest.raises((ValueError, shmvec.TransportError), match=f"^env 2: {message}"):
             envs.step([0, 0, 0])
