@@ -1,4 +1,4 @@
-"""Builds each csrc/NAME.pyx as shmvec.native.NAME. The metadata is in pyproject.toml."""
+"""Builds each csrc/LAYER/NAME.pyx as shmvec.native.NAME. The metadata is in pyproject.toml."""
 
 import os
 import re
@@ -11,10 +11,10 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 SOURCES = Path("csrc")
-HEADERS = sorted(SOURCES.glob("*.h"))
+HEADERS = sorted(SOURCES.glob("*/*.h"))
 
 # Cython finds a .pxd by its module's dotted name, here and in a user's cimport.
-for declaration in [*SOURCES.glob("*.pxd"), *HEADERS]:
+for declaration in [*SOURCES.glob("*/*.pxd"), *HEADERS]:
     shutil.copy2(declaration, "shmvec/native")
 
 # An optimisation level in CFLAGS wins. Without one, CFLAGS would replace Python's own level.
@@ -25,12 +25,12 @@ extensions = [
         f"shmvec.native.{source.stem}",
         [str(source)],
         depends=[str(header) for header in HEADERS],
-        include_dirs=[str(SOURCES), numpy.get_include()],
+        include_dirs=[str(SOURCES / "system"), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*OPTIMISE, "-g0"],
         libraries=["rt"] if sys.platform == "linux" else [],  # shm_open before glibc 2.34
     )
-    for source in sorted(SOURCES.glob("*.pyx"))
+    for source in sorted(SOURCES.glob("*/*.pyx"))
 ]
 
 setup(

@@ -32,7 +32,7 @@ from suites import (
 )
 from workloads import WORKLOADS
 
-from shmvec.resources import usable_cpus
+from shmvec.system.resources import usable_cpus
 
 # Those that must not see torch or EnvPool in the process come first.
 SUITES: dict[str, Callable[[Options], Results]] = {

@@ -14,7 +14,7 @@ import ray
 from shmvec import ShmVectorEnv
 from shmvec.cli.timing import compare, repeating
 from shmvec.integrations.ray import collect
-from shmvec.resources import usable_cpus
+from shmvec.system.resources import usable_cpus
 
 ENVS, LENGTH, FRAGMENTS = 16, 128, 12
 MAKE = partial(gymnasium.make, "HalfCheetah-v5")

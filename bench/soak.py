@@ -20,7 +20,7 @@ import psutil
 from gymnasium import spaces
 
 import shmvec
-from shmvec.native.system import adopt_orphans
+from shmvec.native.syscalls import adopt_orphans
 
 ENVS = 16
 WORDS = 4096  # 32 KiB a row, so that a good part of a worker's time is spent writing

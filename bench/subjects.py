@@ -15,7 +15,7 @@ from workloads import Workload
 
 from shmvec import ShmVectorEnv
 from shmvec.cli.timing import Subject, repeating, stepping
-from shmvec.resources import usable_cpus
+from shmvec.system.resources import usable_cpus
 
 Maker = Callable[[Workload, int], AbstractContextManager[Subject]]
 

@@ -2,19 +2,19 @@
 
 from shmvec import legacy
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
-from shmvec.manager.episodes import EnvState, Timestep
-from shmvec.manager.manager import EnvManager
-from shmvec.memory.arrays import (
+from shmvec.fronts.episodes import EnvState, Timestep
+from shmvec.fronts.manager import EnvManager
+from shmvec.fronts.pool import AsyncPool
+from shmvec.fronts.registration import make_vec
+from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.spaces.arrays import (
     create_shared_memory,
     read_from_shared_memory,
     write_to_shared_memory,
 )
-from shmvec.memory.buffer import SharedBuffer
-from shmvec.memory.doorbell import Doorbell
-from shmvec.memory.layout import register_space
-from shmvec.pool import AsyncPool
-from shmvec.registration import make_vec
-from shmvec.vector import ShmVectorEnv
+from shmvec.spaces.buffer import SharedBuffer
+from shmvec.spaces.layout import register_space
+from shmvec.system.doorbell import Doorbell
 
 __all__ = [
     "AsyncPool",

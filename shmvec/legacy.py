@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from shmvec.memory import arrays
+from shmvec.spaces import arrays
 
 __all__ = ["create_shared_memory", "read_from_shared_memory", "write_to_shared_memory"]
 

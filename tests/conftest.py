@@ -13,7 +13,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from shmvec.native.system import adopt_orphans
+from shmvec.native.syscalls import adopt_orphans
 
 settings.register_profile(
     "shmvec",
@@ -93,3 +93,9 @@ def no_leaks(helpers_of_multiprocessing):
 @pytest.fixture(params=["fork", "forkserver", "spawn"])
 def context(request):
     return request.param
+
+
+@pytest.fixture(params=[None, 2], ids=["isolated", "packed"])
+def setup(request, context):
+    """Every start method, with one env per worker and with two."""
+    return {"context": context, "num_workers": request.param}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "_platform", "_stdlib", "resources", "limits"},
-    {"native"},
-    {"memory", "legacy"},
-    {"engine"},
-    {"conventions", "vector", "registration", "pool", "manager"},
+    {"errors"},
+    {"system", "native"},
+    {"spaces", "legacy"},
+    {"processes", "worker", "engine"},
+    {"fronts"},
     {"recording"},
     {"integrations"},
     {"cli", "__main__", "__init__"},
@@ -18,7 +18,7 @@ LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
 def sources():
-    for file in [*ROOT.glob("shmvec/**/*.py"), *ROOT.glob("csrc/*.p*")]:
+    for file in [*ROOT.glob("shmvec/**/*.py"), *ROOT.glob("csrc/*/*.p*")]:
         top, name, *_ = file.relative_to(ROOT).with_suffix("").parts
         yield file, "native" if top == "csrc" else name
 
@@ -31,5 +31,5 @@ def test_no_layer_imports_a_later_one():
 
 def test_only_the_engine_touches_processes():
     for file, layer in sources():
-        if layer not in ("engine", "_stdlib"):
+        if layer not in ("processes", "system"):
             assert not re.search(r"os\.(fork|kill)|subprocess|\.Process\(", file.read_text()), file

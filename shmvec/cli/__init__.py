@@ -8,7 +8,7 @@ from typing import IO
 
 from shmvec.cli import bench, check, record
 from shmvec.cli.common import UsageError
-from shmvec.memory.segment import duplicate
+from shmvec.system.segment import duplicate
 
 _COMMANDS = {"bench": bench, "check": check, "record": record}
 

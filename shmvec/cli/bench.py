@@ -11,8 +11,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from rich.table import Table
 
 from shmvec.cli import common, timing
-from shmvec.resources import usable_cpus
-from shmvec.vector import ShmVectorEnv
+from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.system.resources import usable_cpus
 
 SYNC, ASYNC = "SyncVectorEnv", "AsyncVectorEnv"
 

@@ -17,10 +17,10 @@ from rich.table import Table
 from shmvec.cli import common
 from shmvec.engine.engine import SMALLEST_VIEW
 from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
-from shmvec.memory.layout import ARRAY_SPACES, Kind, Layout, parts_of
+from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.native.leaf import Leaf
 from shmvec.native.message import needs_pickle
-from shmvec.vector import ShmVectorEnv
+from shmvec.spaces.layout import ARRAY_SPACES, Kind, Layout, parts_of
 
 _ENVS = 2
 _SECONDS_PER_RUN = 1.5

@@ -13,7 +13,7 @@ import numpy as np
 from rich import filesize
 
 from shmvec.cli import common
-from shmvec.vector import ShmVectorEnv
+from shmvec.fronts.vector import ShmVectorEnv
 
 _RAY_FRAGMENT = 1000
 

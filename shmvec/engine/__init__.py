@@ -1,1 +1,1 @@
-"""The one engine under every front, and the only code that touches processes."""
+"""The caller's side, under every front: commands, timeouts and recovery."""

@@ -15,27 +15,27 @@ from gymnasium import Space
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
-from shmvec._stdlib import finalizer
-from shmvec.engine.crew import Crew
-from shmvec.engine.host import Attachment, Description, EnvFn, Host
-from shmvec.engine.pickling import dumps_factory
-from shmvec.engine.restarts import Restarts, cause_of
-from shmvec.engine.revival import Revival
-from shmvec.engine.settings import Settings
+from shmvec.engine.options import Settings
+from shmvec.engine.recovery import Restarts, cause_of
 from shmvec.engine.supervisor import Failure, Supervisor, list_envs
 from shmvec.errors import TransportError
-from shmvec.limits import largest_file, naming_limits
-from shmvec.memory.layout import Layout, action_layout, round_up
-from shmvec.memory.segment import check_memory
 from shmvec.native.actions import Splitter
-from shmvec.native.board import Op
 from shmvec.native.codec import Codec
-from shmvec.native.collector import Collector
-from shmvec.native.dispatcher import Dispatcher
-from shmvec.native.lease import LEASABLE_SLOTS, RESERVED_SLOTS, Ring
+from shmvec.native.control_block import Op
+from shmvec.native.env_table import Dispatcher
 from shmvec.native.lockstep import Lockstep
-from shmvec.native.stepper import Autoreset
-from shmvec.resources import available_memory
+from shmvec.native.replies import Collector
+from shmvec.native.slots import LEASABLE_SLOTS, RESERVED_SLOTS, Ring
+from shmvec.native.worker_loop import Autoreset
+from shmvec.processes.kept import Crew
+from shmvec.spaces.layout import Layout, action_layout, round_up
+from shmvec.system.limits import largest_file, naming_limits
+from shmvec.system.resources import available_memory
+from shmvec.system.segment import check_memory
+from shmvec.system.stdlib import finalizer
+from shmvec.worker.hosted_env import Attachment, Description, EnvFn, Host
+from shmvec.worker.lost_episode import Revival
+from shmvec.worker.pickling import dumps_factory
 
 logger = logging.getLogger("shmvec")
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shmvec.engine.crew import Crew, describe_exit
-from shmvec.engine.settings import Settings
+from shmvec.engine.options import Settings
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
-from shmvec.native.board import Op, Phase
-from shmvec.native.dispatcher import Dispatcher
+from shmvec.native.control_block import Op, Phase
+from shmvec.native.env_table import Dispatcher
+from shmvec.processes.kept import Crew, describe_exit
 
 logger = logging.getLogger("shmvec")
 

@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium import spaces
 
 from shmvec.errors import needs_extra
-from shmvec.manager.manager import EnvManager
+from shmvec.fronts.manager import EnvManager
 
 with needs_extra("ding"):
     import gym

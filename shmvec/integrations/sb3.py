@@ -10,10 +10,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec import conventions
 from shmvec.engine.engine import Engine
-from shmvec.engine.settings import Settings, Workers
+from shmvec.engine.options import Settings, Workers
 from shmvec.errors import needs_extra
+from shmvec.fronts import conventions
 
 with needs_extra("sb3"):
     from stable_baselines3.common.env_util import is_wrapped

@@ -1,6 +1,6 @@
 from typing import Any
 
-from shmvec.memory.layout import Layout
+from shmvec.spaces.layout import Layout
 
 class Splitter:
     def __init__(self, layout: Layout) -> None: ...

@@ -1,4 +1,4 @@
-from shmvec.memory.layout import Layout
+from shmvec.spaces.layout import Layout
 
 class Codec:
     n: int

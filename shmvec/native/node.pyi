@@ -1,6 +1,6 @@
 from typing import Any
 
-from shmvec.memory import layout
+from shmvec.spaces import layout
 
 class Node:
     def __init__(self, plan: layout.Node, key: Any = None) -> None: ...

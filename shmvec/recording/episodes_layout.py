@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shmvec.recording.pieces import Piece, joined
-from shmvec.recording.tree import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, Tree, is_text
 
 # Parquet cannot hold a value of 2 GiB, so a longer episode goes on in another row.
 _ROW_BYTES = 1 << 30

@@ -11,7 +11,7 @@ import numpy as np
 from shmvec.errors import needs_extra
 from shmvec.recording.files import Header, RecordingError
 from shmvec.recording.reader import find_files, opened, read_episodes
-from shmvec.recording.tree import Tree
+from shmvec.recording.storable import Tree
 
 
 def to_minari(path: str | os.PathLike[str], dataset_id: str, **metadata: Any) -> Any:

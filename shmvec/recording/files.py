@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 from gymnasium import Space
 
 from shmvec.errors import ShmvecError
-from shmvec.memory.segment import reserve_standard_streams
 from shmvec.recording.episodes_layout import EpisodesLayout
 from shmvec.recording.steps_layout import StepsLayout
-from shmvec.recording.tree import Tree, space_from_json, space_to_json
+from shmvec.recording.storable import Tree, space_from_json, space_to_json
+from shmvec.system.segment import reserve_standard_streams
 
 FORMAT = 1
 LAYOUTS: dict[str, type[StepsLayout | EpisodesLayout]] = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shmvec.recording.tree import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, Tree, is_text
 
 # What a frame says about an env.
 NOTHING, START, STEP = range(3)

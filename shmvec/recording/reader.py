@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from shmvec.recording.files import HEADER_KEY, UNFINISHED_KEY, Header, RecordingError
 from shmvec.recording.pieces import Piece, joined
-from shmvec.recording.tree import Leaves, Tree
+from shmvec.recording.storable import Leaves, Tree
 
 
 @dataclass(frozen=True, eq=False)

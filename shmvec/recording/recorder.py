@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec import conventions
-from shmvec._stdlib import finalizer
-from shmvec.engine.settings import check_count
+from shmvec.engine.options import check_count
+from shmvec.fronts import conventions
 from shmvec.native.leaf import Leaf
 from shmvec.recording.files import LAYOUTS, FileSeries, Header, new_run_folder
 from shmvec.recording.pieces import NOTHING, START, STEP
 from shmvec.recording.steps_layout import COLUMNS
-from shmvec.recording.tree import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, Tree, is_text
 from shmvec.recording.writer import Writer
+from shmvec.system.stdlib import finalizer
 
 _Self = TypeVar("_Self")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shmvec.recording.pieces import Piece
-from shmvec.recording.tree import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, Tree, is_text
 
 COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds", "eps_id")
 

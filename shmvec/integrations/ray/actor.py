@@ -13,8 +13,8 @@ import ray
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from shmvec.memory.layout import parts_of
-from shmvec.vector import ShmVectorEnv
+from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.spaces.layout import parts_of
 
 # A Ray worker is full of threads and sockets, which a plain fork would inherit.
 START_METHOD = "forkserver"

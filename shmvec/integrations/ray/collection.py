@@ -16,10 +16,10 @@ import gymnasium
 import ray
 from ray import exceptions
 
-from shmvec._stdlib import finalizer
-from shmvec.engine.settings import check_count
+from shmvec.engine.options import check_count
 from shmvec.errors import WorkerDiedError
 from shmvec.integrations.ray.actor import Actor, Fragment, Plan
+from shmvec.system.stdlib import finalizer
 
 logger = logging.getLogger("shmvec")
 

@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
-from shmvec import conventions
+from shmvec.fronts import conventions
+from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.integrations.ray.actor import START_METHOD
-from shmvec.vector import ShmVectorEnv
 
 
 def register_env(

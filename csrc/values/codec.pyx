@@ -1,0 +1,242 @@
+"""Writes nested values into a batch's columns and reads them back.
+
+A codec owns no memory and checks no row number: its callers do both.
+"""
+import reprlib
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+
+from shmvec.native.arrays cimport MAX_AXES, PyArray_Scalar, PyInt64ScalarObject, new_array, new_view
+from shmvec.native.leaf cimport Leaf
+from shmvec.native.node cimport ARRAY, CUSTOM, DICT, LOOSE, ONE_OF, TEXT, TUPLE, Node
+from shmvec.native.copies cimport (Stage, close_stage, commit_stage, open_stage, stage_array,
+                                  stage_integer)
+
+cnp.import_array()
+
+cdef type INT64 = np.int64
+
+
+cdef struct Selection:
+    char* batch
+    const Py_ssize_t* rows    # NULL for rows 0 to count - 1
+    Py_ssize_t count
+    PyObject* owner           # the base of any view; NULL to copy everything
+    Py_ssize_t smallest_view  # leaves with fewer bytes per row are copied
+
+
+@cython.final
+cdef class Codec:
+    def __init__(self, layout, bint stream=False):
+        self.stream = stream
+        self.root = Node(layout.root)
+        self.n = layout.n
+        self.nbytes = layout.nbytes
+        self.loose_paths = layout.loose_paths
+
+    cdef int write_row(self, char* batch, Py_ssize_t row, value, list loose) except -1:
+        cdef Stage stage
+        open_stage(&stage)
+        try:
+            stage_row(&stage, self.root, batch, row, value, loose)
+            return commit_stage(&stage, self.stream)
+        finally:
+            close_stage(&stage)
+
+    cdef int write_rows(self, char* batch, list rows, values) except -1:
+        cdef Stage stage
+        open_stage(&stage)
+        try:
+            stage_rows(&stage, self.root, batch, rows, values)
+            return commit_stage(&stage, self.stream)
+        finally:
+            close_stage(&stage)
+
+    cdef read_row(self, char* batch, Py_ssize_t row, loose):
+        return decode_row(self.root, batch, row, loose)
+
+    cdef read_rows(self, char* batch, const Py_ssize_t* rows, Py_ssize_t count, list loose):
+        cdef Selection selection = Selection(batch, rows, count, NULL, 0)
+        return decode_rows(self.root, &selection, loose)
+
+    cdef read_batch(self, char* batch, owner, Py_ssize_t smallest_view, list loose):
+        cdef Selection selection = Selection(batch, NULL, self.n, <PyObject*>owner, smallest_view)
+        if owner is None:
+            selection.owner = NULL
+        return decode_rows(self.root, &selection, loose)
+
+
+cdef inline char* address(Node node, char* batch, Py_ssize_t row) noexcept:
+    return batch + node.offset + row * node.leaf.nbytes
+
+
+cdef int stage_row(Stage* stage, Node node, char* batch, Py_ssize_t row, value,
+                   list loose) except -1:
+    if node.kind == ARRAY:
+        return stage_leaf(stage, node.leaf, address(node, batch, row), value)
+    if node.kind == DICT or node.kind == TUPLE:
+        node.check_length(value)
+        for child in node.children:
+            stage_row(stage, <Node>child, batch, row, node.pick(<Node>child, value), loose)
+    elif node.kind == LOOSE:
+        loose.append(value)
+    elif node.kind == TEXT:
+        stage_array(stage, address(node, batch, row), encode_text(node, value))
+    elif node.kind == ONE_OF:
+        choice = choice_of(node, value)
+        stage_integer(stage, address(node, batch, row), choice)
+        stage_row(stage, <Node>node.children[choice], batch, row, value[1], loose)
+    else:
+        stage_row(stage, <Node>node.children[0], batch, row, node.plan.encode(value), loose)
+    return 0
+
+
+cdef inline int stage_leaf(Stage* stage, Leaf leaf, char* target, value) except -1:
+    cdef int64_t integer
+    cdef int overflow
+    if leaf.fits(value):
+        return stage_array(stage, target, value)
+    if leaf.type_num == cnp.NPY_INT64 and leaf.nbytes == sizeof(int64_t):
+        if type(value) is INT64:
+            return stage_integer(stage, target, (<PyInt64ScalarObject*>value).obval)
+        if PyLong_CheckExact(value):
+            integer = PyLong_AsLongLongAndOverflow(value, &overflow)
+            if not overflow:
+                return stage_integer(stage, target, integer)
+    return stage_array(stage, target, leaf.conform(value))
+
+
+cdef int stage_rows(Stage* stage, Node node, char* batch, list rows, values) except -1:
+    if node.kind == DICT or node.kind == TUPLE:
+        node.check_length(values)
+        for child in node.children:
+            stage_rows(stage, <Node>child, batch, rows, node.pick(<Node>child, values))
+        return 0
+    if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+        raise ValueError(f"{node.path} is {reprlib.repr(values)}, expected {len(rows)} rows")
+    if len(values) != len(rows):
+        raise ValueError(f"{node.path} has {len(values)} rows, expected {len(rows)}")
+    if isinstance(values, np.ndarray) and not cnp.PyArray_CHKFLAGS(values, cnp.NPY_ARRAY_OWNDATA):
+        if overlaps(node, batch, rows, values):
+            values = values.copy()
+    for row, value in zip(rows, values):
+        stage_row(stage, node, batch, row, value, None)
+    return 0
+
+
+cdef bint overlaps(Node node, char* batch, list rows, cnp.ndarray values) except -1:
+    """Whether `values` views the column that it is about to be written to."""
+    if node.kind != ARRAY or not rows:
+        return False
+    cdef cnp.npy_intp size = (max(rows) + 1) * node.leaf.nbytes
+    return np.may_share_memory(
+        values, new_view(np.dtype(np.uint8), 1, &size, address(node, batch, 0), None))
+
+
+cdef cnp.ndarray encode_text(Node node, value):
+    """Each code point plus one, then zeros."""
+    if not isinstance(value, str):
+        raise ValueError(f"{node.path} is {reprlib.repr(value)}, expected a string")
+    cdef str text = str.__str__(value)
+    if len(text) > node.leaf.shape[0]:
+        raise ValueError(
+            f"{node.path} has {len(text)} characters, expected at most {node.leaf.shape[0]}")
+    if not node.plan.characters.issuperset(text):
+        foreign = min(set(text) - node.plan.characters)
+        raise ValueError(f"{node.path} holds {foreign!r}, which is not in the space's charset")
+    cdef cnp.ndarray codes = cnp.PyArray_ZEROS(1, node.leaf.shape, cnp.NPY_UINT32, 0)
+    cdef Py_ssize_t i
+    for i in range(len(text)):
+        (<uint32_t*>cnp.PyArray_DATA(codes))[i] = <uint32_t>(<Py_UCS4>text[i]) + 1
+    return codes
+
+
+cdef str decode_text(Node node, const char* source):
+    cdef list characters = []
+    cdef uint32_t code
+    cdef Py_ssize_t i
+    for i in range(node.leaf.shape[0]):
+        memcpy(&code, source + i * sizeof(code), sizeof(code))
+        if code == 0:
+            break
+        characters.append(chr(code - 1))
+    return "".join(characters)
+
+
+cdef Py_ssize_t choice_of(Node node, value) except -1:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise ValueError(f"{node.path} is {reprlib.repr(value)}, expected (index, value)")
+    return check_choice(node, node.leaf.conform(value[0]).item())
+
+
+cdef Py_ssize_t check_choice(Node node, int64_t choice) except -1:
+    if not 0 <= choice < len(node.children):
+        raise ValueError(f"{node.path} chooses space {choice} of {len(node.children)}")
+    return choice
+
+
+cdef decode_row(Node node, char* batch, Py_ssize_t row, loose):
+    cdef cnp.ndarray array
+    cdef int64_t choice
+    if node.kind == ARRAY:
+        array = new_array(node.leaf.dtype, node.leaf.ndim, node.leaf.shape)
+        memcpy(cnp.PyArray_DATA(array), address(node, batch, row), node.leaf.nbytes)
+        if node.scalar:
+            return PyArray_Scalar(cnp.PyArray_DATA(array), node.leaf.dtype, NULL)
+        return array
+    if node.kind == DICT:
+        return {(<Node>child).key: decode_row(<Node>child, batch, row, loose)
+                for child in node.children}
+    if node.kind == TUPLE:
+        return tuple([decode_row(<Node>child, batch, row, loose) for child in node.children])
+    if node.kind == LOOSE:
+        return loose[node.offset]
+    if node.kind == TEXT:
+        return decode_text(node, address(node, batch, row))
+    if node.kind == CUSTOM:
+        return node.plan.decode(decode_row(<Node>node.children[0], batch, row, loose))
+    memcpy(&choice, address(node, batch, row), sizeof(choice))
+    check_choice(node, choice)  # another program may have written this memory
+    return INT64(choice), decode_row(<Node>node.children[choice], batch, row, loose)
+
+
+cdef decode_rows(Node node, Selection* selection, list loose):
+    cdef Py_ssize_t i
+    if node.kind == ARRAY:
+        return decode_column(node, selection)
+    if node.kind == DICT:
+        return {(<Node>child).key: decode_rows(<Node>child, selection, loose)
+                for child in node.children}
+    if node.kind == TUPLE:
+        return tuple([decode_rows(<Node>child, selection, loose) for child in node.children])
+    return node.plan.stack([
+        decode_row(node, selection.batch, selection.rows[i] if selection.rows else i,
+                   loose[i] if loose else None)
+        for i in range(selection.count)])
+
+
+cdef cnp.ndarray decode_column(Node node, Selection* selection):
+    cdef Leaf leaf = node.leaf
+    cdef char* column = address(node, selection.batch, 0)
+    cdef cnp.npy_intp shape[MAX_AXES]
+    cdef Py_ssize_t i
+    shape[0] = selection.count
+    for i in range(leaf.ndim):
+        shape[i + 1] = leaf.shape[i]
+    if selection.owner != NULL and leaf.nbytes >= selection.smallest_view:
+        return new_view(leaf.dtype, leaf.ndim + 1, shape, column, <object>selection.owner)
+    cdef cnp.ndarray copy = new_array(leaf.dtype, leaf.ndim + 1, shape)
+    cdef char* target = cnp.PyArray_BYTES(copy)
+    if selection.rows == NULL:
+        memcpy(target, column, selection.count * leaf.nbytes)
+        return copy
+    for i in range(selection.count):
+        memcpy(target + i * leaf.nbytes, column + selection.rows[i] * leaf.nbytes, leaf.nbytes)
+    return copy

@@ -1,0 +1,170 @@
+"""Turns whatever an env returns for a leaf into an array of the leaf's dtype and shape.
+
+Floats may be rounded to the leaf's width. Nothing else may change a value.
+"""
+import numbers
+import reprlib
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport floorl
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+
+from shmvec.native.arrays cimport MAX_AXES
+from shmvec.native.memory cimport Memory
+from shmvec.native.copies cimport copy_array
+
+cnp.import_array()
+
+
+@cython.final
+cdef class Leaf:
+    def __init__(self, str path, dtype, tuple shape):
+        if len(shape) >= MAX_AXES:
+            raise ValueError(f"{path} has {len(shape)} axes; the limit is {MAX_AXES - 1}")
+        self.path = path
+        self.dtype = np.dtype(dtype)
+        self.type_num = self.dtype.type_num if self.dtype.isnative else -1
+        self.ndim = len(shape)
+        self.nbytes = self.dtype.itemsize
+        for axis in range(self.ndim):
+            self.shape[axis] = shape[axis]
+            self.nbytes *= self.shape[axis]
+
+    cdef bint fits(self, value) noexcept:
+        """Whether `value` is an array of exactly this dtype and shape, with any strides."""
+        if not cnp.PyArray_CheckExact(value):
+            return False
+        cdef cnp.ndarray array = <cnp.ndarray>value
+        cdef int axis
+        if cnp.PyArray_TYPE(array) != self.type_num or cnp.PyArray_NDIM(array) != self.ndim:
+            return False
+        for axis in range(self.ndim):
+            if cnp.PyArray_DIM(array, axis) != self.shape[axis]:
+                return False
+        return cnp.PyArray_ISNOTSWAPPED(array)
+
+    cdef bint fits_loosely(self, int ndim, const cnp.npy_intp* shape) noexcept:
+        """Whether `shape` is this leaf's once the axes of length 1 are left out of both."""
+        cdef int ours = 0, theirs = 0
+        while True:
+            while ours < self.ndim and self.shape[ours] == 1:
+                ours += 1
+            while theirs < ndim and shape[theirs] == 1:
+                theirs += 1
+            if ours == self.ndim or theirs == ndim:
+                return ours == self.ndim and theirs == ndim
+            if self.shape[ours] != shape[theirs]:
+                return False
+            ours += 1
+            theirs += 1
+
+    cdef tuple shape_tuple(self):
+        return tuple([self.shape[axis] for axis in range(self.ndim)])
+
+    cpdef cnp.ndarray conform(self, value):
+        """`value` as an array that fits, or a ValueError that names the leaf."""
+        cdef cnp.ndarray array
+        try:
+            array = np.asarray(value)
+        except Exception as error:
+            raise ValueError(f"{self.path} cannot be read as an array: {error}") from error
+        cdef char kind = array.descr.kind
+        cdef bint whole = self.dtype.kind in b"biu"
+        if kind == b"O" or (whole and kind == b"f" and isinstance(value, (list, tuple))):
+            # In a list that mixes them with floats, NumPy has rounded the large integers.
+            array = from_objects(self, np.asarray(value, dtype=object), whole)
+        elif kind not in b"biuf" and kind != self.dtype.kind:
+            raise not_a_number(self, value)
+        if not self.fits_loosely(cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array)):
+            raise ValueError(
+                f"{self.path} has shape {(<object>array).shape}, expected {self.shape_tuple()}")
+        if not cnp.PyArray_EquivTypes(array.descr, self.dtype):
+            if whole:
+                check_whole(self, array)
+            array = array.astype(self.dtype, order="C")
+        return array if self.fits(array) else array.reshape(self.shape_tuple())
+
+    def stage(self, column, index, value):
+        """Checks `value` for row `index` of the buffer `column`. The result writes it."""
+        cdef PendingWrite write = PendingWrite.__new__(PendingWrite)
+        write.memory = Memory.borrow(column)
+        if index < 0 or self.nbytes and index >= write.memory.size // self.nbytes:
+            rows = write.memory.size // max(self.nbytes, 1)
+            raise IndexError(f"index {index} is out of range for {rows} rows")
+        write.target = write.memory.start + <Py_ssize_t>index * self.nbytes
+        write.array = value if self.fits(value) else self.conform(value)
+        return write
+
+
+@cython.final
+cdef class PendingWrite:
+    cdef Memory memory
+    cdef char* target
+    cdef cnp.ndarray array
+
+    def __call__(self):
+        copy_array(self.target, self.array, False)
+
+
+cdef not_a_number(Leaf leaf, value):
+    return ValueError(f"{leaf.path} is {reprlib.repr(value)}, expected {leaf.dtype} numbers")
+
+
+cdef out_of_range(Leaf leaf, number):
+    return ValueError(f"{leaf.path} holds {number}, which {leaf.dtype} cannot represent")
+
+
+cdef (int64_t, uint64_t) whole_range(cnp.dtype dtype) noexcept:
+    cdef uint64_t all_bits = ~(<uint64_t>0) >> (64 - 8 * dtype.itemsize)
+    if dtype.kind == b"i":
+        return -<int64_t>(all_bits >> 1) - 1, all_bits >> 1
+    return 0, (1 if dtype.kind == b"b" else all_bits)
+
+
+cdef int check_whole(Leaf leaf, cnp.ndarray array) except -1:
+    """Refuses any number that a cast to the leaf's integer type would wrap or truncate."""
+    cdef char kind = array.descr.kind
+    cdef int widest = (cnp.NPY_LONGDOUBLE if kind == b"f" else
+                       cnp.NPY_INT64 if kind == b"i" else cnp.NPY_UINT64)
+    cdef cnp.ndarray wide = cnp.PyArray_FROM_OTF(array, widest, cnp.NPY_ARRAY_CARRAY_RO)
+    cdef void* data = cnp.PyArray_DATA(wide)
+    cdef int64_t low, integer
+    cdef uint64_t high
+    cdef long double real
+    cdef Py_ssize_t i
+    cdef bint good
+    low, high = whole_range(leaf.dtype)
+    for i in range(cnp.PyArray_SIZE(wide)):
+        if kind == b"f":
+            real = (<long double*>data)[i]
+            good = low <= real < <long double>high + 1 and real == floorl(real)
+        elif kind == b"i":
+            integer = (<int64_t*>data)[i]
+            good = low <= integer <= <int64_t>min(high, <uint64_t>INT64_MAX)
+        else:
+            good = (<uint64_t*>data)[i] <= high
+        if not good:
+            raise out_of_range(leaf, array.flat[i])
+    return 0
+
+
+cdef cnp.ndarray from_objects(Leaf leaf, cnp.ndarray objects, bint whole):
+    cdef object low = 0, high = 0
+    if whole:
+        low, high = whole_range(leaf.dtype)
+    values = []
+    for item in objects.flat:
+        if isinstance(item, (np.ndarray, np.generic)) and item.size == 1:
+            item = item.item()
+        if not isinstance(item, numbers.Number) or isinstance(item, complex):
+            raise not_a_number(leaf, item)
+        if whole and not (low <= item <= high and item == int(item)):
+            raise out_of_range(leaf, item)
+        try:
+            values.append(int(item) if whole else float(item))
+        except OverflowError:
+            raise out_of_range(leaf, f"a number of {int(item).bit_length()} bits") from None
+    return np.array(values, leaf.dtype).reshape((<object>objects).shape)

@@ -1,0 +1,73 @@
+"""The options that all fronts share, checked once."""
+
+import multiprocessing
+import numbers
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+from shmvec.system.resources import usable_cpus
+
+MAX_ENVS = 65536
+
+Workers = int | Literal["auto"] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    num_workers: Workers = None
+    caller_steps: bool = False
+    context: Any = None
+    step_timeout: float | None = None
+    reset_timeout: float | None = None
+    build_timeout: float | None = None
+    close_timeout: float = 5.0
+    max_restarts: int = 0
+    max_concurrency: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.num_workers is None or self._auto):
+            check_count("num_workers", self.num_workers, 0, ', None or "auto"')
+        check_count("max_restarts", self.max_restarts, 0)
+        if self.max_concurrency is not None:
+            check_count("max_concurrency", self.max_concurrency, 1, " or None")
+        for name in ("step_timeout", "reset_timeout", "build_timeout"):
+            if getattr(self, name) is not None:
+                check_seconds(name, getattr(self, name), zero=False)
+        check_seconds("close_timeout", self.close_timeout)
+        if self.num_workers == 0 and (self.step_timeout or self.reset_timeout):
+            raise ValueError("timeouts need worker processes, and num_workers is 0")
+
+    @property
+    def _auto(self) -> bool:
+        return isinstance(self.num_workers, str) and self.num_workers.lower() == "auto"
+
+    @property
+    def start_method(self) -> str:
+        if isinstance(self.context, str):
+            return multiprocessing.get_context(self.context.lower()).get_start_method()
+        # Asking for the default context's method would fix it for the whole program.
+        chosen = (self.context or multiprocessing).get_start_method(allow_none=True)
+        return chosen or multiprocessing.get_all_start_methods()[0]
+
+    def share_out(self, envs: int) -> tuple[list[range], int]:
+        """Each worker's envs, and how many workers are processes. One more is the caller."""
+        if not 1 <= envs <= MAX_ENVS:
+            raise ValueError(f"the number of envs must be from 1 to {MAX_ENVS}, not {envs}")
+        local = bool(self.caller_steps or self.num_workers == 0)
+        if self.num_workers is None:
+            workers = envs
+        else:
+            workers = min(envs, usable_cpus() if self._auto else int(self.num_workers) + local)
+        bounds = [-(-envs * worker // workers) for worker in range(workers + 1)]
+        return [range(start, stop) for start, stop in pairwise(bounds)], workers - local
+
+
+def check_count(name: str, value: Any, least: int, alternatives: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer from {least} up{alternatives}, not {value!r}")
+
+
+def check_seconds(name: str, value: Any, *, zero: bool = True) -> None:
+    if not isinstance(value, numbers.Real) or not (float(value) > 0 or (zero and value == 0)):
+        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")

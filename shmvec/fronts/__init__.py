@@ -1,0 +1,1 @@
+"""The public classes. Each translates an API into the engine's verbs."""

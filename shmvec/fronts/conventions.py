@@ -1,0 +1,121 @@
+"""Gymnasium's rules for a vector env's arguments, spaces and attributes, shared by the fronts."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Env, Space
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+
+from shmvec.worker.hosted_env import Description
+
+ObservationMode = str | tuple[Space, Space]
+
+
+def autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
+    """Takes "SameStep", "same_step" and the like."""
+    for member in AutoresetMode:
+        if mode is member or str(mode).replace("_", "").lower() == member.value.lower():
+            return member
+    raise ValueError(f"autoreset_mode must be one of {[m.value for m in AutoresetMode]}: {mode!r}")
+
+
+def observation_mode(mode: Any) -> ObservationMode:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, Space) for space in mode):
+            raise TypeError(f"a tuple for observation_mode must hold two spaces: {mode!r}")
+        return mode
+    if isinstance(mode, str) and mode.lower() in ("same", "different"):
+        return mode.lower()
+    raise ValueError(
+        f'observation_mode must be "same", "different" or (batched space, single space): {mode!r}'
+    )
+
+
+def observation_spaces(envs: Sequence[Description], mode: ObservationMode) -> tuple[Space, Space]:
+    """The batched space and the single one."""
+    spaces = [env.observation_space for env in envs]
+    if mode == "same":
+        single = common_space(spaces, "observation", '; observation_mode="different" allows that')
+        return batch_space(single, len(spaces)), single
+    single = mode[1] if isinstance(mode, tuple) else spaces[0]
+    _check_all(spaces, single, is_space_dtype_shape_equiv, "observation", " in shape or dtype")
+    return mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), single)
+
+
+def observation_space(envs: Sequence[Description]) -> Space:
+    return common_space([env.observation_space for env in envs], "observation")
+
+
+def action_space(envs: Sequence[Description]) -> Space:
+    return common_space([env.action_space for env in envs], "action")
+
+
+def common_space(spaces: Sequence[Space], what: str, advice: str = "") -> Space:
+    _check_all(spaces, spaces[0], operator.eq, what, advice)
+    return spaces[0]
+
+
+def _check_all(
+    spaces: Sequence[Space], expected: Space, alike: Callable[..., bool], what: str, ending: str
+) -> None:
+    for env, space in enumerate(spaces):
+        if space is not expected and not alike(expected, space):
+            raise RuntimeError(f"env {env}: {what} space {space} differs from {expected}{ending}")
+
+
+def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:
+    """One seed for each of `envs`, from None, the seed of env 0 or a sequence."""
+    count = len(envs)
+    if seed is None:
+        return [None] * count
+    if np.ndim(seed) == 0:
+        if not hasattr(seed, "__index__"):
+            raise TypeError(f"seed must be None, an integer or one for each env, not {seed!r}")
+        return [operator.index(seed) + env for env in envs]
+    if len(seed) != count:
+        raise ValueError(f"got {len(seed)} seeds for {count} envs")
+    return list(seed)
+
+
+def split_reset_mask(
+    options: dict[str, Any] | None, count: int
+) -> tuple[np.ndarray, dict[str, Any] | None]:
+    """Which envs to reset, and the options that they get."""
+    if options is None or "reset_mask" not in options:
+        return np.ones(count, bool), options
+    options = dict(options)
+    mask = options.pop("reset_mask")
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"reset_mask must be a NumPy array, not a {type(mask).__name__}")
+    if mask.shape != (count,):
+        raise ValueError(f"reset_mask has shape {mask.shape}, expected ({count},)")
+    if mask.dtype != bool:
+        raise TypeError(f"reset_mask has dtype {mask.dtype}, expected bool")
+    if not mask.any():
+        raise ValueError("reset_mask selects no env")
+    return mask, options
+
+
+def check_callable_name(name: str) -> None:
+    if name in ("reset", "step", "close"):
+        raise ValueError(f"calling {name!r} by name would bypass shmvec; use its own {name}()")
+
+
+# These run in the workers.
+
+
+def call(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    attribute = env.get_wrapper_attr(name)
+    return attribute(*args, **kwargs) if callable(attribute) else attribute
+
+
+def get_attr(env: Env, name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+def set_attr(env: Env, name: str, value: Any) -> None:
+    env.set_wrapper_attr(name, value)

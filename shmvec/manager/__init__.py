@@ -1,1 +1,0 @@
-"""EnvManager: envs that are stepped one by one, in DI-engine's style."""

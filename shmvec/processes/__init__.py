@@ -1,0 +1,1 @@
+"""Starts, watches, kills and cleans up after processes. Nothing here knows of envs."""

@@ -1,0 +1,1 @@
+"""The operating system and the standard library. Nothing here knows of envs."""

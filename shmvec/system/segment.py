@@ -1,0 +1,126 @@
+"""Nameless files that processes share. The kernel frees one when its last user is gone."""
+
+import errno
+import os
+import secrets
+import tempfile
+from typing import Any
+
+from shmvec.native.memory import Memory
+from shmvec.native.syscalls import open_memfd, open_unlinked_shm
+from shmvec.system.limits import naming_limits
+from shmvec.system.platform import PORTABLE
+from shmvec.system.resources import available_memory
+from shmvec.system.stdlib import duplicate_for_pickle
+
+# Less than this is not worth the few hundred microseconds that it takes to read the limits.
+_SMALL = 1 << 20
+
+
+class Descriptor:
+    """Owns a file descriptor, and pickles as a duplicate of it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def close(self) -> None:
+        number, self.number = self.number, -1
+        if number >= 0:
+            os.close(number)
+
+    def __del__(self, close: Any = os.close) -> None:  # os may be gone at interpreter exit
+        if self.number >= 0:
+            close(self.number)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (type(self), duplicate_for_pickle(self.number))
+
+
+def _receive(cls: type[Descriptor], ticket: Any) -> Descriptor:
+    reserve_standard_streams()
+    descriptor = cls(ticket.detach())
+    if descriptor.number <= 2:  # from a forkserver that was started without its streams
+        descriptor = cls(duplicate(descriptor.number))
+        reserve_standard_streams()
+    os.set_inheritable(descriptor.number, False)
+    return descriptor
+
+
+def reserve_standard_streams() -> None:
+    """Opens the null device on those of descriptors 0 to 2 that are closed.
+
+    Call it before opening anything: a file that took their place would get every library's output.
+    """
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(number, True)
+    os.close(number)
+
+
+def duplicate(number: int) -> int:
+    """Like `os.dup`, but never in the place of a standard stream."""
+    reserve_standard_streams()
+    return os.dup(number)
+
+
+def pipe() -> tuple[Descriptor, Descriptor]:
+    """The end to read from, and the end to write to."""
+    reserve_standard_streams()
+    reader, writer = os.pipe()
+    return Descriptor(reader), Descriptor(writer)
+
+
+class Segment(Descriptor):
+    """Shared memory. It starts empty and is sized once, which is all that macOS allows."""
+
+    @classmethod
+    def create(cls) -> "Segment":
+        with naming_limits("create shared memory"):
+            name = f"/shmvec-{secrets.token_hex(8)}".encode()
+            return cls(_memfd(b"shmvec") or open_unlinked_shm(name))
+
+    def allocate(self, size: int) -> Memory:
+        with naming_limits(f"allocate {size} bytes of shared memory"):
+            os.ftruncate(self.number, max(size, 1))
+        return self.map(size)
+
+    def map(self, size: int) -> Memory:
+        return Memory.map(self.number, max(size, 1))
+
+
+def check_memory(size: int, what: str) -> None:
+    """The kernel accepts a segment of any size, and kills someone when its pages run out."""
+    if size > _SMALL and size > (available := available_memory()):
+        raise MemoryError(f"{what} needs {size} bytes of memory, but {available} are available")
+
+
+def sparse_file() -> Descriptor:
+    """A file that grows by writing at any offset."""
+    if number := _memfd(b"shmvec-spill"):
+        return Descriptor(number)
+    with tempfile.TemporaryFile() as file:
+        return Descriptor(os.dup(file.fileno()))
+
+
+def _memfd(name: bytes) -> int | None:
+    """None where the kernel has no memfd_create, or a sandbox refuses it."""
+    reserve_standard_streams()
+    try:
+        return None if PORTABLE else open_memfd(name)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES):
+            raise
+        return None
+
+
+def bell_pipes(count: int) -> list[tuple[Descriptor, Descriptor]]:
+    """What `count` sleepers need to be woken: nothing where there are futexes."""
+    with naming_limits(f"open {count} pipes"):
+        pipes = [pipe() for _ in range(count if PORTABLE else 0)]
+    for ends in pipes:
+        for end in ends:
+            os.set_blocking(end.number, False)
+    return pipes
+
+
+def pipe_numbers(pipes: list[tuple[Descriptor, Descriptor]]) -> list[tuple[int, int]]:
+    return [(reader.number, writer.number) for reader, writer in pipes]

@@ -1,0 +1,1 @@
+"""What runs where the envs live: building, calling and closing them."""

@@ -1,0 +1,120 @@
+"""How objects and exceptions cross between the caller and its workers with their types intact."""
+
+import functools
+import io
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from shmvec.errors import EnvError
+from shmvec.system.stdlib import as_if_starting_a_process
+
+Dumps = Callable[[Any], bytes]
+
+
+def _from_main(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
+
+
+def _by_name(value: Any) -> Any:
+    """A spawned worker has copies of the caller's __main__ classes. This names the originals."""
+    if isinstance(value, type) and value.__module__ == "__main__" and "<" not in value.__qualname__:
+        return _from_main, (value.__qualname__,)
+    return NotImplemented
+
+
+class _ReplyPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _by_name(value)
+
+
+class _DescriptionPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        named = _by_name(value)
+        return super().reducer_override(value) if named is NotImplemented else named
+
+
+def _dumps(fallback: Any, value: Any) -> bytes:
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        file = io.BytesIO()
+        fallback(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        return file.getvalue()
+
+
+# Replies never copy a class: the caller would get a look-alike that fails `isinstance`.
+dumps_reply: Dumps = functools.partial(_dumps, _ReplyPickler)
+# Spaces and metadata may hold lambdas, as MiniGrid's mission space does.
+dumps_description: Dumps = functools.partial(_dumps, _DescriptionPickler)
+
+
+def command_dumps(shares_main: bool) -> Dumps:
+    """Forked workers have the caller's __main__. Others get what is defined there by value."""
+    return functools.partial(_dumps, cloudpickle.Pickler) if shares_main else cloudpickle.dumps
+
+
+def dumps_factory(factory: Any) -> bytes:
+    with as_if_starting_a_process():
+        return cloudpickle.dumps(factory)
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an env's exception: where it was raised."""
+
+
+@dataclass
+class ErrorReport:
+    """An exception on its way to the caller."""
+
+    env: int
+    raised_by_env: bool  # rather than by the checks on what it returned
+    summary: str
+    traceback: str
+    pickled: bytes | None
+    unbuilt: bool = False  # there is no env in this place now
+
+    @classmethod
+    def of(cls, env: int, error: BaseException, raised_by_env: bool) -> "ErrorReport":
+        lines = traceback.TracebackException.from_exception(error)
+        try:
+            pickled = dumps_reply(error) if isinstance(error, Exception) else None
+        except Exception:
+            pickled = None
+        summary = "".join(lines.format_exception_only()).strip()
+        return cls(env, raised_by_env, summary, "".join(lines.format()), pickled)
+
+    def rebuild(self, original: Exception | None = None) -> Exception:
+        """The exception to raise. `original` is at hand when the env ran in this process."""
+        error = original
+        if error is None:
+            error = self._unpickled()
+            if error is None:
+                error = EnvError(f"env {self.env}: {self.summary}")
+            error.__cause__ = RemoteTraceback(f"in env {self.env}:\n{self.traceback}")
+        if self.raised_by_env:
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"in env {self.env}"]
+        elif isinstance(error, OSError) and error.strerror:
+            error.strerror = f"env {self.env}: {error.strerror}"
+        elif not isinstance(error, EnvError):
+            error.args = (f"env {self.env}: {error}",)
+        return error
+
+    def _unpickled(self) -> Exception | None:
+        try:
+            error = pickle.loads(self.pickled or b"")
+        except Exception:
+            return None
+        if not isinstance(error, Exception):
+            return None
+        # Unpickling calls the class with its own message, which some format a second time.
+        if len(error.args) == 1 and str(error) not in self.summary:
+            message = self.summary.partition(": ")[2]
+            if message and message in str(error):
+                error.args = (message,)
+        return error

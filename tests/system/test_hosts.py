@@ -1,0 +1,216 @@
+"""Hosts that lack something, refuse something or set low limits."""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from envs import counters, program_pids
+from support import gone, run_script, start_script, vector
+
+import shmvec
+
+# Has the kernel fail one system call for this process and all of its descendants.
+REFUSE = """
+    import ctypes, errno, platform, struct
+
+    def refuse(name, code):
+        numbers = {"x86_64": (157, 319), "aarch64": (167, 279)}[platform.machine()]
+        number = dict(zip(("prctl", "memfd_create"), numbers))[name]
+        load, jump_if_equal, answer, error, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
+        rules = [(load, 0, 0, 0), (jump_if_equal, 0, 1, number), (answer, 0, 0, error | code)]
+        rules = b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (answer, 0, 0, allow)])
+        rules = ctypes.create_string_buffer(rules)
+        program = struct.pack("HP", 4, ctypes.addressof(rules))
+        prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+        no_new_privileges, set_seccomp, as_filter = 38, 22, 2
+        assert prctl(no_new_privileges, word(1), word(0), word(0), word(0)) == 0
+        assert prctl(set_seccomp, word(as_filter), program, word(0), word(0)) == 0
+"""
+
+
+def job(context=None):
+    with vector(counters(), context=context, max_restarts=1) as envs:
+        envs.reset(seed=0)
+        envs.set_attr("ballast", bytes(100_000))
+        envs.processes[0].kill()
+        envs.processes[0].join()
+        return envs.step([0] * 4)[1].tolist(), [len(b) for b in envs.get_attr("ballast")]
+
+
+DONE = [0, 1, 1, 1], [100_000] * 4
+
+
+def test_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert job("fork") == DONE
+
+
+@pytest.mark.parametrize("refusal", ["prctl EINVAL", "memfd_create ENOSYS", "memfd_create EPERM"])
+def test_a_refused_system_call(refusal, context, tmp_path):
+    source = """
+    import psutil, shmvec
+    from envs import action_for, counters, program_pids
+    from support import eventually, gone
+    if __name__ == "__main__":
+        context, folder, name, code = sys.argv[1:]
+        refuse(name, getattr(errno, code))
+        env_fns = counters(2, folder, programs=True)
+        with shmvec.ShmVectorEnv(env_fns, context=context, max_restarts=1) as envs:
+            envs.reset()
+            first = program_pids(folder)
+            print(envs.step(action_for("exit", 0, 2))[3])
+            eventually(lambda: sum(map(gone, first)) == 2)
+    """
+    out = run_script(tmp_path, REFUSE + source, context, tmp_path, *refusal.split())
+    assert out == "[ True False]\n" and all(map(gone, program_pids(tmp_path)))
+
+
+def test_a_daemonic_caller(context):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(job, [context]) == DONE
+        pool.close()
+        pool.join()
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_standard_streams(closed, context, tmp_path):
+    source = """
+        import contextlib, os, pathlib, gymnasium, shmvec
+        from envs import Counter
+
+        def log():
+            for descriptor in (0, 1, 2):
+                with contextlib.suppress(OSError):
+                    os.write(descriptor, b"a library's log line" * 5000)
+
+        class Noisy(Counter):
+            def step(self, action):
+                log()
+                return super().step(action)
+
+        if __name__ == "__main__":
+            buffer, bell = shmvec.SharedBuffer(gymnasium.spaces.Discrete(2), 1), shmvec.Doorbell()
+            with shmvec.ShmVectorEnv([Noisy] * 2, context=sys.argv[1]) as envs:
+                envs.reset()
+                for _ in range(3):
+                    log()
+                    rewards = envs.step([0, 0])[1]
+            result = rewards.tolist(), buffer.read().tolist(), bell.wait(timeout=0)
+            pathlib.Path(sys.argv[2]).write_text(repr(result))
+    """
+    shell = ["sh", "-c", f'exec "$@" <>/dev/null >/dev/null 2>&1 {closed}', "sh"]
+    run_script(tmp_path, source, context, tmp_path / "result", prefix=shell)
+    assert (tmp_path / "result").read_text() == "([3.0, 3.0], [0], False)"
+
+
+def test_the_command_without_standard_output():
+    command = ["sh", "-c", 'exec "$@" >&-', "sh", sys.executable, "-m", "shmvec"]
+    assert subprocess.run([*command, "check", "CartPole-v1"]).returncode == 0
+
+
+def test_a_limit_on_file_size(context, tmp_path):
+    source = """
+        import functools, resource, numpy as np, pytest, shmvec
+        from envs import Scripted
+        from gymnasium.spaces import Box
+
+        def envs_of(size):
+            env_fn = functools.partial(Scripted, Box(0, 1, (size,), np.uint8), np.ones(size, "u1"))
+            return shmvec.ShmVectorEnv([env_fn] * 4, num_workers=2, context=sys.argv[1])
+
+        if __name__ == "__main__":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
+            with envs_of(400_000) as envs:  # there is no room for all of the slots
+                envs.reset()
+                assert all(envs.step([0] * 4)[0].all() for _ in range(3))
+                for size in range(100_000, 1_900_000, 200_000):
+                    envs.set_attr("ballast", [bytes([env]) * size for env in range(4)])
+                    assert envs.get_attr("ballast")[3] == b"\\3" * size
+                with pytest.raises(OSError, match="ulimit -f.* 8388608 bytes"):
+                    envs.set_attr("ballast", bytes(9 << 20))
+                envs.set_attr("grow", functools.partial(bytes, 9 << 20))
+                with pytest.raises(OSError, match=r"env \\d.*ulimit -f"):
+                    envs.call("grow")
+                assert len(envs.get_attr("ballast")[0]) == size
+            with pytest.raises(OSError, match="ulimit -f"):
+                envs_of(3_000_000)
+            with pytest.raises(OSError, match="ulimit -f"):
+                shmvec.SharedBuffer(Box(0, 1, (1 << 20,)), 4)
+    """
+    run_script(tmp_path, source, context)
+
+
+# Raises a limit one by one until the job works, and prints what each attempt gave.
+SWEEP = """
+    import gc, multiprocessing.forkserver, os, resource, psutil, shmvec
+    from envs import counters
+    from support import eventually
+
+    def attempt():
+        try:
+            with shmvec.ShmVectorEnv(counters(3), context=sys.argv[1]) as envs:
+                envs.reset()
+                return "works"
+        except (OSError, shmvec.WorkerDiedError) as error:
+            return " ".join(str(error).split())
+
+    def sweep(kind, used):
+        before = set(psutil.Process().children(recursive=True)), psutil.Process().num_fds()
+        original, outcome = resource.getrlimit(kind), None
+        for limit in range(used, used + 64):
+            resource.setrlimit(kind, (limit, original[1]))
+            outcome = attempt()
+            resource.setrlimit(kind, original)
+            print(outcome)
+            gc.collect()
+            eventually(lambda: set(psutil.Process().children(recursive=True)) <= before[0])
+            assert psutil.Process().num_fds() == before[1]
+            if outcome == "works":
+                break
+"""
+
+
+def check_sweep(out, limit):
+    *failures, last = out.splitlines()
+    assert len(failures) > 2 and last == "works"
+    assert [line for line in failures if not re.search(rf"{limit}`\) is \d+", line)] == []
+
+
+def test_a_limit_on_descriptors(context, tmp_path):
+    source = """
+    if __name__ == "__main__":
+        assert attempt() == "works"  # multiprocessing's own helpers start and stay
+        sweep(resource.RLIMIT_NOFILE, psutil.Process().num_fds() - 1)
+    """
+    check_sweep(run_script(tmp_path, SWEEP + source, context), "ulimit -n")
+
+
+def test_a_limit_on_processes(tmp_path):
+    source = """
+    import ctypes
+    assert attempt() == "works"  # everything is imported while it can be read
+    # The limit counts all processes of a user, and does not apply to root.
+    if os.getuid() == 0:
+        os.setuid(1_000_000 + os.getpid())
+    else:
+        CLONE_NEWUSER = 0x10000000
+        assert ctypes.CDLL(None).unshare(CLONE_NEWUSER) == 0
+    sweep(resource.RLIMIT_NPROC, 1)
+    """
+    check_sweep(run_script(tmp_path, SWEEP + source, "fork"), "ulimit -u")
+
+
+def test_more_workers_than_descriptors(tmp_path):
+    source = """
+        import resource, shmvec
+        from envs import Counter
+        resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+        with shmvec.ShmVectorEnv([Counter] * 50, context="fork") as envs:
+            print(len(envs.reset()[0]))
+    """
+    with start_script(tmp_path, source) as caller:
+        out, err = caller.communicate()
+    assert "ulimit -n" in err if shmvec.system.platform.PORTABLE else out == "50\n"
