@@ -1,7 +1,7 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 from shmvec.native.memory cimport Memory
-from shmvec.native.message cimport Cell, Writer
+from shmvec.native.message cimport Cell, MessageWriter
 from shmvec.native.wait cimport bell_t
 
 
@@ -72,8 +72,8 @@ cdef class Board:
     cdef inline uint32_t* queue_entry(self, Py_ssize_t worker, uint32_t position) noexcept:
         return self.queues + worker * self.queue_length + (position & (self.queue_length - 1))
 
-    cdef void begin_message(self, Py_ssize_t index, Writer writer) noexcept
-    cdef int end_message(self, Py_ssize_t index, Writer writer) except -1
+    cdef void begin_message(self, Py_ssize_t index, MessageWriter writer) noexcept
+    cdef int end_message(self, Py_ssize_t index, MessageWriter writer) except -1
     cdef const Cell* open_message(self, Py_ssize_t index, list keep) except NULL
     cdef int compact_spill(self) except -1
     cdef void clear_queue(self, Py_ssize_t worker) noexcept

@@ -19,7 +19,7 @@ from libc.stdint cimport int64_t, uint32_t
 from posix.unistd cimport pread, pwrite
 
 from shmvec.native.memory cimport Memory
-from shmvec.native.message cimport Cell, Writer, unpack
+from shmvec.native.message cimport Cell, MessageWriter, unpack
 from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, bell_ring, bell_t, bell_words, increment,
                                  load_acquire, open_bell, store_release)
 
@@ -76,10 +76,10 @@ cdef class Board:
     def __dealloc__(self):
         PyMem_Free(self.worker_bells)
 
-    cdef void begin_message(self, Py_ssize_t index, Writer writer) noexcept:
+    cdef void begin_message(self, Py_ssize_t index, MessageWriter writer) noexcept:
         writer.begin(<char*>(self.mailbox(index) + 1), MAILBOX_BYTES - sizeof(Mailbox))
 
-    cdef int end_message(self, Py_ssize_t index, Writer writer) except -1:
+    cdef int end_message(self, Py_ssize_t index, MessageWriter writer) except -1:
         cdef Mailbox* mailbox = self.mailbox(index)
         mailbox.size = writer.size
         mailbox.spilled = writer.overflowed
@@ -131,7 +131,7 @@ cdef class Board:
 
     def write_note(self, Py_ssize_t worker, value, dumps):
         """Leaves a value in the worker's own mailbox, before it starts or as it ends."""
-        cdef Writer writer = Writer(dumps)
+        cdef MessageWriter writer = MessageWriter(dumps)
         self.mailbox(self.envs + worker).size = 0
         self.begin_message(self.envs + worker, writer)
         writer.put(value, "a worker's note")

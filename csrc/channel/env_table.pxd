@@ -1,9 +1,9 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
-from shmvec.native.actions cimport Splitter
+from shmvec.native.actions cimport ActionSplitter
 from shmvec.native.control_block cimport Board, Desk
-from shmvec.native.slots cimport Ring
-from shmvec.native.message cimport Writer
+from shmvec.native.slots cimport SlotRing
+from shmvec.native.message cimport MessageWriter
 from shmvec.native.worker_loop cimport Stepper
 from shmvec.native.wait cimport patience_t
 
@@ -34,11 +34,11 @@ cdef class Dispatcher:
     cdef Tally* tallies
     cdef readonly Py_ssize_t busy, ready, failed
     cdef readonly dict prefaces  # by env: an errand to run before its next command
-    cdef Writer writer
+    cdef MessageWriter writer
     cdef Stepper local           # the worker that runs in this process, if any
     cdef Py_ssize_t concurrency  # how many workers may step or reset at once
-    cdef Splitter splitter
-    cdef Ring ring
+    cdef ActionSplitter splitter
+    cdef SlotRing ring
     cdef int slot
     cdef bint keep_spares, refuse_ended
 

@@ -8,10 +8,10 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
-from shmvec.native.actions cimport Splitter
+from shmvec.native.actions cimport ActionSplitter
 from shmvec.native.control_block cimport ERRAND, STEP, Board, Mailbox, Op
-from shmvec.native.slots cimport FIRST_SPARE, Ring
-from shmvec.native.message cimport Writer, unpack
+from shmvec.native.slots cimport FIRST_BACKUP, SlotRing
+from shmvec.native.message cimport MessageWriter, unpack
 from shmvec.native.placement cimport note_cpu
 from shmvec.native.worker_loop cimport Stepper
 from shmvec.native.wait cimport (BELL_SEATS, bell_ring, bell_wait, load_acquire, now_ns, seat_of,
@@ -31,7 +31,7 @@ cdef class Dispatcher:
         self.workers = board.workers
         self.local = local
         self.concurrency = min(concurrency or self.workers, self.workers)
-        self.writer = Writer(dumps)
+        self.writer = MessageWriter(dumps)
         self.prefaces = {}
         self.tickets = <Ticket*>PyMem_Calloc(self.envs + 1, sizeof(Ticket))
         self.tallies = <Tally*>PyMem_Calloc(self.workers, sizeof(Tally))
@@ -46,7 +46,7 @@ cdef class Dispatcher:
         PyMem_Free(self.tickets)
         PyMem_Free(self.tallies)
 
-    def attach(self, Splitter splitter, Ring ring, bint keep_spares, bint refuse_ended):
+    def attach(self, ActionSplitter splitter, SlotRing ring, bint keep_spares, bint refuse_ended):
         self.splitter = splitter
         self.ring = ring
         self.keep_spares = keep_spares
@@ -208,7 +208,7 @@ cdef int post(Dispatcher self, list envs) except -1:
         env = row if envs is None else envs[row]
         mailbox, ticket = self.board.mailbox(env), self.tickets + env
         mailbox.slot = self.slot
-        mailbox.spare = FIRST_SPARE + (ticket.spare == FIRST_SPARE) if self.keep_spares else 0
+        mailbox.spare = FIRST_BACKUP + (ticket.spare == FIRST_BACKUP) if self.keep_spares else 0
         if mailbox.prefaced:
             del self.prefaces[env]
         ticket.op = mailbox.op

@@ -1,7 +1,7 @@
 from shmvec.native.control_block cimport Board, Mailbox
 from shmvec.native.codec cimport Codec
 from shmvec.native.env_table cimport Dispatcher
-from shmvec.native.slots cimport Ring
+from shmvec.native.slots cimport SlotRing
 from shmvec.native.message cimport Cell
 
 
@@ -9,11 +9,11 @@ cdef class Collector:
     cdef Dispatcher dispatcher
     cdef Board board
     cdef Codec codec
-    cdef Ring ring
+    cdef SlotRing ring
     cdef Py_ssize_t smallest_view
     cdef Py_ssize_t* envs   # of the rows being collected
     cdef const Cell** infos
-    cdef dict spare_loose   # by env: the packed loose leaves of its last good observation
+    cdef dict spare_loose   # by env: the packed packed leaves of its last good observation
 
     cpdef tuple batch(self, list envs=*, bint merge=*)
     cdef Mailbox* take(self, Py_ssize_t row, Py_ssize_t env, list keep) except NULL

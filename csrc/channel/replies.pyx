@@ -47,21 +47,21 @@ cdef class Collector:
         cdef cnp.ndarray terminations = new_array(BOOL, 1, &count)
         cdef cnp.ndarray truncations = new_array(BOOL, 1, &count)
         cdef Mailbox* mailbox
-        cdef list keep = [], loose = None
+        cdef list keep = [], packed = None
         for row in range(count):
             mailbox = self.take(row, row if envs is None else envs[row], keep)
             (<double*>cnp.PyArray_DATA(rewards))[row] = mailbox.reward
             cnp.PyArray_BYTES(terminations)[row] = mailbox.terminated
             cnp.PyArray_BYTES(truncations)[row] = mailbox.truncated
-        if self.codec.loose_paths:
-            loose = [self.unpacked(row, after(self.infos[row]), "observation")
+        if self.codec.packed_paths:
+            packed = [self.unpacked(row, after(self.infos[row]), "observation")
                      for row in range(count)]
         cdef int slot = self.dispatcher.slot
         if envs is None:
             observations = self.codec.read_batch(
-                self.ring.address(slot), self.ring.lease(slot), self.smallest_view, loose)
+                self.ring.address(slot), self.ring.lease(slot), self.smallest_view, packed)
         else:
-            observations = self.codec.read_rows(self.ring.address(slot), self.envs, count, loose)
+            observations = self.codec.read_rows(self.ring.address(slot), self.envs, count, packed)
         if merge:
             infos = merge_infos(self.infos, count, self.envs, "info")
         else:
@@ -72,10 +72,10 @@ cdef class Collector:
         """(observation, reward, terminated, truncated, info) of one env."""
         cdef list keep = []
         cdef Mailbox* mailbox = self.take(0, env, keep)
-        loose = None
-        if self.codec.loose_paths:
-            loose = self.unpacked(0, after(self.infos[0]), "observation")
-        return (self.codec.read_row(self.ring.address(mailbox.slot), env, loose), mailbox.reward,
+        packed = None
+        if self.codec.packed_paths:
+            packed = self.unpacked(0, after(self.infos[0]), "observation")
+        return (self.codec.read_row(self.ring.address(mailbox.slot), env, packed), mailbox.reward,
                 mailbox.terminated != 0, mailbox.truncated != 0,
                 self.unpacked(0, self.infos[0], "info"))
 
@@ -87,14 +87,14 @@ cdef class Collector:
         cdef int spare = self.dispatcher.tickets[env].spare
         if not spare:
             return []
-        cdef bytes packed = self.spare_loose.get(env)
-        loose = None if packed is None else unpack(<Cell*><char*>packed)
-        return [self.codec.read_row(self.ring.address(spare), env, loose)]
+        cdef bytes raw = self.spare_loose.get(env)
+        packed = None if raw is None else unpack(<Cell*><char*>raw)
+        return [self.codec.read_row(self.ring.address(spare), env, packed)]
 
     cdef Mailbox* take(self, Py_ssize_t row, Py_ssize_t env, list keep) except NULL:
         cdef Ticket* ticket = self.dispatcher.tickets + env
         cdef Mailbox* mailbox = self.board.mailbox(env)
-        cdef const Cell* loose
+        cdef const Cell* packed
         if ticket.state != READY:
             raise RuntimeError(f"env {env} has no reply to collect")
         self.dispatcher.release(env)
@@ -103,9 +103,9 @@ cdef class Collector:
         if ticket.op != REPEAT:
             ticket.ended = mailbox.terminated or mailbox.truncated
         ticket.spare = mailbox.spare
-        if mailbox.spare and self.codec.loose_paths:
-            loose = after(self.infos[row])
-            self.spare_loose[env] = (<char*>loose)[:<char*>after(loose) - <char*>loose]
+        if mailbox.spare and self.codec.packed_paths:
+            packed = after(self.infos[row])
+            self.spare_loose[env] = (<char*>packed)[:<char*>after(packed) - <char*>packed]
         return mailbox
 
     cdef unpacked(self, Py_ssize_t row, const Cell* cell, str what):

@@ -4,12 +4,12 @@ from shmvec.native.memory cimport Memory
 cdef enum:
     # Slots 0 to 2 are never leased.
     SCRATCH = 0      # takes a batch when every other slot is leased, and is then copied
-    FIRST_SPARE = 1  # two slots that take turns holding each env's last good observation
+    FIRST_BACKUP = 1  # two slots that take turns holding each env's last good observation
     FIRST_LEASABLE = 3
     MAX_LEASABLE = 6
 
 
-cdef class Ring:
+cdef class SlotRing:
     cdef Memory memory
     cdef Py_ssize_t stride
     cdef int leasable

@@ -19,7 +19,7 @@ cdef object rings = weakref.WeakSet()
 @cython.no_gc
 cdef class Lease:
     """The `base` of the arrays over a slot. NumPy would look through it if it were an array."""
-    cdef Ring ring
+    cdef SlotRing ring
     cdef int slot
 
     def __dealloc__(self):
@@ -29,7 +29,7 @@ cdef class Lease:
 
 
 @cython.final
-cdef class Ring:
+cdef class SlotRing:
     """`stride` is a multiple of the page size. A slot's pages cost nothing until first used."""
 
     def __init__(self, Memory memory not None, Py_ssize_t stride):
@@ -68,7 +68,7 @@ cdef class Ring:
 # child gets private pages with what the slot held at the fork, as for any other array.
 
 def snapshot_leased_slots():
-    cdef Ring ring
+    cdef SlotRing ring
     for ring in list(rings):
         free = [ring.free[i] for i in range(ring.free_count)]
         for slot in range(FIRST_LEASABLE, FIRST_LEASABLE + ring.leasable):
@@ -77,13 +77,13 @@ def snapshot_leased_slots():
 
 
 def drop_snapshots():
-    cdef Ring ring
+    cdef SlotRing ring
     for ring in list(rings):
         ring.snapshots.clear()
 
 
 def adopt_snapshots():
-    cdef Ring ring
+    cdef SlotRing ring
     cdef bytes snapshot
     for ring in list(rings):
         for slot, snapshot in ring.snapshots.items():

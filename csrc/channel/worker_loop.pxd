@@ -2,8 +2,8 @@ from libc.stdint cimport int64_t, uint32_t
 
 from shmvec.native.control_block cimport Board, Desk
 from shmvec.native.codec cimport Codec
-from shmvec.native.slots cimport Ring
-from shmvec.native.message cimport Writer
+from shmvec.native.slots cimport SlotRing
+from shmvec.native.message cimport MessageWriter
 from shmvec.native.wait cimport patience_t
 
 
@@ -19,10 +19,10 @@ cdef class Stepper:
     cdef object host
     cdef Py_ssize_t first_env
     cdef list seats
-    cdef Writer writer
+    cdef MessageWriter writer
     cdef list keep
     cdef Codec codec
-    cdef Ring ring
+    cdef SlotRing ring
     cdef Autoreset autoreset
     cdef bint eager    # publish each reply at once, not just the last in the queue
     cdef bint in_env   # an exception now would be the env's own

@@ -11,8 +11,8 @@ from shmvec.native.control_block cimport (AUTORESETTING, BUILDING, ERRAND, RESET
                                   STEP, STEPPING, WAITING, Board, Mailbox, Phase)
 from shmvec.native.codec cimport Codec
 from shmvec.native.leaf cimport Leaf
-from shmvec.native.slots cimport Ring
-from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, Writer, after, unpack
+from shmvec.native.slots cimport SlotRing
+from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, MessageWriter, after, unpack
 from shmvec.native.placement cimport spread_out
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
                                  store_release)
@@ -50,11 +50,11 @@ cdef class Stepper:
         self.host = host
         self.first_env = envs.start
         self.seats = [Seat() for _ in envs]
-        self.writer = Writer(dumps)
+        self.writer = MessageWriter(dumps)
         self.keep = []
         self.current = -1
 
-    def attach(self, Codec codec, Ring ring, Autoreset autoreset, bint eager):
+    def attach(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager):
         self.codec = codec
         self.ring = ring
         self.autoreset = autoreset
@@ -155,7 +155,7 @@ cdef int run_command(Stepper self, Py_ssize_t index) except -1:
         self.keep.clear()
 
     cdef Seat seat = <Seat>self.seats[index - self.first_env]
-    cdef Writer writer = self.writer
+    cdef MessageWriter writer = self.writer
     self.board.begin_message(index, writer)
     mailbox.reward = 0
     mailbox.terminated = mailbox.truncated = False
@@ -165,7 +165,7 @@ cdef int run_command(Stepper self, Py_ssize_t index) except -1:
         self.in_env = False
         writer.put(result, "the result")
     else:
-        # The reply is the info, then the observation's loose leaves.
+        # The reply is the info, then the observation's packed leaves.
         opened = writer.open(DICT_OF)
         if mailbox.op == RESET:
             enter_env(self, RESETTING)
@@ -214,15 +214,15 @@ cdef int step(Stepper self, Seat seat, Py_ssize_t index, Mailbox* mailbox, actio
 
 
 cdef int write_observation(Stepper self, Py_ssize_t index, Mailbox* mailbox, value) except -1:
-    cdef list loose = [] if self.codec.loose_paths else None
-    self.codec.write_row(self.ring.address(mailbox.slot), index, value, loose)
-    if loose is not None:
+    cdef list packed = [] if self.codec.packed_paths else None
+    self.codec.write_row(self.ring.address(mailbox.slot), index, value, packed)
+    if packed is not None:
         opened = self.writer.open(TUPLE_OF)
-        for leaf, path in zip(loose, self.codec.loose_paths):
+        for leaf, path in zip(packed, self.codec.packed_paths):
             self.writer.put(leaf, path)
         self.writer.close(opened)
     if mailbox.spare:
-        self.codec.write_row(self.ring.address(mailbox.spare), index, value, loose)
+        self.codec.write_row(self.ring.address(mailbox.spare), index, value, packed)
     return 0
 
 

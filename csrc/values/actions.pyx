@@ -12,8 +12,8 @@ cimport numpy as cnp
 from libc.string cimport memcpy
 
 from shmvec.native.arrays cimport MAX_AXES, is_number
-from shmvec.native.message cimport DICT_OF, SCALAR, TUPLE_OF, Writer
-from shmvec.native.node cimport ARRAY, DICT, TUPLE, Node
+from shmvec.native.message cimport DICT_OF, SCALAR, TUPLE_OF, MessageWriter
+from shmvec.native.node cimport ARRAY, DICT, TUPLE, CodecNode
 
 cnp.import_array()
 
@@ -21,9 +21,9 @@ cdef tuple NUMBERS = (int, float, np.number)
 
 
 @cython.final
-cdef class Splitter:
+cdef class ActionSplitter:
     def __init__(self, layout):
-        self.root = Node(layout.root)
+        self.root = CodecNode(layout.root)
 
     def check(self, action, env):
         """Refuses a single action that does not have the space's structure."""
@@ -33,17 +33,17 @@ cdef class Splitter:
         self.columns = []
         return load_node(self.root, actions, count, envs, self.columns)
 
-    cdef int put_row(self, Writer writer, Py_ssize_t row) except -1:
+    cdef int put_row(self, MessageWriter writer, Py_ssize_t row) except -1:
         self.next_column = 0
         return put_node(self, self.root, writer, row)
 
 
-cdef int load_node(Node node, batch, Py_ssize_t count, list envs, list columns) except -1:
+cdef int load_node(CodecNode node, batch, Py_ssize_t count, list envs, list columns) except -1:
     cdef cnp.ndarray array
     if node.kind == DICT or node.kind == TUPLE:
         node.check_length(batch)
         for child in node.children:
-            load_node(<Node>child, node.pick(<Node>child, batch), count, envs, columns)
+            load_node(<CodecNode>child, node.pick(<CodecNode>child, batch), count, envs, columns)
         return 0
     if node.kind == ARRAY and is_plain(batch):
         array = <cnp.ndarray>batch
@@ -69,9 +69,9 @@ cdef inline bint is_plain(batch) noexcept:
             and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>batch))
 
 
-cdef list split(Node node, batch, Py_ssize_t count):
-    if node.plan.split is not None:
-        return list(node.plan.split(batch))
+cdef list split(CodecNode node, batch, Py_ssize_t count):
+    if node.layout_node.split is not None:
+        return list(node.layout_node.split(batch))
     if type(batch) is list or not isinstance(batch, (str, bytes, Mapping, Set)):
         try:
             return list(batch)
@@ -80,27 +80,27 @@ cdef list split(Node node, batch, Py_ssize_t count):
     raise ValueError(f"{node.path} is {reprlib.repr(batch)}, expected a batch of {count}")
 
 
-cdef inline int check_count(Node node, Py_ssize_t found, Py_ssize_t count) except -1:
+cdef inline int check_count(CodecNode node, Py_ssize_t found, Py_ssize_t count) except -1:
     if found != count:
         raise ValueError(f"{node.path} has length {found}, expected {count}: one for each env")
     return 0
 
 
-cdef int check_action(Node node, action, env) except -1:
+cdef int check_action(CodecNode node, action, env) except -1:
     if node.kind == ARRAY:
         return check_item(node, action, env)
     if node.kind == DICT or node.kind == TUPLE:
         try:
             node.check_length(action)
-            parts = [node.pick(<Node>child, action) for child in node.children]
+            parts = [node.pick(<CodecNode>child, action) for child in node.children]
         except ValueError as error:
             raise ValueError(f"env {env}: {error}") from None
         for child, part in zip(node.children, parts):
-            check_action(<Node>child, part, env)
+            check_action(<CodecNode>child, part, env)
     return 0
 
 
-cdef int check_item(Node node, item, env) except -1:
+cdef int check_item(CodecNode node, item, env) except -1:
     if node.leaf.fits(item) or (isinstance(item, NUMBERS) and node.leaf.fits_loosely(0, NULL)):
         return 0
     cdef cnp.ndarray array
@@ -119,14 +119,14 @@ cdef int check_item(Node node, item, env) except -1:
     return 0
 
 
-cdef int put_node(Splitter splitter, Node node, Writer writer, Py_ssize_t row) except -1:
+cdef int put_node(ActionSplitter splitter, CodecNode node, MessageWriter writer, Py_ssize_t row) except -1:
     cdef Py_ssize_t opened
     if node.kind == DICT or node.kind == TUPLE:
         opened = writer.open(DICT_OF if node.kind == DICT else TUPLE_OF)
         for child in node.children:
             if node.kind == DICT:
-                writer.put((<Node>child).key, node.path)
-            put_node(splitter, <Node>child, writer, row)
+                writer.put((<CodecNode>child).key, node.path)
+            put_node(splitter, <CodecNode>child, writer, row)
         writer.close(opened)
         return 0
     column = splitter.columns[splitter.next_column]

@@ -15,9 +15,9 @@ from libc.string cimport memcpy
 
 from shmvec.native.arrays cimport MAX_AXES, PyArray_Scalar, PyInt64ScalarObject, new_array, new_view
 from shmvec.native.leaf cimport Leaf
-from shmvec.native.node cimport ARRAY, CUSTOM, DICT, LOOSE, ONE_OF, TEXT, TUPLE, Node
-from shmvec.native.copies cimport (Stage, close_stage, commit_stage, open_stage, stage_array,
-                                  stage_integer)
+from shmvec.native.node cimport ARRAY, CUSTOM, DICT, PACKED, ONE_OF, TEXT, TUPLE, CodecNode
+from shmvec.native.copies cimport (PendingCopies, close_copies, commit_copies, open_copies, plan_array,
+                                  plan_integer)
 
 cnp.import_array()
 
@@ -36,88 +36,88 @@ cdef struct Selection:
 cdef class Codec:
     def __init__(self, layout, bint stream=False):
         self.stream = stream
-        self.root = Node(layout.root)
+        self.root = CodecNode(layout.root)
         self.n = layout.n
         self.nbytes = layout.nbytes
-        self.loose_paths = layout.loose_paths
+        self.packed_paths = layout.packed_paths
 
-    cdef int write_row(self, char* batch, Py_ssize_t row, value, list loose) except -1:
-        cdef Stage stage
-        open_stage(&stage)
+    cdef int write_row(self, char* batch, Py_ssize_t row, value, list packed) except -1:
+        cdef PendingCopies copies
+        open_copies(&copies)
         try:
-            stage_row(&stage, self.root, batch, row, value, loose)
-            return commit_stage(&stage, self.stream)
+            plan_row(&copies, self.root, batch, row, value, packed)
+            return commit_copies(&copies, self.stream)
         finally:
-            close_stage(&stage)
+            close_copies(&copies)
 
     cdef int write_rows(self, char* batch, list rows, values) except -1:
-        cdef Stage stage
-        open_stage(&stage)
+        cdef PendingCopies copies
+        open_copies(&copies)
         try:
-            stage_rows(&stage, self.root, batch, rows, values)
-            return commit_stage(&stage, self.stream)
+            plan_rows(&copies, self.root, batch, rows, values)
+            return commit_copies(&copies, self.stream)
         finally:
-            close_stage(&stage)
+            close_copies(&copies)
 
-    cdef read_row(self, char* batch, Py_ssize_t row, loose):
-        return decode_row(self.root, batch, row, loose)
+    cdef read_row(self, char* batch, Py_ssize_t row, packed):
+        return decode_row(self.root, batch, row, packed)
 
-    cdef read_rows(self, char* batch, const Py_ssize_t* rows, Py_ssize_t count, list loose):
+    cdef read_rows(self, char* batch, const Py_ssize_t* rows, Py_ssize_t count, list packed):
         cdef Selection selection = Selection(batch, rows, count, NULL, 0)
-        return decode_rows(self.root, &selection, loose)
+        return decode_rows(self.root, &selection, packed)
 
-    cdef read_batch(self, char* batch, owner, Py_ssize_t smallest_view, list loose):
+    cdef read_batch(self, char* batch, owner, Py_ssize_t smallest_view, list packed):
         cdef Selection selection = Selection(batch, NULL, self.n, <PyObject*>owner, smallest_view)
         if owner is None:
             selection.owner = NULL
-        return decode_rows(self.root, &selection, loose)
+        return decode_rows(self.root, &selection, packed)
 
 
-cdef inline char* address(Node node, char* batch, Py_ssize_t row) noexcept:
+cdef inline char* address(CodecNode node, char* batch, Py_ssize_t row) noexcept:
     return batch + node.offset + row * node.leaf.nbytes
 
 
-cdef int stage_row(Stage* stage, Node node, char* batch, Py_ssize_t row, value,
-                   list loose) except -1:
+cdef int plan_row(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t row, value,
+                   list packed) except -1:
     if node.kind == ARRAY:
-        return stage_leaf(stage, node.leaf, address(node, batch, row), value)
+        return plan_leaf(copies, node.leaf, address(node, batch, row), value)
     if node.kind == DICT or node.kind == TUPLE:
         node.check_length(value)
         for child in node.children:
-            stage_row(stage, <Node>child, batch, row, node.pick(<Node>child, value), loose)
-    elif node.kind == LOOSE:
-        loose.append(value)
+            plan_row(copies, <CodecNode>child, batch, row, node.pick(<CodecNode>child, value), packed)
+    elif node.kind == PACKED:
+        packed.append(value)
     elif node.kind == TEXT:
-        stage_array(stage, address(node, batch, row), encode_text(node, value))
+        plan_array(copies, address(node, batch, row), encode_text(node, value))
     elif node.kind == ONE_OF:
         choice = choice_of(node, value)
-        stage_integer(stage, address(node, batch, row), choice)
-        stage_row(stage, <Node>node.children[choice], batch, row, value[1], loose)
+        plan_integer(copies, address(node, batch, row), choice)
+        plan_row(copies, <CodecNode>node.children[choice], batch, row, value[1], packed)
     else:
-        stage_row(stage, <Node>node.children[0], batch, row, node.plan.encode(value), loose)
+        plan_row(copies, <CodecNode>node.children[0], batch, row, node.layout_node.encode(value), packed)
     return 0
 
 
-cdef inline int stage_leaf(Stage* stage, Leaf leaf, char* target, value) except -1:
+cdef inline int plan_leaf(PendingCopies* copies, Leaf leaf, char* target, value) except -1:
     cdef int64_t integer
     cdef int overflow
     if leaf.fits(value):
-        return stage_array(stage, target, value)
+        return plan_array(copies, target, value)
     if leaf.type_num == cnp.NPY_INT64 and leaf.nbytes == sizeof(int64_t):
         if type(value) is INT64:
-            return stage_integer(stage, target, (<PyInt64ScalarObject*>value).obval)
+            return plan_integer(copies, target, (<PyInt64ScalarObject*>value).obval)
         if PyLong_CheckExact(value):
             integer = PyLong_AsLongLongAndOverflow(value, &overflow)
             if not overflow:
-                return stage_integer(stage, target, integer)
-    return stage_array(stage, target, leaf.conform(value))
+                return plan_integer(copies, target, integer)
+    return plan_array(copies, target, leaf.conform(value))
 
 
-cdef int stage_rows(Stage* stage, Node node, char* batch, list rows, values) except -1:
+cdef int plan_rows(PendingCopies* copies, CodecNode node, char* batch, list rows, values) except -1:
     if node.kind == DICT or node.kind == TUPLE:
         node.check_length(values)
         for child in node.children:
-            stage_rows(stage, <Node>child, batch, rows, node.pick(<Node>child, values))
+            plan_rows(copies, <CodecNode>child, batch, rows, node.pick(<CodecNode>child, values))
         return 0
     if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise ValueError(f"{node.path} is {reprlib.repr(values)}, expected {len(rows)} rows")
@@ -127,11 +127,11 @@ cdef int stage_rows(Stage* stage, Node node, char* batch, list rows, values) exc
         if overlaps(node, batch, rows, values):
             values = values.copy()
     for row, value in zip(rows, values):
-        stage_row(stage, node, batch, row, value, None)
+        plan_row(copies, node, batch, row, value, None)
     return 0
 
 
-cdef bint overlaps(Node node, char* batch, list rows, cnp.ndarray values) except -1:
+cdef bint overlaps(CodecNode node, char* batch, list rows, cnp.ndarray values) except -1:
     """Whether `values` views the column that it is about to be written to."""
     if node.kind != ARRAY or not rows:
         return False
@@ -140,7 +140,7 @@ cdef bint overlaps(Node node, char* batch, list rows, cnp.ndarray values) except
         values, new_view(np.dtype(np.uint8), 1, &size, address(node, batch, 0), None))
 
 
-cdef cnp.ndarray encode_text(Node node, value):
+cdef cnp.ndarray encode_text(CodecNode node, value):
     """Each code point plus one, then zeros."""
     if not isinstance(value, str):
         raise ValueError(f"{node.path} is {reprlib.repr(value)}, expected a string")
@@ -148,8 +148,8 @@ cdef cnp.ndarray encode_text(Node node, value):
     if len(text) > node.leaf.shape[0]:
         raise ValueError(
             f"{node.path} has {len(text)} characters, expected at most {node.leaf.shape[0]}")
-    if not node.plan.characters.issuperset(text):
-        foreign = min(set(text) - node.plan.characters)
+    if not node.layout_node.characters.issuperset(text):
+        foreign = min(set(text) - node.layout_node.characters)
         raise ValueError(f"{node.path} holds {foreign!r}, which is not in the space's charset")
     cdef cnp.ndarray codes = cnp.PyArray_ZEROS(1, node.leaf.shape, cnp.NPY_UINT32, 0)
     cdef Py_ssize_t i
@@ -158,7 +158,7 @@ cdef cnp.ndarray encode_text(Node node, value):
     return codes
 
 
-cdef str decode_text(Node node, const char* source):
+cdef str decode_text(CodecNode node, const char* source):
     cdef list characters = []
     cdef uint32_t code
     cdef Py_ssize_t i
@@ -170,19 +170,19 @@ cdef str decode_text(Node node, const char* source):
     return "".join(characters)
 
 
-cdef Py_ssize_t choice_of(Node node, value) except -1:
+cdef Py_ssize_t choice_of(CodecNode node, value) except -1:
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise ValueError(f"{node.path} is {reprlib.repr(value)}, expected (index, value)")
     return check_choice(node, node.leaf.conform(value[0]).item())
 
 
-cdef Py_ssize_t check_choice(Node node, int64_t choice) except -1:
+cdef Py_ssize_t check_choice(CodecNode node, int64_t choice) except -1:
     if not 0 <= choice < len(node.children):
         raise ValueError(f"{node.path} chooses space {choice} of {len(node.children)}")
     return choice
 
 
-cdef decode_row(Node node, char* batch, Py_ssize_t row, loose):
+cdef decode_row(CodecNode node, char* batch, Py_ssize_t row, packed):
     cdef cnp.ndarray array
     cdef int64_t choice
     if node.kind == ARRAY:
@@ -192,37 +192,37 @@ cdef decode_row(Node node, char* batch, Py_ssize_t row, loose):
             return PyArray_Scalar(cnp.PyArray_DATA(array), node.leaf.dtype, NULL)
         return array
     if node.kind == DICT:
-        return {(<Node>child).key: decode_row(<Node>child, batch, row, loose)
+        return {(<CodecNode>child).key: decode_row(<CodecNode>child, batch, row, packed)
                 for child in node.children}
     if node.kind == TUPLE:
-        return tuple([decode_row(<Node>child, batch, row, loose) for child in node.children])
-    if node.kind == LOOSE:
-        return loose[node.offset]
+        return tuple([decode_row(<CodecNode>child, batch, row, packed) for child in node.children])
+    if node.kind == PACKED:
+        return packed[node.offset]
     if node.kind == TEXT:
         return decode_text(node, address(node, batch, row))
     if node.kind == CUSTOM:
-        return node.plan.decode(decode_row(<Node>node.children[0], batch, row, loose))
+        return node.layout_node.decode(decode_row(<CodecNode>node.children[0], batch, row, packed))
     memcpy(&choice, address(node, batch, row), sizeof(choice))
     check_choice(node, choice)  # another program may have written this memory
-    return INT64(choice), decode_row(<Node>node.children[choice], batch, row, loose)
+    return INT64(choice), decode_row(<CodecNode>node.children[choice], batch, row, packed)
 
 
-cdef decode_rows(Node node, Selection* selection, list loose):
+cdef decode_rows(CodecNode node, Selection* selection, list packed):
     cdef Py_ssize_t i
     if node.kind == ARRAY:
         return decode_column(node, selection)
     if node.kind == DICT:
-        return {(<Node>child).key: decode_rows(<Node>child, selection, loose)
+        return {(<CodecNode>child).key: decode_rows(<CodecNode>child, selection, packed)
                 for child in node.children}
     if node.kind == TUPLE:
-        return tuple([decode_rows(<Node>child, selection, loose) for child in node.children])
-    return node.plan.stack([
+        return tuple([decode_rows(<CodecNode>child, selection, packed) for child in node.children])
+    return node.layout_node.stack([
         decode_row(node, selection.batch, selection.rows[i] if selection.rows else i,
-                   loose[i] if loose else None)
+                   packed[i] if packed else None)
         for i in range(selection.count)])
 
 
-cdef cnp.ndarray decode_column(Node node, Selection* selection):
+cdef cnp.ndarray decode_column(CodecNode node, Selection* selection):
     cdef Leaf leaf = node.leaf
     cdef char* column = address(node, selection.batch, 0)
     cdef cnp.npy_intp shape[MAX_AXES]

@@ -1,4 +1,4 @@
-# Copies that have been checked but not yet made. A write stages every leaf before it commits any,
+# Copies that have been checked but not yet made. A write plans every leaf before it commits any,
 # so a bad value leaves the memory as it was.
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -15,45 +15,45 @@ cdef struct Copy:
     PyObject* array  # an owned reference, or NULL to store `integer`
     int64_t integer
 
-cdef struct Stage:
-    Copy* copies
+cdef struct PendingCopies:
+    Copy* items
     Py_ssize_t count
     Py_ssize_t capacity
     Copy first[32]  # most spaces need no allocation
 
 
-cdef inline void open_stage(Stage* stage) noexcept:
-    stage.copies = stage.first
-    stage.count = 0
-    stage.capacity = 32
+cdef inline void open_copies(PendingCopies* copies) noexcept:
+    copies.items = copies.first
+    copies.count = 0
+    copies.capacity = 32
 
 
-cdef inline Copy* next_copy(Stage* stage, char* target) except NULL:
+cdef inline Copy* next_copy(PendingCopies* copies, char* target) except NULL:
     cdef Copy* grown
-    if stage.count == stage.capacity:
-        grown = <Copy*>PyMem_Malloc(2 * stage.capacity * sizeof(Copy))
+    if copies.count == copies.capacity:
+        grown = <Copy*>PyMem_Malloc(2 * copies.capacity * sizeof(Copy))
         if grown == NULL:
             raise MemoryError()
-        memcpy(grown, stage.copies, stage.count * sizeof(Copy))
-        if stage.copies != stage.first:
-            PyMem_Free(stage.copies)
-        stage.copies = grown
-        stage.capacity *= 2
-    cdef Copy* copy = stage.copies + stage.count
-    stage.count += 1
+        memcpy(grown, copies.items, copies.count * sizeof(Copy))
+        if copies.items != copies.first:
+            PyMem_Free(copies.items)
+        copies.items = grown
+        copies.capacity *= 2
+    cdef Copy* copy = copies.items + copies.count
+    copies.count += 1
     copy.target = target
     copy.array = NULL
     return copy
 
 
-cdef inline int stage_array(Stage* stage, char* target, array) except -1:
-    next_copy(stage, target).array = <PyObject*>array
+cdef inline int plan_array(PendingCopies* copies, char* target, array) except -1:
+    next_copy(copies, target).array = <PyObject*>array
     Py_INCREF(array)
     return 0
 
 
-cdef inline int stage_integer(Stage* stage, char* target, int64_t integer) except -1:
-    next_copy(stage, target).integer = integer
+cdef inline int plan_integer(PendingCopies* copies, char* target, int64_t integer) except -1:
+    next_copy(copies, target).integer = integer
     return 0
 
 
@@ -77,19 +77,19 @@ cdef inline int copy_array(char* target, cnp.ndarray array, bint stream) except 
     return 0
 
 
-cdef inline int commit_stage(Stage* stage, bint stream) except -1:
+cdef inline int commit_copies(PendingCopies* copies, bint stream) except -1:
     cdef Py_ssize_t i
-    for i in range(stage.count):
-        if stage.copies[i].array == NULL:
-            memcpy(stage.copies[i].target, &stage.copies[i].integer, sizeof(int64_t))
+    for i in range(copies.count):
+        if copies.items[i].array == NULL:
+            memcpy(copies.items[i].target, &copies.items[i].integer, sizeof(int64_t))
         else:
-            copy_array(stage.copies[i].target, <cnp.ndarray>stage.copies[i].array, stream)
+            copy_array(copies.items[i].target, <cnp.ndarray>copies.items[i].array, stream)
     return 0
 
 
-cdef inline void close_stage(Stage* stage) noexcept:
+cdef inline void close_copies(PendingCopies* copies) noexcept:
     cdef Py_ssize_t i
-    for i in range(stage.count):
-        Py_XDECREF(stage.copies[i].array)
-    if stage.copies != stage.first:
-        PyMem_Free(stage.copies)
+    for i in range(copies.count):
+        Py_XDECREF(copies.items[i].array)
+    if copies.items != copies.first:
+        PyMem_Free(copies.items)

@@ -87,7 +87,7 @@ cdef class Leaf:
             array = array.astype(self.dtype, order="C")
         return array if self.fits(array) else array.reshape(self.shape_tuple())
 
-    def stage(self, column, index, value):
+    def prepare_write(self, column, index, value):
         """Checks `value` for row `index` of the buffer `column`. The result writes it."""
         cdef PendingWrite write = PendingWrite.__new__(PendingWrite)
         write.memory = Memory.borrow(column)

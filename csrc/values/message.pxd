@@ -29,7 +29,7 @@ cdef inline const Cell* after(const Cell* cell) noexcept:
     return cell + 1 + (<size_t>cell.size + 7) // 8
 
 
-cdef class Writer:
+cdef class MessageWriter:
     cdef char* start
     cdef Py_ssize_t size
     cdef Py_ssize_t capacity

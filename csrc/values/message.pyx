@@ -47,7 +47,7 @@ class Unsendable(Exception):
 
 
 @cython.final
-cdef class Writer:
+cdef class MessageWriter:
     def __init__(self, dumps):
         self.dumps = dumps
 
@@ -125,11 +125,11 @@ cdef class Writer:
 def needs_pickle(value):
     """Whether any part of `value` would be pickled if it were in an info."""
     pickled = []
-    put_value(Writer(lambda part: pickled.append(part) or b""), value, 0, True)
+    put_value(MessageWriter(lambda part: pickled.append(part) or b""), value, 0, True)
     return bool(pickled)
 
 
-cdef int put_value(Writer writer, value, int depth, bint in_info) except -1:
+cdef int put_value(MessageWriter writer, value, int depth, bint in_info) except -1:
     """In an info, Gymnasium treats every kind of dict alike, and so does this."""
     cdef cnp.ndarray array
     cdef cnp.dtype dtype
@@ -188,7 +188,7 @@ cdef bint is_flat(items) except -1:
     return True
 
 
-cdef int put_items(Writer writer, mapping, int depth, bint in_info) except -1:
+cdef int put_items(MessageWriter writer, mapping, int depth, bint in_info) except -1:
     cdef dict items = mapping if type(mapping) is dict else dict(mapping.items())
     for key, value in items.items():
         try:
@@ -200,7 +200,7 @@ cdef int put_items(Writer writer, mapping, int depth, bint in_info) except -1:
     return 0
 
 
-cdef int put_pickled(Writer writer, value) except -1:
+cdef int put_pickled(MessageWriter writer, value) except -1:
     cdef bytes data
     try:
         data = writer.dumps(value)

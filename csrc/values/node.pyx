@@ -12,20 +12,20 @@ from shmvec.native.leaf cimport Leaf
 
 
 @cython.final
-cdef class Node:
-    def __init__(self, plan, key=None, place=0):
-        self.plan = plan
-        self.kind = plan.kind
-        self.path = plan.path
+cdef class CodecNode:
+    def __init__(self, layout_node, key=None, place=0):
+        self.layout_node = layout_node
+        self.kind = layout_node.kind
+        self.path = layout_node.path
         # An env's literal keys are interned, so a lookup then ends at comparing addresses.
         self.key = sys.intern(key) if type(key) is str else key
         self.place = place
-        self.offset = plan.offset
-        self.scalar = plan.scalar
-        self.children = tuple([Node(child, name, i)
-                               for i, (name, child) in enumerate(plan.children.items())])
-        if plan.dtype is not None:
-            self.leaf = Leaf(plan.path, plan.dtype, plan.shape)
+        self.offset = layout_node.offset
+        self.scalar = layout_node.scalar
+        self.children = tuple([CodecNode(child, name, i)
+                               for i, (name, child) in enumerate(layout_node.children.items())])
+        if layout_node.dtype is not None:
+            self.leaf = Leaf(layout_node.path, layout_node.dtype, layout_node.shape)
 
     cdef int check_length(self, value) except -1:
         """Refuses a value for a Tuple that has more or fewer items. A Dict may have more."""
@@ -41,7 +41,7 @@ cdef class Node:
             raise ValueError(f"{self.path} has {len(value)} items, expected {expected}")
         return 0
 
-    cdef pick(self, Node child, value):
+    cdef pick(self, CodecNode child, value):
         """The part of `value` that belongs to `child`. `check_length` must have passed it."""
         cdef PyObject* found
         if self.kind == TUPLE:

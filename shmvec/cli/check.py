@@ -20,7 +20,7 @@ from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.native.leaf import Leaf
 from shmvec.native.message import needs_pickle
-from shmvec.spaces.layout import ARRAY_SPACES, Kind, Layout, parts_of
+from shmvec.spaces.layout import ARRAY_SPACES, BatchLayout, Kind, parts_of
 
 _ENVS = 2
 _SECONDS_PER_RUN = 1.5
@@ -137,8 +137,8 @@ def _is_nested(value: Any) -> bool:
 def _show_layout(space: gymnasium.Space, out: IO[str]) -> None:
     table = Table("leaf", "dtype", "shape", "bytes", "transport")
     table.columns[0].overflow = "fold"
-    for node in Layout(space, _ENVS, "observation", loose=True).root.walk():
-        if node.kind == Kind.LOOSE:
+    for node in BatchLayout(space, _ENVS, "observation", packed=True).root.walk():
+        if node.kind == Kind.PACKED:
             table.add_row(node.path, "-", "-", "varies", "pickled or packed")
         elif node.dtype is not None:
             how = "zero-copy" if node.row_nbytes >= SMALLEST_VIEW else "shared, small copy"

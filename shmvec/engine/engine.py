@@ -19,16 +19,16 @@ from shmvec.engine.options import Settings
 from shmvec.engine.recovery import Restarts, cause_of
 from shmvec.engine.supervisor import Failure, Supervisor, list_envs
 from shmvec.errors import TransportError
-from shmvec.native.actions import Splitter
+from shmvec.native.actions import ActionSplitter
 from shmvec.native.codec import Codec
 from shmvec.native.control_block import Op
 from shmvec.native.env_table import Dispatcher
 from shmvec.native.lockstep import Lockstep
 from shmvec.native.replies import Collector
-from shmvec.native.slots import LEASABLE_SLOTS, RESERVED_SLOTS, Ring
+from shmvec.native.slots import LEASABLE_SLOTS, RESERVED_SLOTS, SlotRing
 from shmvec.native.worker_loop import Autoreset
 from shmvec.processes.kept import Crew
-from shmvec.spaces.layout import Layout, action_layout, round_up
+from shmvec.spaces.layout import BatchLayout, action_layout, round_up
 from shmvec.system.limits import largest_file, naming_limits
 from shmvec.system.resources import available_memory
 from shmvec.system.segment import check_memory
@@ -62,7 +62,7 @@ class Engine:
     """
 
     collector: Collector
-    splitter: Splitter
+    splitter: ActionSplitter
 
     def __init__(self, env_fns: Iterable[EnvFn], settings: Settings) -> None:
         self._env_fns = list(env_fns)
@@ -124,8 +124,8 @@ class Engine:
         self, observations: Space, actions: Space, autoreset: AutoresetMode, lockstep: bool = False
     ) -> None:
         """Lays the slots out. Only in `lockstep` are batches leased rather than copied."""
-        layout = Layout(observations, self.num_envs, "observation", loose=True)
-        self.splitter = Splitter(action_layout(actions, self.num_envs))
+        layout = BatchLayout(observations, self.num_envs, "observation", packed=True)
+        self.splitter = ActionSplitter(action_layout(actions, self.num_envs))
         stride = round_up(max(layout.nbytes, 1), mmap.PAGESIZE)
         spares = self.restarts.limit > 0
         needed = RESERVED_SLOTS if spares else 1
@@ -137,7 +137,7 @@ class Engine:
             leasable = max(0, min(LEASABLE_SLOTS, in_memory, in_file))
         slots = RESERVED_SLOTS + leasable if leasable else needed
         plan = Attachment(layout, stride, slots, Autoreset[autoreset.name], not lockstep)
-        ring = Ring(self.crew.channels.slots.allocate(stride * plan.slots), stride)
+        ring = SlotRing(self.crew.channels.slots.allocate(stride * plan.slots), stride)
         self._errands({share[0]: (Host.attach, plan) for share in self.crew.shares})
         self.crew.attachment = plan
         self.dispatcher.attach(self.splitter, ring, spares, autoreset == AutoresetMode.DISABLED)

@@ -1,7 +1,7 @@
 from typing import Any
 
-from shmvec.spaces.layout import Layout
+from shmvec.spaces.layout import BatchLayout
 
-class Splitter:
-    def __init__(self, layout: Layout) -> None: ...
+class ActionSplitter:
+    def __init__(self, layout: BatchLayout) -> None: ...
     def check(self, action: Any, env: int) -> None: ...

@@ -1,6 +1,6 @@
-from shmvec.spaces.layout import Layout
+from shmvec.spaces.layout import BatchLayout
 
 class Codec:
     n: int
     nbytes: int
-    def __init__(self, layout: Layout, stream: bool = False) -> None: ...
+    def __init__(self, layout: BatchLayout, stream: bool = False) -> None: ...

@@ -1,9 +1,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from shmvec.native.actions import Splitter
+from shmvec.native.actions import ActionSplitter
 from shmvec.native.control_block import Board, Op
-from shmvec.native.slots import Ring
+from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Stepper
 
 class Dispatcher:
@@ -20,7 +20,7 @@ class Dispatcher:
         dumps: Callable[[Any], bytes],
     ) -> None: ...
     def attach(
-        self, splitter: Splitter, ring: Ring, keep_spares: bool, refuse_ended: bool
+        self, splitter: ActionSplitter, ring: SlotRing, keep_spares: bool, refuse_ended: bool
     ) -> None: ...
     def send_steps(self, actions: Any, envs: list[int] | None = None) -> None: ...
     def send(self, commands: dict[int, tuple[Op, Any]]) -> None: ...

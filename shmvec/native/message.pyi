@@ -3,5 +3,5 @@ from typing import Any
 
 def needs_pickle(value: Any) -> bool: ...
 
-class Writer:
+class MessageWriter:
     def __init__(self, dumps: Callable[[Any], bytes]) -> None: ...

@@ -2,5 +2,5 @@ from typing import Any
 
 from shmvec.spaces import layout
 
-class Node:
-    def __init__(self, plan: layout.Node, key: Any = None) -> None: ...
+class CodecNode:
+    def __init__(self, layout_node: layout.LayoutNode, key: Any = None, place: int = 0) -> None: ...

@@ -3,5 +3,5 @@ from shmvec.native.memory import Memory
 RESERVED_SLOTS: int
 LEASABLE_SLOTS: int
 
-class Ring:
+class SlotRing:
     def __init__(self, memory: Memory, stride: int) -> None: ...

@@ -17,7 +17,7 @@ from shmvec.recording.files import LAYOUTS, FileSeries, Header, new_run_folder
 from shmvec.recording.pieces import NOTHING, START, STEP
 from shmvec.recording.steps_layout import COLUMNS
 from shmvec.recording.storable import Leaves, Tree, is_text
-from shmvec.recording.writer import Writer
+from shmvec.recording.writer import ChunkWriter
 from shmvec.system.stdlib import finalizer
 
 _Self = TypeVar("_Self")
@@ -56,7 +56,7 @@ class Recorder(VectorWrapper):
         compressed = _compressed(compress_columns)
         self.run_path = new_run_folder(Path(path).expanduser().absolute(), header.env_id)
         files = FileSeries(self.run_path, header, rows_per_file, compression, compressed)
-        self._writer = Writer(files, header, self.num_envs)
+        self._writer = ChunkWriter(files, header, self.num_envs)
         self._finalize = finalizer(self, self._writer.close, priority=20)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:

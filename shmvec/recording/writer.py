@@ -14,7 +14,7 @@ _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 8192
 
 
-class Writer:
+class ChunkWriter:
     """The caller adds frames to `chunk()`."""
 
     def __init__(self, files: FileSeries, header: Header, envs: int) -> None:

@@ -111,7 +111,9 @@ _leaf = functools.lru_cache(maxsize=4096)(Leaf)
 def _stage(space: Any, index: int, value: Any, memory: Any, path: str, writes: list[Any]) -> None:
     kind = _kind(space, gymnasium_utils.write_to_shared_memory)
     if kind in ARRAY_SPACES:
-        writes.append(_leaf(path, space.dtype, space.shape).stage(memory.get_obj(), index, value))
+        writes.append(
+            _leaf(path, space.dtype, space.shape).prepare_write(memory.get_obj(), index, value)
+        )
     elif kind is spaces.Dict:
         for key, part in parts_of(space):
             if not isinstance(value, Mapping) or key not in value:
@@ -125,7 +127,7 @@ def _stage(space: Any, index: int, value: Any, memory: Any, path: str, writes: l
     elif kind is spaces.OneOf:
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise ValueError(f"{path} must be (index, value)")
-        writes.append(_leaf(path, np.int64, ()).stage(memory[0].get_obj(), index, value[0]))
+        writes.append(_leaf(path, np.int64, ()).prepare_write(memory[0].get_obj(), index, value[0]))
         choice = int(value[0])
         if not 0 <= choice < len(space):
             raise ValueError(f"{path} chooses space {choice} of {len(space)}")
@@ -135,7 +137,9 @@ def _stage(space: Any, index: int, value: Any, memory: Any, path: str, writes: l
         if not isinstance(value, str) or len(value) > length or not characters.issuperset(value):
             raise ValueError(f"{path} must be a string of up to {length} of the space's characters")
         codes = [*map(space.character_index, value)] + [len(characters)] * (length - len(value))
-        writes.append(_leaf(path, np.int32, (length,)).stage(memory.get_obj(), index, codes))
+        writes.append(
+            _leaf(path, np.int32, (length,)).prepare_write(memory.get_obj(), index, codes)
+        )
     else:
         write = gymnasium_utils.write_to_shared_memory
         writes.append(functools.partial(write, space, index, value, memory))

@@ -9,7 +9,7 @@ from gymnasium import Space
 from shmvec.native.buffer import Buffer
 from shmvec.native.codec import Codec
 from shmvec.native.memory import Memory
-from shmvec.spaces.layout import Layout
+from shmvec.spaces.layout import BatchLayout
 from shmvec.system.segment import Segment, check_memory, duplicate
 from shmvec.system.stdlib import shared_memory_descriptor
 
@@ -22,7 +22,7 @@ class SharedBuffer(Buffer):
     """
 
     def __init__(self, space: Space, n: int, memory: Any = None) -> None:
-        layout = Layout(space, n, "value")
+        layout = BatchLayout(space, n, "value")
         if memory is None:
             check_memory(layout.nbytes, "the SharedBuffer")
             segment = Segment.create()
@@ -36,7 +36,9 @@ class SharedBuffer(Buffer):
         else:
             self._open(space, layout, None, Memory.borrow(memory))
 
-    def _open(self, space: Space, layout: Layout, segment: Segment | None, memory: Memory) -> None:
+    def _open(
+        self, space: Space, layout: BatchLayout, segment: Segment | None, memory: Memory
+    ) -> None:
         super().__init__(Codec(layout), memory)
         self.space = space
         self.n = layout.n
@@ -47,7 +49,7 @@ class SharedBuffer(Buffer):
     @staticmethod
     def required_nbytes(space: Space, n: int) -> int:
         """The size of `SharedBuffer(space, n)`, without making one."""
-        return Layout(space, n, "value").nbytes
+        return BatchLayout(space, n, "value").nbytes
 
     def close(self) -> None:
         """Lets go of the memory. Views stay valid, and the last of them frees it."""

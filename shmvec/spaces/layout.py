@@ -26,17 +26,17 @@ class Kind(IntEnum):
     TEXT = 3
     ONE_OF = 4
     CUSTOM = 5  # stored as its one child, through `encode` and `decode`
-    LOOSE = 6  # has no column: it travels in the env's mailbox
+    PACKED = 6  # has no column: it travels in the env's mailbox
 
 
 @dataclass
-class Node:
+class LayoutNode:
     kind: Kind
     path: str
-    children: dict[Any, "Node"] = field(default_factory=dict)
+    children: dict[Any, "LayoutNode"] = field(default_factory=dict)
     dtype: np.dtype | None = None  # of the node's own column, if it has one
     shape: tuple[int, ...] = ()  # of one row of that column
-    offset: int = 0  # of that column; for LOOSE, the node's position among the loose
+    offset: int = 0  # of that column; for PACKED, the node's position among the packed
     scalar: bool = False
     characters: frozenset[str] = frozenset()
     encode: Callable[[Any], Any] | None = None
@@ -48,7 +48,7 @@ class Node:
     def row_nbytes(self) -> int:
         return 0 if self.dtype is None else self.dtype.itemsize * math.prod(self.shape)
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["LayoutNode"]:
         yield self
         for child in self.children.values():
             yield from child.walk()
@@ -80,36 +80,36 @@ def register_space(
     _adapters[space_type] = _Adapter(storage, encode, decode)
 
 
-class Layout:
+class BatchLayout:
     """A batch of `n` values of `space`. Paths in errors start with `name`.
 
-    With `loose`, every leaf that is not an array or a registered space is left to the mailboxes.
+    With `packed`, every leaf that is not an array or a registered space is left to the mailboxes.
     """
 
-    def __init__(self, space: Space, n: int, name: str, *, loose: bool = False) -> None:
+    def __init__(self, space: Space, n: int, name: str, *, packed: bool = False) -> None:
         self.n = operator.index(n)
         if self.n < 1:
             raise ValueError(f"n must be at least 1, not {n}")
         self.nbytes = 0
-        self.loose_paths: tuple[str, ...] = ()
+        self.packed_paths: tuple[str, ...] = ()
         self._nodes = 0
-        self.root = self._place(space, name, 0, loose)
+        self.root = self._place(space, name, 0, packed)
 
-    def _place(self, space: Any, path: str, depth: int, loose: bool) -> Node:
+    def _place(self, space: Any, path: str, depth: int, packed: bool) -> LayoutNode:
         self._nodes += 1
         check_limits(path, depth, self._nodes)
 
-        def children() -> dict[Any, Node]:
+        def children() -> dict[Any, LayoutNode]:
             parts = parts_of(space)
-            return {k: self._place(part, f"{path}[{k!r}]", depth + 1, loose) for k, part in parts}
+            return {k: self._place(part, f"{path}[{k!r}]", depth + 1, packed) for k, part in parts}
 
         if not isinstance(space, Space):
             raise TypeError(
                 f"the space of {path} is a {type(space).__name__}, not a Gymnasium space"
             )
         if adapter := next((_adapters[c] for c in type(space).__mro__ if c in _adapters), None):
-            stored = self._place(adapter.storage(space), path, depth + 1, loose=False)
-            node = Node(Kind.CUSTOM, path, {0: stored})
+            stored = self._place(adapter.storage(space), path, depth + 1, packed=False)
+            node = LayoutNode(Kind.CUSTOM, path, {0: stored})
             node.encode = partial(adapter.encode, space)
             node.decode = partial(adapter.decode, space)
             return self._batched_as_in_gymnasium(node, space)
@@ -118,12 +118,12 @@ class Layout:
             node.scalar = isinstance(space, spaces.Discrete)
             return node
         if isinstance(space, spaces.Dict):
-            return Node(Kind.DICT, path, children())
+            return LayoutNode(Kind.DICT, path, children())
         if isinstance(space, spaces.Tuple):
-            return Node(Kind.TUPLE, path, children())
-        if loose:
-            node = Node(Kind.LOOSE, path, offset=len(self.loose_paths))
-            self.loose_paths += (path,)
+            return LayoutNode(Kind.TUPLE, path, children())
+        if packed:
+            node = LayoutNode(Kind.PACKED, path, offset=len(self.packed_paths))
+            self.packed_paths += (path,)
             return self._batched_as_in_gymnasium(node, space)
         if isinstance(space, spaces.Text):
             node = self._column(Kind.TEXT, path, np.uint32, (space.max_length,))
@@ -138,12 +138,12 @@ class Layout:
             "shmvec.register_space can give it one"
         )
 
-    def _column(self, kind: Kind, path: str, dtype: Any, shape: Any) -> Node:
-        node = Node(kind, path, {}, np.dtype(dtype), tuple(map(int, shape)), self.nbytes)
+    def _column(self, kind: Kind, path: str, dtype: Any, shape: Any) -> LayoutNode:
+        node = LayoutNode(kind, path, {}, np.dtype(dtype), tuple(map(int, shape)), self.nbytes)
         self.nbytes += round_up(self.n * node.row_nbytes, ALIGNMENT)
         return node
 
-    def _batched_as_in_gymnasium(self, node: Node, space: Space) -> Node:
+    def _batched_as_in_gymnasium(self, node: LayoutNode, space: Space) -> LayoutNode:
         """Honours what the user has registered with Gymnasium's batching functions."""
         if _is_customised(concatenate, space):
             node.stack = partial(_concatenate, space)
@@ -152,17 +152,17 @@ class Layout:
         return node
 
 
-def action_layout(space: Space, n: int) -> Layout:
+def action_layout(space: Space, n: int) -> BatchLayout:
     """Dicts take the key order of the batched space, which is what Gymnasium gives its envs."""
 
-    def reorder(node: Node, batched: Any) -> None:
+    def reorder(node: LayoutNode, batched: Any) -> None:
         if node.kind == Kind.DICT:
             node.children = {key: node.children[key] for key in batched.spaces}
         if node.kind in (Kind.DICT, Kind.TUPLE):
             for key, child in node.children.items():
                 reorder(child, batched[key])
 
-    layout = Layout(space, n, "actions", loose=True)
+    layout = BatchLayout(space, n, "actions", packed=True)
     reorder(layout.root, batch_space(space, 1))
     return layout
 

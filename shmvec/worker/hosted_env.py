@@ -12,9 +12,9 @@ import gymnasium
 from shmvec.errors import EnvError, TransportError
 from shmvec.native.codec import Codec
 from shmvec.native.control_block import Board
-from shmvec.native.slots import Ring
+from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset, Stepper
-from shmvec.spaces.layout import Layout
+from shmvec.spaces.layout import BatchLayout
 from shmvec.worker.config import Channels
 from shmvec.worker.lost_episode import Revival, Revived
 from shmvec.worker.pickling import ErrorReport, dumps_description, dumps_reply
@@ -36,7 +36,7 @@ class Description(NamedTuple):
 class Attachment:
     """What a worker needs before it can step, once the caller has seen the spaces."""
 
-    layout: Layout
+    layout: BatchLayout
     stride: int
     slots: int
     autoreset: Autoreset
@@ -94,7 +94,7 @@ class Host:
         )
 
     def attach(self, index: int, plan: Attachment) -> None:
-        ring = Ring(self._channels.slots.map(plan.stride * plan.slots), plan.stride)
+        ring = SlotRing(self._channels.slots.map(plan.stride * plan.slots), plan.stride)
         codec = Codec(plan.layout, stream=plan.layout.nbytes >= _UNCACHEABLE)
         self.stepper.attach(codec, ring, plan.autoreset, plan.eager)
 
