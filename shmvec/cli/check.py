@@ -10,7 +10,6 @@ from typing import IO, Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from rich.table import Table
 
@@ -20,7 +19,8 @@ from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.native.leaf import Leaf
 from shmvec.native.message import needs_pickle
-from shmvec.spaces.layout import ARRAY_SPACES, BatchLayout, Kind, parts_of
+from shmvec.spaces.layout import BatchLayout, Kind
+from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 _ENVS = 2
 _SECONDS_PER_RUN = 1.5
@@ -137,7 +137,7 @@ def _is_nested(value: Any) -> bool:
 def _show_layout(space: gymnasium.Space, out: IO[str]) -> None:
     table = Table("leaf", "dtype", "shape", "bytes", "transport")
     table.columns[0].overflow = "fold"
-    for node in BatchLayout(space, _ENVS, "observation", packed=True).root.walk():
+    for node in BatchLayout(space, _ENVS, "observation", packed=True).nodes:
         if node.kind == Kind.PACKED:
             table.add_row(node.path, "-", "-", "varies", "pickled or packed")
         elif node.dtype is not None:
@@ -161,7 +161,7 @@ class _Probe(gymnasium.Wrapper):
 
     def _inspected(self, result: Any) -> Any:
         with contextlib.suppress(Exception):  # what is malformed gets the transport's own error
-            for path, message in _outside(self.observation_space, result[0], "observation"):
+            for path, message in _outside(self.observation_space, result[0]):
                 self.findings.setdefault(path, (True, message))
             for path, kind in _pickled(result[-1], "info"):
                 advice = "Numbers, arrays and strings are faster"
@@ -171,18 +171,16 @@ class _Probe(gymnasium.Wrapper):
         return result
 
 
-def _outside(space: Any, value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in parts_of(space):
-            yield from _outside(part, value[key], f"{path}[{key!r}]")
-        return
-    if isinstance(space, ARRAY_SPACES):
-        value = Leaf(path, space.dtype, tuple(space.shape or ())).conform(value)
-    if not space.contains(value):
-        shown = (
-            np.array2string(value, threshold=8) if isinstance(value, np.ndarray) else repr(value)
-        )
-        yield path, f"{path} is outside its space: {shown}. Widen the space, or clip the value."
+def _outside(whole: Any, observation: Any) -> Iterator[tuple[str, str]]:
+    tree = SpaceTree(whole, "observation")
+    for leaf, value in zip(tree.leaves, tree.flatten(observation), strict=True):
+        space, path = leaf.space, leaf.path
+        if isinstance(space, ARRAY_SPACES):
+            value = Leaf(path, space.dtype, tuple(space.shape or ())).conform(value)
+        if not space.contains(value):
+            is_array = isinstance(value, np.ndarray)
+            shown = np.array2string(value, threshold=8) if is_array else repr(value)
+            yield path, f"{path} is outside its space: {shown}. Widen the space, or clip the value."
 
 
 def _pickled(info: dict[Any, Any], path: str) -> Iterator[tuple[str, str]]:

@@ -131,7 +131,7 @@ class Engine:
         needed = RESERVED_SLOTS if spares else 1
         check_memory(needed * stride, f"a batch of {self.num_envs} observations")
         leasable = 0
-        if lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.root.walk()):
+        if lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes):
             in_memory = available_memory() // (2 * stride) - needed
             in_file = largest_file() // stride - RESERVED_SLOTS
             leasable = max(0, min(LEASABLE_SLOTS, in_memory, in_file))

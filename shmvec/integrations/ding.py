@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from shmvec.errors import needs_extra
 from shmvec.fronts.manager import EnvManager
+from shmvec.spaces.tree import Part, SpaceTree, Subspaces
 
 with needs_extra("ding"):
     import gym
@@ -168,12 +169,23 @@ class _Adapted(gymnasium.Env):
 
 
 def _converted(space: Any) -> gymnasium.Space:
+    return SpaceTree(space, "observation", _in_gym_containers).fold(_converted_part)
+
+
+def _in_gym_containers(part: Part) -> Subspaces | None:
+    if isinstance(part.space, gym.spaces.Dict):
+        return part.space.spaces.items()
+    return enumerate(part.space.spaces) if isinstance(part.space, gym.spaces.Tuple) else None
+
+
+def _converted_part(part: Part, children: dict[Any, gymnasium.Space]) -> gymnasium.Space:
+    space = part.space
     if isinstance(space, gymnasium.Space):
         return space
     if isinstance(space, gym.spaces.Dict):
-        return spaces.Dict([(key, _converted(part)) for key, part in space.spaces.items()])
+        return spaces.Dict(list(children.items()))
     if isinstance(space, gym.spaces.Tuple):
-        return spaces.Tuple(map(_converted, space.spaces))
+        return spaces.Tuple(children.values())
     if isinstance(space, gym.spaces.Box):
         return spaces.Box(space.low, space.high, space.shape, space.dtype)
     if isinstance(space, gym.spaces.Discrete):

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from shmvec.recording.pieces import Piece, joined
-from shmvec.recording.storable import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, dtype_of
+from shmvec.spaces.tree import SpaceTree
 
 # Parquet cannot hold a value of 2 GiB, so a longer episode goes on in another row.
 _ROW_BYTES = 1 << 30
@@ -19,7 +20,7 @@ _TABLE_BYTES = 16 << 20
 class EpisodesLayout:
     ROWS_PER_FILE = 1000
 
-    def __init__(self, observations: Tree, actions: Tree) -> None:
+    def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
         self._observations = observations
         self._actions = actions
         self._open: dict[str, list[Piece]] = defaultdict(list)
@@ -101,10 +102,10 @@ def _unpacked(packed: dict[bytes, Any]) -> np.ndarray:
     return np.frombuffer(packed[b"data"], packed[b"type"]).reshape(packed[b"shape"]).copy()
 
 
-def _unpacked_leaves(tree: Tree, data: Any, length: int) -> Leaves:
+def _unpacked_leaves(tree: SpaceTree, data: Any, length: int) -> Leaves:
     return [
-        leaf.reshape(length, *(space.shape or ())).astype(
-            object if is_text(space) else space.dtype, casting="safe", copy=False
+        array.reshape(length, *(leaf.space.shape or ())).astype(
+            dtype_of(leaf.space), casting="safe", copy=False
         )
-        for space, leaf in zip(tree.leaves, map(_unpacked, tree.flatten(data)), strict=True)
+        for leaf, array in zip(tree.leaves, map(_unpacked, tree.flatten(data)), strict=True)
     ]

@@ -11,7 +11,7 @@ import numpy as np
 from shmvec.errors import needs_extra
 from shmvec.recording.files import Header, RecordingError
 from shmvec.recording.reader import find_files, opened, read_episodes
-from shmvec.recording.storable import Tree
+from shmvec.spaces.tree import SpaceTree
 
 
 def to_minari(path: str | os.PathLike[str], dataset_id: str, **metadata: Any) -> Any:
@@ -26,8 +26,9 @@ def to_minari(path: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
 
     header = _common_header(path)
     observations, actions = header.trees()
-    for tree in (observations, actions):
-        tree.nest(tree.leaves, _refuse_hdf5_paths)
+    for key in (key for part in (*observations, *actions) for key in part.children or ()):
+        if key in ("", ".") or "/" in str(key):
+            raise ValueError(f"Minari cannot store the Dict key {key!r}: HDF5 reads it as a path")
     # Minari 0.5.3, the last for Python 3.10, has no such option.
     raw = "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters
     started = False
@@ -74,19 +75,13 @@ def _common_header(path: str | os.PathLike[str]) -> Header:
     return first
 
 
-def _refuse_hdf5_paths(space: Any, children: dict[Any, Any]) -> None:
-    for key in children:
-        if key in ("", ".") or "/" in str(key):
-            raise ValueError(f"Minari cannot store the Dict key {key!r}: HDF5 reads it as a path")
-
-
-def _for_minari(tree: Tree, batch: Any, raw: bool) -> Any:
+def _for_minari(tree: SpaceTree, batch: Any, raw: bool) -> Any:
     leaves = tree.flatten(batch)
-    for i, (path, space) in enumerate(zip(tree.paths, tree.leaves, strict=True)):
+    for i, leaf in enumerate(tree.leaves):
         if isinstance(leaves[i], tuple):  # of strings, which Minari would take for a Tuple space
             leaves[i] = list(leaves[i])
         elif leaves[i].dtype == np.uint8 and not raw:
-            leaves[i] = _without_jpeg(path, space, leaves[i])
+            leaves[i] = _without_jpeg(leaf.path, leaf.space, leaves[i])
     return tree.nest(leaves)
 
 

@@ -18,7 +18,8 @@ from gymnasium import Space
 from shmvec.errors import ShmvecError
 from shmvec.recording.episodes_layout import EpisodesLayout
 from shmvec.recording.steps_layout import StepsLayout
-from shmvec.recording.storable import Tree, space_from_json, space_to_json
+from shmvec.recording.storable import space_from_json, space_to_json, storable_tree
+from shmvec.spaces.tree import SpaceTree
 from shmvec.system.segment import reserve_standard_streams
 
 FORMAT = 1
@@ -44,8 +45,9 @@ class Header:
     action_space: Space
     run: str
 
-    def trees(self) -> tuple[Tree, Tree]:
-        return Tree(self.observation_space, "observation"), Tree(self.action_space, "action")
+    def trees(self) -> tuple[SpaceTree, SpaceTree]:
+        observations = storable_tree(self.observation_space, "observation")
+        return observations, storable_tree(self.action_space, "action")
 
     def new_layout(self) -> StepsLayout | EpisodesLayout:
         return LAYOUTS[self.layout](*self.trees())

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shmvec.recording.storable import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, dtype_of
+from shmvec.spaces.tree import SpaceTree
 
 # What a frame says about an env.
 NOTHING, START, STEP = range(3)
@@ -59,12 +60,10 @@ def joined(pieces: Sequence[Piece]) -> Piece:
 class Chunk:
     """Frames: what some consecutive calls of reset() and step() gave and returned, time by env."""
 
-    def __init__(self, observations: Tree, actions: Tree, frames: int, envs: int) -> None:
-        def room(tree: Tree) -> Leaves:
+    def __init__(self, observations: SpaceTree, actions: SpaceTree, frames: int, envs: int) -> None:
+        def room(tree: SpaceTree) -> Leaves:
             return [
-                np.empty(
-                    (frames, envs, *(leaf.shape or ())), object if is_text(leaf) else leaf.dtype
-                )
+                np.empty((frames, envs, *(leaf.space.shape or ())), dtype_of(leaf.space))
                 for leaf in tree.leaves
             ]
 

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from shmvec.recording.files import HEADER_KEY, UNFINISHED_KEY, Header, RecordingError
 from shmvec.recording.pieces import Piece, joined
-from shmvec.recording.storable import Leaves, Tree
+from shmvec.recording.storable import Leaves
+from shmvec.spaces.tree import SpaceTree
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,7 @@ def _episodes(files: list[Path]) -> Iterator[Episode]:
 class _Assembler:
     """Holds at most one incomplete episode for each env."""
 
-    def __init__(self, observations: Tree, actions: Tree) -> None:
+    def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
         self._observations = observations
         self._actions = actions
         self._open: dict[str, list[Piece]] = {}
@@ -113,5 +114,5 @@ class _Assembler:
         )
 
 
-def _batched(tree: Tree, leaves: Leaves) -> Any:
+def _batched(tree: SpaceTree, leaves: Leaves) -> Any:
     return tree.nest([tuple(leaf) if leaf.dtype == object else leaf for leaf in leaves])

@@ -16,8 +16,9 @@ from shmvec.native.leaf import Leaf
 from shmvec.recording.files import LAYOUTS, FileSeries, Header, new_run_folder
 from shmvec.recording.pieces import NOTHING, START, STEP
 from shmvec.recording.steps_layout import COLUMNS
-from shmvec.recording.storable import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, is_text
 from shmvec.recording.writer import ChunkWriter
+from shmvec.spaces.tree import SpaceTree
 from shmvec.system.stdlib import finalizer
 
 _Self = TypeVar("_Self")
@@ -151,13 +152,13 @@ class LimitedRecorder(Recorder):
         self._writer.flush()
 
 
-def _checker(tree: Tree, batch: tuple[int, ...]) -> Callable[[Any], Leaves]:
+def _checker(tree: SpaceTree, batch: tuple[int, ...]) -> Callable[[Any], Leaves]:
     """Flattens a value, and gives each leaf its space's dtype and shape without wrapping it."""
     checks = [
-        _text_check(path, batch)
-        if is_text(leaf)
-        else Leaf(path, leaf.dtype, batch + leaf.shape).conform
-        for path, leaf in zip(tree.paths, tree.leaves, strict=True)
+        _text_check(leaf.path, batch)
+        if is_text(leaf.space)
+        else Leaf(leaf.path, leaf.space.dtype, batch + leaf.space.shape).conform
+        for leaf in tree.leaves
     ]
     return lambda value: [
         check(part) for check, part in zip(checks, tree.flatten(value), strict=True)

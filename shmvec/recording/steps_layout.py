@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from shmvec.recording.pieces import Piece
-from shmvec.recording.storable import Leaves, Tree, is_text
+from shmvec.recording.storable import Leaves, dtype_of
+from shmvec.spaces.tree import SpaceTree
 
 COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds", "eps_id")
 
@@ -17,7 +18,7 @@ COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds", 
 class StepsLayout:
     ROWS_PER_FILE = 100_000
 
-    def __init__(self, observations: Tree, actions: Tree) -> None:
+    def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
         self._observations = observations
         self._actions = actions
 
@@ -30,7 +31,7 @@ class StepsLayout:
         lengths = [len(piece) for piece in pieces]
         ends = np.cumsum(lengths) - 1
 
-        def column(tree: Tree, parts: list[Leaves], rows: slice = slice(None)) -> pa.Array:
+        def column(tree: SpaceTree, parts: list[Leaves], rows: slice = slice(None)) -> pa.Array:
             leaves = [np.concatenate([a[rows] for a in leaf]) for leaf in zip(*parts, strict=True)]
             return _to_arrow(tree, leaves)
 
@@ -72,8 +73,8 @@ class StepsLayout:
             )
 
 
-def _to_arrow(tree: Tree, leaves: Leaves) -> pa.Array:
-    if tree.leaves[0] is tree.space and leaves[0].ndim > 2:
+def _to_arrow(tree: SpaceTree, leaves: Leaves) -> pa.Array:
+    if tree.root.children is None and leaves[0].ndim > 2:
         # RLlib gets the shape from a tensor, but only outside a struct.
         shape = leaves[0].shape[1:]
         storage = _nested_lists(leaves[0].reshape(-1, math.prod(shape)))
@@ -82,7 +83,7 @@ def _to_arrow(tree: Tree, leaves: Leaves) -> pa.Array:
     return tree.nest([_nested_lists(leaf) for leaf in leaves], _struct)
 
 
-def _struct(space: Any, children: dict[Any, pa.Array]) -> pa.Array:
+def _struct(part: Any, children: dict[Any, pa.Array]) -> pa.Array:
     return pa.StructArray.from_arrays(list(children.values()), list(map(str, children)))
 
 
@@ -93,15 +94,16 @@ def _nested_lists(leaf: np.ndarray) -> pa.Array:
     return array
 
 
-def _from_arrow(tree: Tree, column: pa.ChunkedArray) -> Leaves:
+def _from_arrow(tree: SpaceTree, column: pa.ChunkedArray) -> Leaves:
     leaves = []
     arrays = tree.flatten(column.combine_chunks(), lambda struct, key: struct.field(str(key)))
-    for space, array in zip(tree.leaves, arrays, strict=True):
+    for leaf, array in zip(tree.leaves, arrays, strict=True):
+        space = leaf.space
         array = getattr(array, "storage", array)
         while pa.types.is_fixed_size_list(array.type):
             array = array.flatten()
         values = array.to_numpy(zero_copy_only=False)
-        if array.null_count or values.dtype != (object if is_text(space) else space.dtype):
+        if array.null_count or values.dtype != dtype_of(space):
             raise ValueError(f"a column of {array.type} does not fit {space}")
         leaves.append(values.reshape(len(column), *(space.shape or ())))
     return leaves

@@ -1,66 +1,30 @@
-"""A storable space as a flat list of leaves, and as JSON."""
+"""Which spaces a recording can hold, and their form as JSON."""
 
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from shmvec.spaces.layout import ARRAY_SPACES, check_limits, parts_of
+from shmvec.spaces.tree import ARRAY_SPACES, Part, SpaceTree
 
 Leaves = list[np.ndarray]  # one array for each leaf; Text is an array of objects
 
 
-class Tree:
-    def __init__(self, space: Space, name: str) -> None:
-        self.space = space
-        self.leaves: list[Any] = []
-        self.paths: list[str] = []
-        self._keys: list[tuple[Any, ...]] = []
-        self._add(space, name, ())
-
-    def _add(self, space: Any, path: str, keys: tuple[Any, ...]) -> None:
-        check_limits(path, len(keys), len(self.leaves))
-        if reason := _objection(space):
-            raise TypeError(f"{path} cannot be recorded: {reason}")
-        if isinstance(space, spaces.Dict | spaces.Tuple):
-            for key, part in parts_of(space):
-                self._add(part, f"{path}[{key!r}]", (*keys, key))
-        else:
-            self.leaves.append(space)
-            self.paths.append(path)
-            self._keys.append(keys)
-
-    def flatten(self, value: Any, pick: Callable[[Any, Any], Any] = lambda v, k: v[k]) -> list[Any]:
-        found = []
-        for path, keys in zip(self.paths, self._keys, strict=True):
-            part = value
-            try:
-                for key in keys:
-                    part = pick(part, key)
-            except (LookupError, TypeError):
-                raise ValueError(f"{path} is missing") from None
-            found.append(part)
-        return found
-
-    def nest(
-        self, leaves: Sequence[Any], join: Callable[[Any, dict[Any, Any]], Any] | None = None
-    ) -> Any:
-        """The reverse of `flatten`. `join(space, children)` replaces plain dicts and tuples."""
-
-        def build(space: Any, rest: Iterator[Any]) -> Any:
-            if not isinstance(space, spaces.Dict | spaces.Tuple):
-                return next(rest)
-            children = {key: build(part, rest) for key, part in parts_of(space)}
-            if join is not None:
-                return join(space, children)
-            return children if isinstance(space, spaces.Dict) else tuple(children.values())
-
-        return build(self.space, iter(leaves))
+def storable_tree(space: Space, name: str) -> SpaceTree:
+    """Raises TypeError, with the path, for a part that the format has no place for."""
+    tree = SpaceTree(space, name)
+    for part in tree:
+        if reason := _objection(part.space):
+            raise TypeError(f"{part.path} cannot be recorded: {reason}")
+    return tree
 
 
 def is_text(leaf: Space) -> bool:
     return isinstance(leaf, spaces.Text)
+
+
+def dtype_of(leaf: Space) -> Any:
+    return object if is_text(leaf) else leaf.dtype
 
 
 def _objection(space: Any) -> str | None:
@@ -78,11 +42,16 @@ def _objection(space: Any) -> str | None:
     return f"Parquet has no {space.dtype}" if np.dtype(space.dtype).itemsize > 8 else None
 
 
-def space_to_json(space: Any) -> dict[str, Any]:
+def space_to_json(space: Space) -> dict[str, Any]:
+    return SpaceTree(space, "space").fold(_part_to_json)
+
+
+def _part_to_json(part: Part, children: dict[Any, dict[str, Any]]) -> dict[str, Any]:
+    space = part.space
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "spaces": {key: space_to_json(s) for key, s in parts_of(space)}}
+        return {"type": "Dict", "spaces": children}
     if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+        return {"type": "Tuple", "spaces": list(children.values())}
     if isinstance(space, spaces.Text):
         lengths = {"min_length": space.min_length, "max_length": space.max_length}
         return {"type": "Text", "charset": space.characters, **lengths}

@@ -5,7 +5,7 @@ import functools
 import math
 import multiprocessing
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,44 +13,98 @@ from gymnasium import Space, spaces
 from gymnasium.vector import utils as gymnasium_utils
 
 from shmvec.native.leaf import Leaf
-from shmvec.spaces.layout import ARRAY_SPACES, check_limits, parts_of
+from shmvec.spaces.tree import ARRAY_SPACES, Part, SpaceTree, contain, subspaces
 from shmvec.system.limits import naming_limits
 from shmvec.system.segment import check_memory, reserve_standard_streams
 
-_KNOWN = (*ARRAY_SPACES, spaces.Dict, spaces.Tuple, spaces.OneOf, spaces.Text)
+_CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.OneOf)
 
 
 def create_shared_memory(space: Space, n: int = 1, ctx: Any = multiprocessing) -> Any:
-    """Room for `n` values of `space`."""
-    check_memory(n * sum(_row_sizes(space, "value", 0, [0])), "the shared memory")
-    reserve_standard_streams()
+    """Room for `n` values of `space`, as Arrays of the multiprocessing context `ctx`.
+
+    They are nested as the space is. Raises MemoryError if they would not fit.
+    """
+    create = gymnasium_utils.create_shared_memory
+
+    def visit(part: Part, children: dict[Any, Any]) -> Any:
+        space, kind = part.space, _kind(part.space, create)
+        if kind is spaces.OneOf:
+            return ctx.Array(np.dtype(np.int64).char, n), *children.values()
+        if kind in _CONTAINERS:
+            return contain(part, children)
+        if kind in ARRAY_SPACES and space.dtype.char not in "?bBhHiIlLqQfd":
+            # multiprocessing has no Array of float16. Gymnasium stores its bytes like this, if its
+            # version and Python's let it.
+            return ctx.Array(ctypes.c_uint8, n * _row_nbytes(space))
+        return create(space, n, ctx)
+
+    tree = _tree(space, create)
+    check_memory(n * sum(_row_nbytes(leaf.space) for leaf in tree.leaves), "the shared memory")
     with naming_limits("create shared memory"):
-        return _create(space, n, ctx)
+        reserve_standard_streams()
+        return tree.fold(visit)
 
 
 def read_from_shared_memory(space: Space, shared_memory: Any, n: int = 1) -> Any:
-    """The batch as nested views that show later writes. Text and OneOf are decoded now."""
-    kind = _kind(space, gymnasium_utils.read_from_shared_memory)
-    if kind is spaces.Dict:
-        return {k: read_from_shared_memory(s, shared_memory[k], n) for k, s in parts_of(space)}
-    if kind is spaces.Tuple:
-        return tuple(read_from_shared_memory(s, shared_memory[i], n) for i, s in parts_of(space))
-    if kind in ARRAY_SPACES:
-        return np.frombuffer(shared_memory.get_obj(), space.dtype).reshape(n, *_shape(space))
-    if kind is spaces.OneOf:
-        choices = np.frombuffer(shared_memory[0].get_obj(), np.int64)
-        batches = [read_from_shared_memory(s, shared_memory[i + 1], n) for i, s in parts_of(space)]
-        parts = [s for _, s in parts_of(space)]
-        return tuple((c, _row(parts[c], batches[c], row)) for row, c in enumerate(choices))
-    return gymnasium_utils.read_from_shared_memory(space, shared_memory, n)
+    """The `n` values in `shared_memory`, as a batch of nested views that show later writes.
+
+    Text and OneOf are decoded now.
+    """
+    read = gymnasium_utils.read_from_shared_memory
+
+    def visit(part: Part, children: dict[Any, Any]) -> Any:
+        space, kind, memory = part.space, _kind(part.space, read), memories[part]
+        if kind is spaces.OneOf:
+            trees = [SpaceTree(option, part.path) for option in space.spaces]
+            choices = np.frombuffer(memory[0].get_obj(), np.int64)
+            return tuple((c, _row(trees[c], children[c], row)) for row, c in enumerate(choices))
+        if kind in _CONTAINERS:
+            return contain(part, children)
+        if kind in ARRAY_SPACES:
+            return np.frombuffer(memory.get_obj(), space.dtype).reshape(n, *space.shape)
+        return read(space, memory, n)
+
+    tree = _tree(space, read)
+    memories = _memories(tree, shared_memory)
+    return tree.fold(visit)
 
 
 def write_to_shared_memory(space: Space, index: int, value: Any, shared_memory: Any) -> None:
-    """Stores `value` in row `index`. If it does not fit the space, nothing is written."""
-    writes: list[Callable[[], None]] = []
-    _stage(space, operator.index(index), value, shared_memory, "value", writes)
-    for write in writes:
-        write()
+    """Stores one `value` of `space` in row `index` of `shared_memory`.
+
+    Raises ValueError for a value that does not fit the space, and IndexError for a row that does
+    not exist. Nothing is written then.
+    """
+    write, index = gymnasium_utils.write_to_shared_memory, operator.index(index)
+    tree = _tree(space, write)
+    values, writes = {tree.root: value}, []
+    for part, memory in _memories(tree, shared_memory).items():
+        if part not in values:  # a OneOf has chosen another
+            continue
+        space, path, value, kind = part.space, part.path, values[part], _kind(part.space, write)
+        if kind in _CONTAINERS:
+            values |= _taken_apart(part, value)
+        if kind is spaces.OneOf:
+            writes.append(_prepared(path, np.int64, (), memory[0], index, value[0]))
+        elif kind is spaces.Text:
+            codes = _text_codes(part, value)
+            writes.append(_prepared(path, np.int32, (len(codes),), memory, index, codes))
+        elif kind in ARRAY_SPACES:
+            writes.append(_prepared(path, space.dtype, space.shape, memory, index, value))
+        elif kind is None:
+            writes.append(functools.partial(write, space, index, value, memory))
+    for commit in writes:
+        commit()
+
+
+def _tree(space: Space, function: Any) -> SpaceTree:
+    """A space that the user has registered with Gymnasium's `function` is a leaf."""
+    return SpaceTree(
+        space,
+        "value",
+        lambda p: subspaces(p.space) if _kind(p.space, function) in _CONTAINERS else None,
+    )
 
 
 def _kind(space: Any, function: Any) -> type | None:
@@ -63,83 +117,59 @@ def _kind(space: Any, function: Any) -> type | None:
 def _kind_of(space_type: type, implementation: Callable[..., Any]) -> type | None:
     if not implementation.__module__.startswith("gymnasium."):
         return None
-    return next((kind for kind in _KNOWN if issubclass(space_type, kind)), None)
+    known = (*ARRAY_SPACES, *_CONTAINERS, spaces.Text)
+    return next((kind for kind in known if issubclass(space_type, kind)), None)
 
 
-def _shape(space: Any) -> tuple[int, ...]:
-    return tuple(space.shape)
+def _memories(tree: SpaceTree, whole: Any) -> dict[Part, Any]:
+    memories = {tree.root: whole}
+    for part in tree:
+        choices_first = isinstance(part.space, spaces.OneOf)
+        for key, child in (part.children or {}).items():
+            memories[child] = memories[part][key + 1 if choices_first else key]
+    return {part: memories[part] for part in tree}
 
 
-def _row_sizes(space: Any, path: str, depth: int, nodes: list[int]) -> Iterator[int]:
-    nodes[0] += 1
-    check_limits(path, depth, nodes[0])
+def _row_nbytes(space: Any) -> int:
     if isinstance(space, ARRAY_SPACES):
-        yield np.dtype(space.dtype).itemsize * math.prod(_shape(space))
-    elif isinstance(space, spaces.Text):
-        yield 4 * space.max_length
-    elif isinstance(space, spaces.Dict | spaces.Tuple | spaces.OneOf):
-        for key, part in parts_of(space):
-            yield from _row_sizes(part, f"{path}[{key!r}]", depth + 1, nodes)
+        return np.dtype(space.dtype).itemsize * math.prod(space.shape or ())
+    return 4 * space.max_length if isinstance(space, spaces.Text) else 0
 
 
-def _create(space: Any, n: int, ctx: Any) -> Any:
-    kind = _kind(space, gymnasium_utils.create_shared_memory)
-    if kind is spaces.Dict:
-        return {key: _create(part, n, ctx) for key, part in parts_of(space)}
-    if kind is spaces.Tuple:
-        return tuple(_create(part, n, ctx) for part in space.spaces)
-    if kind is spaces.OneOf:
-        return ctx.Array(np.dtype(np.int64).char, n), *(_create(s, n, ctx) for s in space.spaces)
-    if kind in ARRAY_SPACES and space.dtype.char not in "?bBhHiIlLqQfd":
-        # multiprocessing has no Array of float16. Gymnasium stores its bytes like this, if its
-        # version and Python's let it.
-        return ctx.Array(ctypes.c_uint8, n * space.dtype.itemsize * math.prod(space.shape))
-    return gymnasium_utils.create_shared_memory(space, n, ctx)
+def _row(tree: SpaceTree, batch: Any, row: int) -> Any:
+    return tree.nest([leaf[row] for leaf in tree.flatten(batch)])
 
 
-def _row(space: Space, batch: Any, row: int) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _row(part, batch[key], row) for key, part in parts_of(space)}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_row(part, batch[i], row) for i, part in parts_of(space))
-    return batch[row]
+def _taken_apart(part: Part, value: Any) -> dict[Part, Any]:
+    children = part.children or {}
+    if isinstance(part.space, spaces.OneOf):
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise ValueError(f"{part.path} must be (index, value)")
+        if (choice := _leaf(part.path, np.int64, ()).conform(value[0]).item()) not in children:
+            raise ValueError(f"{part.path} chooses space {choice} of {len(children)}")
+        return {children[choice]: value[1]}
+    if isinstance(part.space, spaces.Dict):
+        for key, child in children.items():
+            if not isinstance(value, Mapping) or key not in value:
+                raise ValueError(f"{child.path} is missing")
+    elif not isinstance(value, tuple | list | np.ndarray) or len(value) != len(children):
+        raise ValueError(f"{part.path} must be a tuple of {len(children)} items")
+    return {child: value[key] for key, child in children.items()}
+
+
+def _text_codes(part: Part, value: Any) -> list[int]:
+    length, characters = part.space.max_length, part.space.character_set
+    if not isinstance(value, str) or len(value) > length or not characters.issuperset(value):
+        raise ValueError(
+            f"{part.path} must be a string of up to {length} of the space's characters"
+        )
+    return [*map(part.space.character_index, value)] + [len(characters)] * (length - len(value))
 
 
 _leaf = functools.lru_cache(maxsize=4096)(Leaf)
 
 
-def _stage(space: Any, index: int, value: Any, memory: Any, path: str, writes: list[Any]) -> None:
-    kind = _kind(space, gymnasium_utils.write_to_shared_memory)
-    if kind in ARRAY_SPACES:
-        writes.append(
-            _leaf(path, space.dtype, space.shape).prepare_write(memory.get_obj(), index, value)
-        )
-    elif kind is spaces.Dict:
-        for key, part in parts_of(space):
-            if not isinstance(value, Mapping) or key not in value:
-                raise ValueError(f"{path}[{key!r}] is missing")
-            _stage(part, index, value[key], memory[key], f"{path}[{key!r}]", writes)
-    elif kind is spaces.Tuple:
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space):
-            raise ValueError(f"{path} must be a tuple of {len(space)} items")
-        for i, part in parts_of(space):
-            _stage(part, index, value[i], memory[i], f"{path}[{i}]", writes)
-    elif kind is spaces.OneOf:
-        if not isinstance(value, tuple | list) or len(value) != 2:
-            raise ValueError(f"{path} must be (index, value)")
-        writes.append(_leaf(path, np.int64, ()).prepare_write(memory[0].get_obj(), index, value[0]))
-        choice = int(value[0])
-        if not 0 <= choice < len(space):
-            raise ValueError(f"{path} chooses space {choice} of {len(space)}")
-        _stage(space[choice], index, value[1], memory[choice + 1], f"{path}[{choice}]", writes)
-    elif kind is spaces.Text:
-        length, characters = space.max_length, space.character_set
-        if not isinstance(value, str) or len(value) > length or not characters.issuperset(value):
-            raise ValueError(f"{path} must be a string of up to {length} of the space's characters")
-        codes = [*map(space.character_index, value)] + [len(characters)] * (length - len(value))
-        writes.append(
-            _leaf(path, np.int32, (length,)).prepare_write(memory.get_obj(), index, codes)
-        )
-    else:
-        write = gymnasium_utils.write_to_shared_memory
-        writes.append(functools.partial(write, space, index, value, memory))
+def _prepared(
+    path: str, dtype: Any, shape: tuple[int, ...], memory: Any, index: int, value: Any
+) -> Callable[[], None]:
+    return _leaf(path, dtype, shape).prepare_write(memory.get_obj(), index, value)

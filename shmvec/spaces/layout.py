@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
@@ -12,14 +12,22 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-ALIGNMENT = 64
-MAX_DEPTH = 32
-MAX_NODES = 16384
+from shmvec.spaces.tree import (
+    ARRAY_SPACES,
+    STAND_IN,
+    Part,
+    SpaceTree,
+    Subspaces,
+    in_containers,
+    subspaces,
+)
 
-ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+ALIGNMENT = 64
 
 
 class Kind(IntEnum):
+    """How a part of a space is stored."""
+
     ARRAY = 0
     TUPLE = 1
     DICT = 2
@@ -31,6 +39,8 @@ class Kind(IntEnum):
 
 @dataclass
 class LayoutNode:
+    """One part of a space. It holds no space, whose bounds may be as large as a batch."""
+
     kind: Kind
     path: str
     children: dict[Any, "LayoutNode"] = field(default_factory=dict)
@@ -47,11 +57,6 @@ class LayoutNode:
     @property
     def row_nbytes(self) -> int:
         return 0 if self.dtype is None else self.dtype.itemsize * math.prod(self.shape)
-
-    def walk(self) -> Iterator["LayoutNode"]:
-        yield self
-        for child in self.children.values():
-            yield from child.walk()
 
 
 class _Adapter(NamedTuple):
@@ -73,7 +78,8 @@ def register_space(
     """Lets a space of your own, and its subclasses, live in shared memory.
 
     `storage(space)` gives a space of fixed size to store it as. `encode(space, value)` turns a
-    value into one of that space, and `decode(space, stored)` turns it back.
+    value into one of that space, and `decode(space, stored)` turns it back. Raises TypeError if
+    `space_type` is not a subclass of `gymnasium.Space`.
     """
     if not (isinstance(space_type, type) and issubclass(space_type, Space)):
         raise TypeError(f"space_type must be a subclass of gymnasium.Space, not {space_type!r}")
@@ -92,91 +98,87 @@ class BatchLayout:
             raise ValueError(f"n must be at least 1, not {n}")
         self.nbytes = 0
         self.packed_paths: tuple[str, ...] = ()
-        self._nodes = 0
-        self.root = self._place(space, name, 0, packed)
+        tree = SpaceTree(space, name, partial(_split, packed=packed))
+        nodes = {part: self._place(part, packed) for part in tree}
+        for part, node in nodes.items():
+            node.children = {key: nodes[child] for key, child in (part.children or {}).items()}
+        self.root, *_ = self.nodes = list(nodes.values())
 
-    def _place(self, space: Any, path: str, depth: int, packed: bool) -> LayoutNode:
-        self._nodes += 1
-        check_limits(path, depth, self._nodes)
-
-        def children() -> dict[Any, LayoutNode]:
-            parts = parts_of(space)
-            return {k: self._place(part, f"{path}[{k!r}]", depth + 1, packed) for k, part in parts}
-
-        if not isinstance(space, Space):
-            raise TypeError(
-                f"the space of {path} is a {type(space).__name__}, not a Gymnasium space"
-            )
-        if adapter := next((_adapters[c] for c in type(space).__mro__ if c in _adapters), None):
-            stored = self._place(adapter.storage(space), path, depth + 1, packed=False)
-            node = LayoutNode(Kind.CUSTOM, path, {0: stored})
-            node.encode = partial(adapter.encode, space)
-            node.decode = partial(adapter.decode, space)
-            return self._batched_as_in_gymnasium(node, space)
-        if isinstance(space, ARRAY_SPACES):
-            node = self._column(Kind.ARRAY, path, space.dtype, space.shape)
+    def _place(self, part: Part, packed: bool) -> LayoutNode:
+        space, path, kind = part.space, part.path, _kind(part, packed)
+        if kind == Kind.ARRAY:
+            node = self._column(kind, path, space.dtype, space.shape)
             node.scalar = isinstance(space, spaces.Discrete)
-            return node
-        if isinstance(space, spaces.Dict):
-            return LayoutNode(Kind.DICT, path, children())
-        if isinstance(space, spaces.Tuple):
-            return LayoutNode(Kind.TUPLE, path, children())
-        if packed:
-            node = LayoutNode(Kind.PACKED, path, offset=len(self.packed_paths))
-            self.packed_paths += (path,)
-            return self._batched_as_in_gymnasium(node, space)
-        if isinstance(space, spaces.Text):
-            node = self._column(Kind.TEXT, path, np.uint32, (space.max_length,))
+        elif kind == Kind.TEXT:
+            node = self._column(kind, path, np.uint32, (space.max_length,))
             node.characters = frozenset(space.character_set)
-            return node
-        if isinstance(space, spaces.OneOf):
-            node = self._column(Kind.ONE_OF, path, np.int64, ())
-            node.children = children()
-            return node
-        raise TypeError(
-            f"the space of {path} is a {type(space).__name__}, which has no fixed size; "
-            "shmvec.register_space can give it one"
-        )
+        elif kind == Kind.ONE_OF:
+            node = self._column(kind, path, np.int64, ())
+        else:
+            node = LayoutNode(kind, path)
+        if adapter := _adapter(space):
+            node.encode, node.decode = (
+                partial(adapter.encode, space),
+                partial(adapter.decode, space),
+            )
+        if kind == Kind.PACKED:
+            node.offset = len(self.packed_paths)
+            self.packed_paths += (path,)
+        if kind in (Kind.CUSTOM, Kind.PACKED):  # the user may have told Gymnasium how to batch it
+            if _is_customised(concatenate, space):
+                node.stack = partial(_concatenate, space)
+            if _is_customised(batch_space, space):
+                node.split = partial(iterate, batch_space(space, self.n))
+        return node
 
     def _column(self, kind: Kind, path: str, dtype: Any, shape: Any) -> LayoutNode:
         node = LayoutNode(kind, path, {}, np.dtype(dtype), tuple(map(int, shape)), self.nbytes)
         self.nbytes += round_up(self.n * node.row_nbytes, ALIGNMENT)
         return node
 
-    def _batched_as_in_gymnasium(self, node: LayoutNode, space: Space) -> LayoutNode:
-        """Honours what the user has registered with Gymnasium's batching functions."""
-        if _is_customised(concatenate, space):
-            node.stack = partial(_concatenate, space)
-        if _is_customised(batch_space, space):
-            node.split = partial(iterate, batch_space(space, self.n))
-        return node
-
 
 def action_layout(space: Space, n: int) -> BatchLayout:
     """Dicts take the key order of the batched space, which is what Gymnasium gives its envs."""
-
-    def reorder(node: LayoutNode, batched: Any) -> None:
-        if node.kind == Kind.DICT:
-            node.children = {key: node.children[key] for key in batched.spaces}
-        if node.kind in (Kind.DICT, Kind.TUPLE):
-            for key, child in node.children.items():
-                reorder(child, batched[key])
-
     layout = BatchLayout(space, n, "actions", packed=True)
-    reorder(layout.root, batch_space(space, 1))
+    batched = {part.path: part for part in SpaceTree(batch_space(space, 1), "actions")}
+    for node in layout.nodes:
+        if node.kind == Kind.DICT and node.path in batched:
+            order = batched[node.path].children or ()
+            if node.children.keys() == set(order):
+                node.children = {key: node.children[key] for key in order}
     return layout
 
 
-def check_limits(path: str, depth: int, nodes: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"{path} is nested more than {MAX_DEPTH} levels deep")
-    if nodes > MAX_NODES:
-        raise ValueError(f"the space has more than {MAX_NODES} parts")
+def _adapter(space: Space) -> _Adapter | None:
+    return next((_adapters[cls] for cls in type(space).__mro__ if cls in _adapters), None)
 
 
-def parts_of(space: Any) -> Iterable[tuple[Any, Any]]:
-    """The keys and spaces in a Dict, Tuple or OneOf."""
-    return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+def _kind(part: Part, packed: bool) -> Kind:
+    space = part.space
+    if not isinstance(space, Space):
+        raise TypeError(
+            f"the space of {part.path} is a {type(space).__name__}, not a Gymnasium space"
+        )
+    if _adapter(space):
+        return Kind.CUSTOM
+    if isinstance(space, ARRAY_SPACES):
+        return Kind.ARRAY
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return Kind.DICT if isinstance(space, spaces.Dict) else Kind.TUPLE
+    if packed and STAND_IN not in part.keys:  # a registered space's storage always has columns
+        return Kind.PACKED
+    if isinstance(space, spaces.Text | spaces.OneOf):
+        return Kind.TEXT if isinstance(space, spaces.Text) else Kind.ONE_OF
+    raise TypeError(
+        f"the space of {part.path} is a {type(space).__name__}, which has no fixed size; "
+        "shmvec.register_space can give it one"
+    )
+
+
+def _split(part: Part, packed: bool) -> Subspaces | None:
+    if adapter := _adapter(part.space):
+        return [(STAND_IN, adapter.storage(part.space))]
+    return subspaces(part.space) if _kind(part, packed) == Kind.ONE_OF else in_containers(part)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -10,11 +10,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 import ray
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from shmvec.fronts.vector import ShmVectorEnv
-from shmvec.spaces.layout import parts_of
+from shmvec.spaces.tree import SpaceTree
 
 # A Ray worker is full of threads and sockets, which a plain fork would inherit.
 START_METHOD = "forkserver"
@@ -122,31 +121,23 @@ class _Rollout:
     """Stacks batches over time, copying each as it comes so that it holds no slot."""
 
     def __init__(self, space: Any, length: int) -> None:
-        self._space = space
+        self._tree = SpaceTree(space, "batch")
         self._length = length
         self._time = 0
-        self._rows: Any = None
-        self._parts: dict[Any, _Rollout] | None = None
-        if isinstance(space, spaces.Dict | spaces.Tuple):
-            self._parts = {key: _Rollout(part, length) for key, part in parts_of(space)}
+        self._rows: list[Any] = [None] * len(self._tree.leaves)
 
     def add(self, batch: Any) -> None:
-        if self._parts is not None:
-            for key, part in self._parts.items():
-                part.add(batch[key])
-            return
-        if self._space.shape is None:  # Text, Sequence and the like: one object for each env
-            batch = np.fromiter(batch, object)
-        batch = np.asarray(batch)
-        if self._rows is None:
-            self._rows = np.empty((self._length, *batch.shape), batch.dtype)
-        elif batch.dtype != self._rows.dtype:
-            self._rows = self._rows.astype(np.result_type(self._rows, batch), copy=False)
-        self._rows[self._time] = batch
+        for i, (leaf, row) in enumerate(
+            zip(self._tree.leaves, self._tree.flatten(batch), strict=True)
+        ):
+            # Text, Sequence and the like have no shape, and one object for each env.
+            row = np.fromiter(row, object) if leaf.space.shape is None else np.asarray(row)
+            if self._rows[i] is None:
+                self._rows[i] = np.empty((self._length, *row.shape), row.dtype)
+            elif row.dtype != self._rows[i].dtype:
+                self._rows[i] = self._rows[i].astype(np.result_type(self._rows[i], row), copy=False)
+            self._rows[i][self._time] = row
         self._time += 1
 
     def stacked(self) -> Any:
-        if self._parts is None:
-            return self._rows
-        parts = {key: part.stacked() for key, part in self._parts.items()}
-        return parts if isinstance(self._space, spaces.Dict) else tuple(parts.values())
+        return self._tree.nest(self._rows)
