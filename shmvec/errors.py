@@ -32,7 +32,7 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{error}. It comes with the extra shmvec[{extra}]: in shmvec's source folder, "
-            f'run pip install ".[{extra}]"',
+            f"{error}. It comes with the extra shmvec[{extra}]: install shmvec again with "
+            f'"[{extra}]" after its folder or wheel, as in pip install ".[{extra}]"',
             name=error.name,
         ) from None

@@ -43,10 +43,16 @@ def find_files(path: str | os.PathLike[str]) -> list[Path]:
     if not root.is_dir():
         root.stat()
         return [root]
-    files = sorted(file for file in root.rglob("*.parquet") if not file.is_dir())
+    folders = os.walk(root, onerror=_raise)  # rglob would skip what it cannot open
+    files = sorted(Path(at, n) for at, _, names in folders for n in names if n.endswith(".parquet"))
     if not files and not root.name.startswith("run-") and not any(root.rglob("run-*")):
         raise FileNotFoundError(f"there is no recording in {root}")
     return files
+
+
+def _raise(error: OSError) -> None:
+    if not isinstance(error, PermissionError) or Path(error.filename).name != "lost+found":
+        raise error
 
 
 @contextlib.contextmanager

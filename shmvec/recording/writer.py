@@ -8,6 +8,7 @@ from typing import Any
 
 from shmvec.recording.files import FileSeries, Header
 from shmvec.recording.pieces import Chunk, Cutter, Piece
+from shmvec.system.limits import naming_limits
 
 _CHUNKS = 3  # being filled, queued or written; beyond that, the caller waits
 _CHUNK_BYTES = 4 << 20
@@ -78,16 +79,20 @@ class ChunkWriter:
             chunk, then = self._jobs.get()
             try:
                 if self._error is None:
-                    self._write(self._cutter.cut(chunk), final=False)
-                    if then is not None:
-                        self._write(self._cutter.release(final=then == "close"), then == "close")
-                        self._files.finish_file()
+                    self._do(chunk, then)
             except Exception as error:
                 self._files.abandon_file()
                 self._error = error
             with self._progress:
                 self._written += 1
                 self._progress.notify()
+
+    def _do(self, chunk: Chunk, then: str | None) -> None:
+        with naming_limits("write the recording"):
+            self._write(self._cutter.cut(chunk), final=False)
+            if then is not None:
+                self._write(self._cutter.release(final=then == "close"), then == "close")
+                self._files.finish_file()
 
     def _write(self, pieces: Iterable[Piece], final: bool) -> None:
         for table, unfinished in self._layout.encode(list(pieces), final=final):

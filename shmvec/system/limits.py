@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import resource
 import sys
 from collections.abc import Iterator
@@ -43,7 +44,8 @@ def naming_limits(action: str) -> Iterator[None]:
     except (OSError, RuntimeError) as error:
         if "the limit on" in str(error) or not (limit := limit_behind(error)):
             raise
-        raise OSError(getattr(error, "errno", errno.EAGAIN), f"cannot {action}: {limit}") from error
+        code = getattr(error, "errno", errno.EAGAIN)
+        raise OSError(code, f"{os.strerror(code)}: cannot {action}: {limit}") from error
 
 
 def _soft(kind: int) -> int | str:

@@ -56,6 +56,9 @@ def reserve_standard_streams() -> None:
     os.close(number)
 
 
+reserve_standard_streams()  # before the program's own pipes and files take their place
+
+
 def duplicate(number: int) -> int:
     """Like `os.dup`, but never in the place of a standard stream."""
     reserve_standard_streams()

@@ -22,7 +22,8 @@ _atexit: Any = atexit
 _finalize: Any = weakref.finalize
 _multiprocessing: Any = multiprocessing
 
-_DESCRIPTORS_TO_START = 7
+# A forkserver has the same limit, and needs room for its own and for those that it is sent.
+_DESCRIPTORS_TO_START = {"fork": 2, "spawn": 7, "forkserver": 14}
 
 
 class _Collector(list[object]):
@@ -58,7 +59,7 @@ def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: A
     process = context.Process(target=target, args=args, name=name, daemon=False)
     # Running out halfway would leak descriptors, and end a forkserver that others may be using.
     with contextlib.ExitStack() as probes:
-        for _ in range(_DESCRIPTORS_TO_START):
+        for _ in range(_DESCRIPTORS_TO_START[method]):
             probes.callback(os.close, os.open(os.devnull, os.O_RDONLY))
     if method == "forkserver":
         _forget_foreign_forkserver()

@@ -233,7 +233,8 @@ def test_files_are_whole_after_sigkill(tmp_path):
 
 
 def test_a_full_disk_raises_in_the_caller(tmp_path):
-    assert "File too large" in run_script(tmp_path, ENDLESS, tmp_path, 10**9, "full")
+    out = run_script(tmp_path, ENDLESS, tmp_path, 10**9, "full")
+    assert "File too large" in out and "ulimit -f" in out
     assert {file.suffix for file in tmp_path.glob("env/*/*")} == {".parquet"}
     assert sum(map(len, read_episodes(tmp_path))) > 0
 

@@ -203,6 +203,22 @@ def test_a_limit_on_processes(tmp_path):
     check_sweep(run_script(tmp_path, SWEEP + source, "fork"), "ulimit -u")
 
 
+def test_closing_without_a_free_descriptor(tmp_path):
+    source = """
+        import contextlib, os, resource, psutil, shmvec
+        from envs import counters
+        envs = shmvec.ShmVectorEnv(counters(), context="fork")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while last := os.open(os.devnull, os.O_RDONLY):
+                pass
+        envs.close()
+        os.closerange(last - 10, last)
+        print(psutil.Process().children())
+    """
+    assert run_script(tmp_path, source) == "[]\n"
+
+
 def test_more_workers_than_descriptors(tmp_path):
     source = """
         import resource, shmvec
