@@ -143,17 +143,17 @@ def anatomy(options: Options) -> Results:
 
 
 def phase_of_step(envs: Any, phase: int) -> Subject:
-    dispatcher, collector = envs._engine.dispatcher, envs._engine.collector
+    engine = envs._engine
     actions, clock = np.zeros(ENVS, int), time.perf_counter
 
     def run(seconds: float) -> float:
         spent, steps, end = 0.0, 0, clock() + seconds
         while (start := clock()) < end:
-            dispatcher.send_steps(actions)
+            engine.step(actions)
             sent = clock()
-            dispatcher.wait(ENVS, 1)
+            engine.wait()
             stepped = clock()
-            collector.batch()
+            engine.take()
             times = start, sent, stepped, clock()
             spent += times[phase + 1] - times[phase]
             steps += ENVS

@@ -1,4 +1,4 @@
-"""The control segment: a mailbox per env, and a desk and a queue per worker.
+"""The memory that commands and replies pass through: a mailbox per env and a queue per worker.
 
 A mailbox belongs to the caller until its env number is in the worker's queue and `posted` counts
 it. It then belongs to the worker until `published` counts it. Both counters are stored with
@@ -10,18 +10,17 @@ out as they are needed, because a limit on file size counts holes too.
 """
 import os
 
+from shmvec.native.syscalls import free_pages, read_at
 from shmvec.system.limits import naming_limits
 
-cimport cython
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.errno cimport errno
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint32_t
-from posix.unistd cimport pread, pwrite
 
 from shmvec.native.memory cimport Memory
-from shmvec.native.message cimport Cell, MessageWriter, unpack
-from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, bell_ring, bell_t, bell_words, increment,
-                                 load_acquire, open_bell, store_release)
+from shmvec.native.message cimport Cell, MessageWriter
+from shmvec.native.process_table cimport ProcessTable
+from shmvec.native.wait cimport LINE
 
 
 cdef extern from *:
@@ -29,176 +28,70 @@ cdef extern from *:
 
 
 cdef tuple measure(Py_ssize_t envs, Py_ssize_t workers):
-    """The length of a queue, and the offsets of the desks, CPUs, queues, mailboxes and end."""
+    """The length of a queue, and the offsets of the queues, mailboxes and end."""
     cdef Py_ssize_t queue_length = LINE // sizeof(uint32_t)
     while queue_length * workers < envs:
         queue_length *= 2  # a power of two keeps its place when the counters wrap
-    desks = LINE * (2 + bell_count(workers))
-    cpus = desks + workers * sizeof(Desk)
-    queues = cpus + LINE * (1 + workers * sizeof(uint32_t) // LINE)
+    queues = LINE + workers * sizeof(QueueCounters)
     mailboxes = queues + workers * queue_length * sizeof(uint32_t)
-    end = mailboxes + (envs + workers + 1) * MAILBOX_BYTES
-    return queue_length, desks, cpus, queues, mailboxes, end
+    return queue_length, queues, mailboxes, mailboxes + envs * MAILBOX_BYTES
 
 
-cdef Py_ssize_t bell_count(Py_ssize_t workers) noexcept:
-    return (workers + BELL_SEATS - 1) // BELL_SEATS
-
-
-@cython.final
-cdef class Board:
-    """`pipes` is empty where there are futexes; otherwise the caller's, then each worker's."""
-
+cdef class ControlBlock:
     @staticmethod
     def nbytes(envs, workers):
-        return measure(envs, workers)[5]
+        return measure(envs, workers)[3]
 
-    def __init__(self, Memory memory not None, int spill, envs, workers, pipes):
-        cdef Py_ssize_t desks, cpus, queues, mailboxes, i
-        self.queue_length, desks, cpus, queues, mailboxes, _ = measure(envs, workers)
+    def __init__(self, Memory memory not None, spill, envs, ProcessTable processes not None):
+        cdef Py_ssize_t queues, mailboxes
+        self.queue_length, queues, mailboxes, _ = measure(envs, processes.workers)
         self.memory = memory
         self.spill = spill
         self.envs = envs
-        self.workers = workers
-        self.header = <Header*>memory.start
-        self.desks = <Desk*>(memory.start + desks)
-        self.cpus = <uint32_t*>(memory.start + cpus)
+        self.processes = processes
+        self.spill_header = <SpillHeader*>memory.start
+        self.counters = <QueueCounters*>(memory.start + LINE)
         self.queues = <uint32_t*>(memory.start + queues)
         self.mailboxes = memory.start + mailboxes
-        self.worker_bells = <bell_t*>PyMem_Calloc(bell_count(workers), sizeof(bell_t))
-        if self.worker_bells == NULL:
-            raise MemoryError()
-        open_bell(&self.caller_bell, <bell_words*>(memory.start + LINE), pipes[:1])
-        for i in range(bell_count(workers)):
-            open_bell(self.worker_bells + i, <bell_words*>(memory.start + LINE * (2 + i)),
-                      pipes[1 + i * BELL_SEATS:])
 
-    def __dealloc__(self):
-        PyMem_Free(self.worker_bells)
-
-    cdef void begin_message(self, Py_ssize_t index, MessageWriter writer) noexcept:
-        writer.begin(<char*>(self.mailbox(index) + 1), MAILBOX_BYTES - sizeof(Mailbox))
-
-    cdef int end_message(self, Py_ssize_t index, MessageWriter writer) except -1:
-        cdef Mailbox* mailbox = self.mailbox(index)
-        mailbox.size = writer.size
-        mailbox.spilled = writer.overflowed
-        if writer.overflowed:
-            self.header.outgrown |= mailbox.op == ERRAND
-            if mailbox.spill_size < writer.size:
-                self.header.outgrown |= mailbox.spill_size != 0
-                # Growing by a factor bounds the waste where there is no pause to compact in.
-                mailbox.spill_size = max(writer.size, mailbox.spill_size * 3 // 2)
-                mailbox.spill_start = fetch_add(&self.header.spill_end, mailbox.spill_size)
-            try:
-                transfer(self.spill, mailbox.spill_start, writer.start, writer.size, True)
-            except OSError:
-                self.header.outgrown = True
+    cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1:
+        if mailbox.op == CALL or 0 < mailbox.spill_size < writer.size:
+            self.spill_header.wasted = True
+        if mailbox.spill_size < writer.size:
+            # Growing by a factor bounds the waste where there is no pause to compact in.
+            mailbox.spill_size = max(writer.size, mailbox.spill_size * 3 // 2)
+            mailbox.spill_start = fetch_add(&self.spill_header.end, mailbox.spill_size)
+        cdef Py_ssize_t done = 0, size = writer.size
+        try:
+            while done < size:
+                done += os.pwrite(
+                    self.spill.number,
+                    PyMemoryView_FromMemory(writer.start + done, size - done, PyBUF_READ),
+                    mailbox.spill_start + done)
+        except OSError:
+            self.spill_header.wasted = True
+            with naming_limits(f"pass a message of {size} bytes after {mailbox.spill_start} more"):
                 raise
+        finally:
             writer.begin(NULL, 0)
+        mailbox.spilled = size
         return 0
 
-    cdef const Cell* open_message(self, Py_ssize_t index, list keep) except NULL:
-        """The message's first cell. It is valid while `keep` lives and the mailbox is ours."""
-        cdef Mailbox* mailbox = self.mailbox(index)
-        if not mailbox.spilled:
-            return <Cell*>(mailbox + 1)
-        cdef bytearray message = bytearray(mailbox.size)
-        transfer(self.spill, mailbox.spill_start, message, mailbox.size, False)
+    cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL:
+        cdef bytearray message = read_at(self.spill.number, mailbox.spill_start, mailbox.spilled)
         keep.append(message)
         return <Cell*><char*>message
 
+    cdef void free_stretch(self, Mailbox* mailbox) noexcept:
+        """Gives back the memory of a long call, which unlike a step is not about to be repeated."""
+        if mailbox.spill_size:
+            free_pages(self.spill.number, mailbox.spill_start, mailbox.spill_size)
+
     cdef int compact_spill(self) except -1:
         """Takes back every stretch. Only while no mailbox holds a command or a reply."""
-        cdef Py_ssize_t index
-        for index in range(self.envs, self.envs + self.workers):
-            if self.mailbox(index).size:
-                return 0
-        for index in range(self.envs + self.workers):
-            self.mailbox(index).spill_size = 0
-        self.header.spill_end = self.header.outgrown = 0
-        os.ftruncate(self.spill, 0)
+        cdef Py_ssize_t env
+        for env in range(self.envs):
+            self.mailbox(env).spill_size = 0
+        self.spill_header[0] = SpillHeader(0, False)
+        os.ftruncate(self.spill.number, 0)
         return 0
-
-    cdef void clear_queue(self, Py_ssize_t worker) noexcept:
-        """Only for a worker that has ended."""
-        cdef Desk* desk = self.desks + worker
-        desk.posted = desk.published = desk.finished = 0
-
-    cdef void raise_alarm(self) noexcept:
-        increment(&self.header.alarms)
-        bell_ring(&self.caller_bell, ALL_SEATS)
-
-    def write_note(self, Py_ssize_t worker, value, dumps):
-        """Leaves a value in the worker's own mailbox, before it starts or as it ends."""
-        cdef MessageWriter writer = MessageWriter(dumps)
-        self.mailbox(self.envs + worker).size = 0
-        self.begin_message(self.envs + worker, writer)
-        writer.put(value, "a worker's note")
-        self.end_message(self.envs + worker, writer)
-
-    def take_note(self, Py_ssize_t worker):
-        cdef list keep = []
-        if self.mailbox(self.envs + worker).size == 0:
-            return None
-        note = unpack(self.open_message(self.envs + worker, keep))
-        self.mailbox(self.envs + worker).size = 0
-        return note
-
-    def clear_desk(self, Py_ssize_t worker):
-        """Readies the desk of a worker that has ended for its successor."""
-        cdef Desk* desk = self.desks + worker
-        desk.pid = desk.ended = 0
-        desk.phase = BUILDING
-
-    def record_start(self, Py_ssize_t worker, uint32_t pid):
-        store_release(&self.desks[worker].pid, pid)
-
-    def record_end(self, Py_ssize_t worker, int exit_code):
-        self.desks[worker].exit_code = exit_code
-        store_release(&self.desks[worker].ended, True)
-        self.raise_alarm()
-
-    def pid(self, Py_ssize_t worker):
-        return load_acquire(&self.desks[worker].pid)
-
-    def exit_code(self, Py_ssize_t worker):
-        """None while the worker runs."""
-        return self.desks[worker].exit_code if load_acquire(&self.desks[worker].ended) else None
-
-    def ended_workers(self):
-        cdef Py_ssize_t worker
-        return [worker for worker in range(self.workers) if load_acquire(&self.desks[worker].ended)]
-
-    def activity(self, Py_ssize_t worker):
-        """None if the queue is empty; else the replies so far, and the current env and phase."""
-        cdef Desk* desk = self.desks + worker
-        cdef uint32_t finished = load_acquire(&desk.finished)
-        if finished == load_acquire(&desk.posted):
-            return None
-        return finished, self.queue_entry(worker, finished)[0], Phase(load_acquire(&desk.phase))
-
-    def stop_workers(self):
-        store_release(&self.header.stopping, True)
-        for i in range(bell_count(self.workers)):
-            bell_ring(self.worker_bells + <Py_ssize_t>i, ALL_SEATS)
-
-    @property
-    def stopping(self):
-        return load_acquire(&self.header.stopping) != 0
-
-
-cdef int transfer(int spill, int64_t start, char* data, Py_ssize_t size, bint out) except -1:
-    cdef Py_ssize_t moved, done = 0
-    cdef int code
-    while done < size:
-        if out:
-            moved = pwrite(spill, data + done, size - done, start + done)
-        else:
-            moved = pread(spill, data + done, size - done, start + done)
-        if moved <= 0:
-            code = errno
-            with naming_limits(f"pass a message of {size} bytes"):
-                raise OSError(code, f"cannot pass a message of {size} bytes: {os.strerror(code)}")
-        done += moved
-    return 0

@@ -1,53 +1,49 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 from shmvec.native.actions cimport ActionSplitter
-from shmvec.native.control_block cimport Board, Desk
-from shmvec.native.slots cimport SlotRing
 from shmvec.native.message cimport MessageWriter
-from shmvec.native.worker_loop cimport Stepper
-from shmvec.native.wait cimport patience_t
+from shmvec.native.queues cimport CommandQueues
+from shmvec.native.replies cimport ReplyReader
+from shmvec.native.worker_loop cimport Autoreset, WorkerLoop
 
 
+#   IDLE --send--> BUSY --reply--> READY --take or cancel--> IDLE
+#                   | \---error or death--> FAILED --recover--> BUSY or IDLE
+#                    \--cancel--> CANCELLED --reply or death--> IDLE
 cdef enum State:
-    IDLE, BUSY, READY, FAILED
+    IDLE, BUSY, READY, FAILED, CANCELLED, STATES
 
-# What the caller knows about an env.
-cdef struct Ticket:
+cdef struct EnvRecord:
     uint8_t state
     uint8_t op
-    uint8_t spare  # the slot with its last good observation; 0 if there is none
-    uint8_t ended  # its episode, as of the last reply taken
+    uint8_t ended      # its episode
+    uint8_t broken     # a step or reset of it has failed or was dropped, and no reset has followed
+    uint8_t has_plan   # its command carries a restart plan
+    uint8_t backup     # the slot with its last good observation; 0 if there is none
+    uint32_t failures  # so far, which tells one from the next
     int32_t worker
     int32_t previous, next  # in the list of READY envs, which is in order of arrival
 
-# What the caller knows about a worker: harvested <= published <= posted <= queued.
-cdef struct Tally:
-    uint32_t queued, posted, harvested
 
+cdef class EnvTable:
+    cdef Py_ssize_t envs
+    cdef EnvRecord* records  # one more than there are envs: the head of the READY list
+    cdef Py_ssize_t counts[<int>STATES]
 
-cdef class Dispatcher:
-    cdef Board board
-    cdef Desk* desks
-    cdef uint32_t* alarms
-    cdef Py_ssize_t envs, workers
-    cdef Ticket* tickets  # one more than there are envs: the head of the READY list
-    cdef Tally* tallies
-    cdef readonly Py_ssize_t busy, ready, failed
-    cdef readonly dict prefaces  # by env: an errand to run before its next command
+    # By env.
+    cdef dict commands  # unless it is a row of `send_steps`
+    cdef dict delayed   # when a BUSY env's command goes into the queue
+    cdef dict plans     # to go with each command until one has carried it out
+    cdef dict reports   # why it FAILED
+    cdef readonly dict replays  # by key: the calls that a new env must be given again
+
+    cdef str closed_because
+    cdef CommandQueues queues  # None once closed, like the next two
+    cdef ReplyReader reader
+    cdef WorkerLoop local      # the worker that runs in this process, if any
     cdef MessageWriter writer
-    cdef Stepper local           # the worker that runs in this process, if any
-    cdef Py_ssize_t concurrency  # how many workers may step or reset at once
     cdef ActionSplitter splitter
-    cdef SlotRing ring
+    cdef Autoreset autoreset
+    cdef bint lockstep, keep_backups
     cdef int slot
-    cdef bint keep_spares, refuse_ended
-
-    cdef int32_t wanted
-    cdef uint32_t alarms_seen
-    cdef int64_t next_patrol
-    cdef patience_t patience
-
-    cpdef send_steps(self, actions, list envs=*)
-    cpdef bint wait(self, Py_ssize_t count, double seconds) except -1
-    cpdef Py_ssize_t outstanding(self) noexcept
-    cdef void release(self, Py_ssize_t env) noexcept
+    cdef int64_t next_check

@@ -1,300 +1,482 @@
-"""The caller's side of the board: sends commands to any envs and waits for any number of replies.
+"""The one owner of each env's status: see the diagram in env_table.pxd.
 
-An env has at most one command out. Python code only runs here before anything is sent, so Ctrl-C
-cannot leave a batch half sent.
+Ctrl-C takes effect wherever Python code runs. So each method first does all that may run some, and
+then changes the status in one compiled stretch. A signal handler may close the table at the same
+places, so each method holds its own reference to what it is using.
 """
+from collections import namedtuple
+
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
+
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 from shmvec.native.actions cimport ActionSplitter
-from shmvec.native.control_block cimport ERRAND, STEP, Board, Mailbox, Op
-from shmvec.native.slots cimport FIRST_BACKUP, SlotRing
+from shmvec.native.codec cimport Codec
+from shmvec.native.control_block cimport (CALL, RESET, STEP, ControlBlock, Mailbox, Op, Phase,
+                                          begin_message, end_message, open_message)
 from shmvec.native.message cimport MessageWriter, unpack
 from shmvec.native.placement cimport note_cpu
-from shmvec.native.worker_loop cimport Stepper
-from shmvec.native.wait cimport (BELL_SEATS, bell_ring, bell_wait, load_acquire, now_ns, seat_of,
-                                 store_release)
+from shmvec.native.queues cimport CommandQueues, Cursor, enqueue
+from shmvec.native.replies cimport ReplyReader, read_result
+from shmvec.native.slots cimport FIRST_BACKUP, SlotRing
+from shmvec.native.wait cimport load_acquire, now_ns
+from shmvec.native.worker_loop cimport DISABLED, Autoreset, WorkerLoop
 
 cdef enum:
-    PATROL_NS = 25_000_000  # how often a wait returns, so that timeouts and liveness are checked
+    CHECK_NS = 25_000_000  # how often a wait returns, so that timeouts and liveness are checked
+
+# `op` is that of the command whose reply is still to be taken, or None.
+EnvStatus = namedtuple("EnvStatus", ["op", "ended", "broken", "has_backup"])
+Activity = namedtuple("Activity", ["replies", "env", "op", "phase"])
 
 
 @cython.final
-cdef class Dispatcher:
-    def __init__(self, Board board not None, shares, Stepper local, concurrency, dumps):
-        self.board = board
-        self.desks = board.desks
-        self.alarms = &board.header.alarms
-        self.envs = board.envs
-        self.workers = board.workers
+cdef class EnvTable:
+    def __init__(self, ControlBlock block not None, shares, WorkerLoop local, concurrency, dumps):
+        self.envs = self.counts[<int>IDLE] = block.envs
+        self.queues = CommandQueues(block, concurrency)
         self.local = local
-        self.concurrency = min(concurrency or self.workers, self.workers)
         self.writer = MessageWriter(dumps)
-        self.prefaces = {}
-        self.tickets = <Ticket*>PyMem_Calloc(self.envs + 1, sizeof(Ticket))
-        self.tallies = <Tally*>PyMem_Calloc(self.workers, sizeof(Tally))
-        if self.tickets == NULL or self.tallies == NULL:
+        self.commands, self.delayed, self.plans, self.reports, self.replays = {}, {}, {}, {}, {}
+        self.records = <EnvRecord*>PyMem_Calloc(self.envs + 1, sizeof(EnvRecord))
+        if self.records == NULL:
             raise MemoryError()
-        self.tickets[self.envs].previous = self.tickets[self.envs].next = self.envs
+        self.records[self.envs].previous = self.records[self.envs].next = self.envs
         for worker, share in enumerate(shares):
             for env in share:
-                self.tickets[<Py_ssize_t>env].worker = worker
+                self.records[<Py_ssize_t>env].worker = worker
 
     def __dealloc__(self):
-        PyMem_Free(self.tickets)
-        PyMem_Free(self.tallies)
+        PyMem_Free(self.records)
 
-    def attach(self, ActionSplitter splitter, SlotRing ring, bint keep_spares, bint refuse_ended):
+    def attach(self, ActionSplitter splitter, Codec codec, SlotRing ring, Autoreset autoreset, *,
+               bint lockstep, bint keep_backups, bint merge_infos):
+        """Readies the table for steps. In `lockstep`, nothing is sent while a reply is due."""
         self.splitter = splitter
-        self.ring = ring
-        self.keep_spares = keep_spares
-        self.refuse_ended = refuse_ended
+        self.reader = ReplyReader(open_queues(self).block, codec, ring, merge_infos)
+        self.autoreset = autoreset
+        self.lockstep = lockstep
+        self.keep_backups = keep_backups
 
-    cpdef send_steps(self, actions, list envs=None):
-        """Sends a batch of actions to `envs`, or to all. On an error, nothing is sent."""
+    def close(self, str reason):
+        """Lets go of the shared memory. Sending and waiting raise from now on."""
+        if self.queues is not None:
+            if self.local is not None:
+                self.local.closed = True
+            self.closed_because = reason
+            self.queues = self.reader = self.local = None
+
+    # Sending. On an error nothing is sent. Nor is it if the result is False: then a cancelled
+    # command is still running, and `wait_for_cancelled` comes first.
+
+    def send_steps(self, actions, list envs):
+        """Sends each of `envs`, or of all, its row of a batch."""
+        cdef CommandQueues queues = open_queues(self)
         cdef Py_ssize_t row, env, count = self.envs if envs is None else len(envs)
-        check_idle(self, envs)
+        cdef Mailbox* mailbox
+        if not are_idle(self, queues.block, envs):
+            return False
         self.splitter.load(actions, count, envs)
         for row in range(count):
             env = row if envs is None else envs[row]
-            if self.refuse_ended and self.tickets[env].ended:
+            if self.records[env].ended and self.autoreset == DISABLED:
                 raise AssertionError(f"env {env} has ended and autoreset is disabled: reset it")
-            begin_command(self, env, STEP)
+            mailbox = queues.block.mailbox(env)
+            begin_command(self, env, mailbox, STEP, self.plans)
             self.splitter.put_row(self.writer, row)
-            self.board.end_message(env, self.writer)
+            end_message(queues.block, mailbox, self.writer)
         self.splitter.columns = None
-        post(self, envs)
+        choose_slot(self)
+        post(self, queues, envs, 0)
+        return True
 
-    def send(self, dict commands):
-        """Sends {env: (op, argument)}. On an error, nothing is sent."""
-        cdef list envs = list(commands)
-        check_idle(self, envs)
-        for env, (op, argument) in commands.items():
-            begin_command(self, env, op)
-            self.writer.put(argument, f"env {env}: the {'action' if op == STEP else 'argument'}")
-            self.board.end_message(env, self.writer)
-        post(self, envs)
+    def send(self, dict commands, double delay):
+        """Sends {env: Command}, to start in `delay` seconds."""
+        cdef CommandQueues queues = open_queues(self)
+        if not are_idle(self, queues.block, list(commands)):
+            return False
+        for env, command in commands.items():
+            if command.op == STEP:
+                self.splitter.check(command.argument, env)
+        write_commands(self, queues.block, commands, self.plans)
+        choose_slot(self)
+        self.commands.update(commands)
+        post(self, queues, list(commands), delay)
+        return True
 
-    cpdef bint wait(self, Py_ssize_t count, double seconds) except -1:
-        """Whether `count` envs are ready. False also means that supervision is due."""
-        cdef int64_t now = now_ns(), deadline = self.next_patrol
-        if seconds * 1e9 < deadline - now:
-            deadline = now + <int64_t>(seconds * 1e9)
-        while True:
-            if self.local is not None:
-                self.local.drain()
-            self.wanted = count - self.ready
-            if self.concurrency < self.workers:
-                self.wanted = min(self.wanted, smallest_backlog(self))
-            if lacking_replies(<void*>self) > 0:  # dropping the GIL for no time starves threads
-                with nogil:
-                    bell_wait(&self.board.caller_bell, 1, lacking_replies, <void*>self,
-                              &self.patience, deadline - now)
-            harvest(self)
-            now = now_ns()
-            if self.failed or now >= self.next_patrol or load_acquire(
-                    self.alarms) != self.alarms_seen:
-                return False
-            if self.ready >= count:
-                return True
-            PyErr_CheckSignals()
-            if now >= deadline:
-                return False
+    # Waiting. True: it is over. False: the time is up. None: the workers need checking.
 
-    def patrol(self):
-        """Starts a round of supervision. Returns the envs whose command has failed."""
+    def wait(self, Py_ssize_t count, double seconds):
+        """Until `count` envs are ready, or all that have a command."""
+        return wait_for(self, count, 0, seconds)
+
+    def wait_for_cancelled(self, double seconds):
+        return wait_for(self, 0, self.envs, seconds)
+
+    # Taking replies.
+
+    def take_batch(self, list envs):
+        """The replies of `envs`, or of all, as a step's result."""
+        cdef CommandQueues queues = open_queues(self)
+        cdef ReplyReader reader = self.reader
+        cdef Py_ssize_t row, count = self.envs if envs is None else len(envs)
+        for row in range(count):
+            if self.records[row if envs is None else <Py_ssize_t>envs[row]].state != READY:
+                raise RuntimeError("there is no reply to take")
+        try:
+            batch = reader.read_batch(envs, self.slot)
+        except Exception:
+            self.cancel(envs)
+            raise
+        for row in range(count):
+            mark_taken(self, queues.block, row if envs is None else envs[row])
+        return batch
+
+    def take_each(self, inbox):
+        """Appends every Reply that is ready to `inbox`, where Ctrl-C cannot lose it."""
+        cdef CommandQueues queues = open_queues(self)
+        cdef ReplyReader reader = self.reader
         cdef Py_ssize_t env
-        self.alarms_seen = load_acquire(self.alarms)
-        self.next_patrol = now_ns() + PATROL_NS
-        harvest(self)
-        if not self.failed:
-            return []
-        return [env for env in range(self.envs) if self.tickets[env].state == FAILED]
+        while (env := self.records[self.envs].next) != self.envs:
+            try:
+                inbox.append(read_result(queues.block, env, self.commands[env].name)
+                             if self.records[env].op == CALL else reader.read_one(env))
+            except Exception:
+                self.cancel(None if self.lockstep else [env])
+                raise
+            mark_taken(self, queues.block, env)
 
-    cpdef Py_ssize_t outstanding(self) noexcept:
-        """How many envs have a command whose reply has not been taken."""
-        return self.busy + self.ready + self.failed
+    def cancel(self, list envs):
+        """Drops the replies and errors of `envs`, or of all, now or when they come."""
+        cdef Py_ssize_t env
+        open_queues(self)
+        for env in range(self.envs) if envs is None else envs:
+            if self.records[env].state in (BUSY, READY, FAILED):
+                self.records[env].broken |= self.records[env].op != CALL
+                if self.records[env].state == BUSY and env not in self.delayed:
+                    move(self, env, CANCELLED)
+                else:
+                    release(self, self.queues.block, env)
+
+    # Recovery.
+
+    def begin_check(self):
+        """Starts a round of supervision. Returns the envs that have FAILED."""
+        cdef CommandQueues queues = open_queues(self)
+        cdef Py_ssize_t env
+        queues.alarms_seen = load_acquire(queues.alarms)
+        self.next_check = now_ns() + CHECK_NS
+        collect_replies(self, queues)
+        if not self.counts[<int>FAILED]:
+            return []
+        return [env for env in range(self.envs) if self.records[env].state == FAILED]
+
+    def error_of(self, Py_ssize_t env):
+        """The number of the env's failure, and what its worker has reported."""
+        cdef ControlBlock block = open_queues(self).block
+        cdef list keep = []
+        if env not in self.reports:
+            self.reports[env] = unpack(open_message(block, block.mailbox(env), keep))
+        return self.records[env].failures, self.reports[env]
+
+    def command_of(self, Py_ssize_t env):
+        """None for a row of `send_steps`."""
+        return self.commands.get(env)
+
+    def last_good(self, Py_ssize_t env):
+        """[the observation that was taken last], or [] if there is none.
+
+        It comes from a backup slot, which the user cannot edit and no command in flight writes to.
+        """
+        open_queues(self)
+        cdef int backup = self.records[env].backup
+        return [self.reader.read_backup(env, backup)] if backup else []
+
+    def lose_worker(self, Py_ssize_t worker, share):
+        """Fails every command of a worker that has ended, answered or not."""
+        cdef CommandQueues queues = open_queues(self)
+        cdef Py_ssize_t env
+        for env in share:
+            self.delayed.pop(env, None)
+            if self.records[env].state == CANCELLED:
+                release(self, queues.block, env)
+            elif self.records[env].state != IDLE:
+                move(self, env, FAILED)
+        queues.clear(worker)
+
+    def recover(self, dict plans, dict commands, double delay, list dropped, list broken):
+        """Settles a failure in one step.
+
+        Each of `plans` goes with its env's next command, `commands` are sent in place of those
+        that failed, and the commands of the envs in `dropped` are forgotten.
+        """
+        cdef CommandQueues queues = open_queues(self)
+        cdef Py_ssize_t env
+        write_commands(self, queues.block, commands, self.plans | plans)
+        self.plans.update(plans)
+        for env in plans:
+            if self.autoreset != DISABLED:  # its next step reports the lost episode
+                self.records[env].ended = False
+        for env in broken:
+            self.records[env].broken = True
+        for env in dropped:
+            release(self, queues.block, env)
+        for env in commands:
+            self.reports.pop(env, None)
+        self.commands.update(commands)
+        post(self, queues, list(commands), delay)
+
+    # Looking.
+
+    @property
+    def closed(self):
+        return self.queues is None
+
+    @property
+    def outstanding(self):
+        """How many envs have a command whose reply is still to be taken."""
+        open_queues(self)
+        return outstanding(self)
+
+    @property
+    def pending(self):
+        """The first outstanding command as "step", "reset" or "call"; None if there is none."""
+        cdef Py_ssize_t env
+        open_queues(self)
+        for env in range(self.envs if outstanding(self) else 0):
+            if self.records[env].state in (BUSY, READY, FAILED):
+                op = self.records[env].op
+                return "step" if op == STEP else "call" if op == CALL else "reset"
+        return None
+
+    def status(self, Py_ssize_t env):
+        cdef EnvRecord* record = self.records + env
+        op = <Op>record.op if record.state in (BUSY, READY, FAILED) else None
+        return EnvStatus(op, record.ended != 0, record.broken != 0, record.backup != 0)
+
+    def activity(self, Py_ssize_t worker):
+        """None if its queue is empty; else what it is doing."""
+        cdef ControlBlock block = open_queues(self).block
+        cdef uint32_t finished = load_acquire(&block.counters[worker].finished)
+        if finished == block.counters[worker].posted:
+            return None
+        cdef Py_ssize_t env = block.queue_entry(worker, finished)[0]
+        phase = <Phase>load_acquire(&block.counters[worker].phase)
+        return Activity(finished, env, <Op>self.records[env].op, phase)
+
+    def envs_with(self, Op op):
+        """Those whose outstanding command is of this kind."""
+        cdef Py_ssize_t env
+        return [env for env in range(self.envs)
+                if self.records[env].op == op and self.records[env].state in (BUSY, READY, FAILED)]
 
     def ready_envs(self, Py_ssize_t count):
         """The first `count` envs that are ready, in order of arrival."""
         cdef list envs = []
-        cdef Py_ssize_t env = self.tickets[self.envs].next
+        cdef Py_ssize_t env = self.records[self.envs].next
         while env != self.envs and len(envs) < count:
             envs.append(env)
-            env = self.tickets[env].next
+            env = self.records[env].next
         return envs
 
-    def pending_op(self, Py_ssize_t env):
-        """The command whose reply has not been taken yet, or None."""
-        if self.tickets[env].state == IDLE:
-            return None
-        return <Op>self.tickets[env].op
-
-    def is_ready(self, Py_ssize_t env):
-        return self.tickets[env].state == READY
-
-    def has_failed(self, Py_ssize_t env):
-        return self.tickets[env].state == FAILED
-
-    def take_value(self, Py_ssize_t env):
-        """The reply to an errand or to a failed command."""
-        cdef list keep = []
-        self.release(env)
-        return unpack(self.board.open_message(env, keep))
-
-    def drop_ready(self):
-        while self.ready:
-            self.release(self.tickets[self.envs].next)
-
-    def abandon(self, Py_ssize_t worker, share):
-        """Forgets every command and reply of a worker that has ended."""
-        for env in share:
-            self.release(env)
-        self.board.clear_queue(worker)
-        self.tallies[worker] = Tally(0, 0, 0)
-        ring_workers(self)
-
-    cdef void release(self, Py_ssize_t env) noexcept:
-        cdef Ticket* ticket = self.tickets + env
-        if ticket.state == READY:
-            self.tickets[ticket.previous].next = ticket.next
-            self.tickets[ticket.next].previous = ticket.previous
-            self.ready -= 1
-        elif ticket.state == BUSY:
-            self.busy -= 1
-        elif ticket.state == FAILED:
-            self.failed -= 1
-        ticket.state = IDLE
+    def steppable_envs(self):
+        """Those that are idle in the middle of an episode."""
+        cdef Py_ssize_t env
+        return [env for env in range(self.envs) if self.records[env].state == IDLE
+                and not self.records[env].ended and not self.records[env].broken]
 
 
-cdef int check_idle(Dispatcher self, list envs) except -1:
-    if self.board.header.outgrown and not self.outstanding():
-        self.board.compact_spill()
-    if envs is None:
-        if self.outstanding():
-            raise RuntimeError("some envs are still busy")
-        return 0
-    for env in envs:
-        if not 0 <= env < self.envs:
-            raise ValueError(f"there is no env {env}: the ids are 0 to {self.envs - 1}")
-        if self.tickets[<Py_ssize_t>env].state != IDLE:
-            raise ValueError(f"env {env} is busy: its last result has not been received")
-    if len(set(envs)) != len(envs):
-        raise ValueError(f"env {next(e for e in envs if envs.count(e) > 1)} is named twice")
-    return 0
+cdef inline CommandQueues open_queues(EnvTable self):
+    if self.queues is None:
+        raise ClosedEnvironmentError(self.closed_because)
+    return self.queues
 
 
-cdef inline int begin_command(Dispatcher self, Py_ssize_t env, Op op) except -1:
-    cdef Mailbox* mailbox = self.board.mailbox(env)
+cdef inline Py_ssize_t outstanding(EnvTable self) noexcept:
+    return self.envs - self.counts[<int>IDLE] - self.counts[<int>CANCELLED]
+
+
+cdef inline void move(EnvTable self, Py_ssize_t env, State state) noexcept:
+    """Every change of state passes here."""
+    cdef EnvRecord* record = self.records + env
+    cdef EnvRecord* head = self.records + self.envs
+    if record.state == READY:
+        self.records[record.previous].next = record.next
+        self.records[record.next].previous = record.previous
+    if state == READY:
+        record.previous, record.next = head.previous, self.envs
+        self.records[head.previous].next = env
+        head.previous = env
+    self.counts[record.state] -= 1
+    self.counts[<int>state] += 1
+    record.state = state
+
+
+cdef bint are_idle(EnvTable self, ControlBlock block, list envs) except -1:
+    cdef bint idle = True
+    if self.lockstep and outstanding(self):
+        raise AlreadyPendingCallError(f"a call to {self.pending} is still pending", self.pending)
+    if self.lockstep and self.counts[<int>CANCELLED]:
+        return False
+    if envs is not None:
+        for env in envs:
+            if not 0 <= env < self.envs:
+                raise ValueError(f"there is no env {env}: the ids are 0 to {self.envs - 1}")
+            if self.records[<Py_ssize_t>env].state == CANCELLED:
+                idle = False
+            elif self.records[<Py_ssize_t>env].state != IDLE:
+                raise ValueError(f"env {env} is busy: its last result has not been received")
+        if len(set(envs)) != len(envs):
+            raise ValueError(f"env {next(e for e in envs if envs.count(e) > 1)} is named twice")
+    if block.spill_header.wasted and self.counts[<int>IDLE] == self.envs:
+        block.compact_spill()
+    return idle
+
+
+cdef inline int begin_command(EnvTable self, Py_ssize_t env, Mailbox* mailbox, Op op,
+                              dict plans) except -1:
     mailbox.op = op
-    mailbox.prefaced = len(self.prefaces) != 0 and env in self.prefaces
-    self.board.begin_message(env, self.writer)
-    if mailbox.prefaced:
-        self.writer.put(self.prefaces[env], f"env {env}: the factory")
+    mailbox.has_plan = len(plans) != 0 and env in plans
+    begin_message(mailbox, self.writer)
+    if mailbox.has_plan:
+        self.writer.put(plans[env], f"env {env}: the factory")
     return 0
 
 
-cdef int post(Dispatcher self, list envs) except -1:
+cdef int write_commands(EnvTable self, ControlBlock block, dict commands, dict plans) except -1:
+    for env, command in commands.items():
+        begin_command(self, env, block.mailbox(env), command.op, plans)
+        self.writer.put(command.argument, f"env {env}: {command.name}")
+        end_message(block, block.mailbox(env), self.writer)
+    return 0
+
+
+cdef inline void choose_slot(EnvTable self) noexcept:
+    if self.reader is not None and self.counts[<int>IDLE] == self.envs:
+        self.slot = self.reader.ring.choose()
+
+
+cdef int post(EnvTable self, CommandQueues queues, list envs, double delay) except -1:
     """Hands the filled mailboxes over."""
     cdef Py_ssize_t row, env, count = self.envs if envs is None else len(envs)
     cdef Mailbox* mailbox
-    cdef Ticket* ticket
-    cdef uint32_t* entry
-    if self.ring is not None and not self.outstanding():
-        self.slot = self.ring.choose()
+    cdef EnvRecord* record
     for row in range(count):
         env = row if envs is None else envs[row]
-        mailbox, ticket = self.board.mailbox(env), self.tickets + env
+        mailbox, record = queues.block.mailbox(env), self.records + env
         mailbox.slot = self.slot
-        mailbox.spare = FIRST_BACKUP + (ticket.spare == FIRST_BACKUP) if self.keep_spares else 0
-        if mailbox.prefaced:
-            del self.prefaces[env]
-        ticket.op = mailbox.op
-        ticket.state = BUSY
-        entry = self.board.queue_entry(ticket.worker, self.tallies[ticket.worker].queued)
-        if entry[0] != env:  # in lockstep it rarely differs, and the worker keeps the cache line
-            entry[0] = env
-        self.tallies[ticket.worker].queued += 1
-    self.busy += count
+        mailbox.backup = FIRST_BACKUP + (record.backup == FIRST_BACKUP) if self.keep_backups else 0
+        mailbox.ended = record.ended
+        record.op = mailbox.op
+        record.has_plan = mailbox.has_plan
+        move(self, env, BUSY)
+        if delay and record.op == RESET:
+            self.delayed[env] = now_ns() + <int64_t>min(delay * 1e9, 1e18)
+        else:
+            enqueue(queues, record.worker, env, record.op == CALL)
     if self.local is None:  # or the caller is a worker like the others
-        note_cpu(self.board.cpus)
-    ring_workers(self)
+        note_cpu(queues.block.processes.cpus)
+    queues.show_workers()
     return 0
 
 
-cdef void ring_workers(Dispatcher self) noexcept:
-    """Shows the workers their new commands, as far as the limit on concurrency allows.
-
-    The caller does the limiting because a worker could die holding a semaphore.
-    """
-    cdef Py_ssize_t worker, room = self.concurrency
-    cdef uint32_t seats = 0
-    cdef Tally* tally
-    if self.concurrency < self.workers:
-        for worker in range(self.workers):
-            room -= self.tallies[worker].posted != self.tallies[worker].harvested
-    for worker in range(self.workers):
-        tally = self.tallies + worker
-        if tally.posted != tally.queued and (room > 0 or self.tickets[
-                self.board.queue_entry(worker, tally.posted)[0]].op == ERRAND):
-            room -= 1
-            tally.posted = tally.queued
-            store_release(&self.desks[worker].posted, tally.posted)
-            seats |= seat_of(worker)
-        if seats and (worker + 1 == self.workers or (worker + 1) % BELL_SEATS == 0):
-            bell_ring(self.board.worker_bells + worker // BELL_SEATS, seats)
-            seats = 0
+cdef int64_t post_delayed(EnvTable self, CommandQueues queues, int64_t deadline) except -1:
+    """Queues the commands that are due. Returns `deadline`, or the time of the next if sooner."""
+    for env, due in list(self.delayed.items()):
+        if due <= now_ns():
+            del self.delayed[env]
+            enqueue(queues, self.records[<Py_ssize_t>env].worker, env, False)
+        else:
+            deadline = min(deadline, <int64_t>due)
+    queues.show_workers()
+    return deadline
 
 
-cdef int32_t smallest_backlog(Dispatcher self) noexcept:
-    """After this many replies a worker may be done, and the next can start."""
-    cdef int32_t backlog, smallest = self.envs
-    cdef Py_ssize_t worker
-    for worker in range(self.workers):
-        backlog = self.tallies[worker].posted - self.tallies[worker].harvested
-        if backlog:
-            smallest = min(smallest, backlog)
-    return smallest
+cdef wait_for(EnvTable self, Py_ssize_t replies, Py_ssize_t cancelled, double seconds):
+    cdef CommandQueues queues = open_queues(self)
+    cdef WorkerLoop local = self.local
+    cdef int64_t until, now = now_ns(), deadline = self.next_check
+    if seconds * 1e9 < deadline - now:
+        deadline = now + <int64_t>(seconds * 1e9)
+    replies = min(replies, outstanding(self))
+    while True:
+        until = post_delayed(self, queues, deadline) if self.delayed else deadline
+        if local is not None:
+            local.drain()
+        queues.await_replies(lacking(self, replies, cancelled), until - now)
+        open_queues(self)
+        collect_replies(self, queues)
+        now = now_ns()
+        if (self.counts[<int>FAILED] or now >= self.next_check
+                or load_acquire(queues.alarms) != queues.alarms_seen):
+            return None
+        if lacking(self, replies, cancelled) <= 0:
+            return True
+        PyErr_CheckSignals()
+        if now >= deadline:
+            return False
 
 
-cdef int32_t lacking_replies(void* context) noexcept nogil:
-    cdef Tally* tallies = (<Dispatcher>context).tallies
-    cdef int32_t lacking = (<Dispatcher>context).wanted
-    cdef Py_ssize_t worker
-    if load_acquire((<Dispatcher>context).alarms) != (<Dispatcher>context).alarms_seen:
-        return 0
-    for worker in range((<Dispatcher>context).workers):
-        if tallies[worker].posted != tallies[worker].harvested:
-            lacking -= <int32_t>(load_acquire(&(<Dispatcher>context).desks[worker].published)
-                                 - tallies[worker].harvested)
-    return lacking
+cdef inline Py_ssize_t lacking(EnvTable self, Py_ssize_t replies, Py_ssize_t cancelled) noexcept:
+    return replies - self.counts[<int>READY] if replies else min(cancelled, self.counts[<int>CANCELLED])
 
 
-cdef void harvest(Dispatcher self) noexcept:
+cdef int collect_replies(EnvTable self, CommandQueues queues) except -1:
     """Takes back the mailboxes that hold a reply."""
-    cdef Ticket* head = self.tickets + self.envs
-    cdef Py_ssize_t worker, env
+    cdef Py_ssize_t worker
     cdef uint32_t published
-    cdef Tally* tally
-    for worker in range(self.workers):
-        tally = self.tallies + worker
-        if tally.posted == tally.harvested:
-            continue
-        published = load_acquire(&self.desks[worker].published)
-        while tally.harvested != published:
-            env = self.board.queue_entry(worker, tally.harvested)[0]
-            tally.harvested += 1
-            self.busy -= 1
-            if self.board.mailbox(env).failed:
-                self.tickets[env].state = FAILED
-                self.failed += 1
-                continue
-            self.tickets[env].state = READY
-            self.tickets[env].previous, self.tickets[env].next = head.previous, self.envs
-            self.tickets[head.previous].next = env
-            head.previous = env
-            self.ready += 1
-    if self.concurrency < self.workers:
-        ring_workers(self)
+    cdef Cursor* cursor
+    for worker in range(queues.workers):
+        cursor = queues.cursors + worker
+        if cursor.posted != cursor.collected:
+            published = load_acquire(&queues.counters[worker].published)
+            while cursor.collected != published:
+                cursor.collected += 1
+                note_reply(self, queues.block,
+                           queues.block.queue_entry(worker, cursor.collected - 1)[0])
+    if queues.concurrency < queues.workers:
+        queues.show_workers()
+    return 0
+
+
+cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
+    """What has happened to the env counts, whether or not anyone takes the reply."""
+    cdef EnvRecord* record = self.records + env
+    cdef Mailbox* mailbox = block.mailbox(env)
+    record.ended = mailbox.ended
+    if record.has_plan and not mailbox.has_plan:
+        del self.plans[env]
+    if mailbox.failed:
+        record.failures += 1
+        if self.local is not None and env in self.local.errors:
+            self.reports[env] = self.local.errors.pop(env)
+    elif record.op == CALL and (command := self.commands[env]).replay_key is not None:
+        replays = self.replays.setdefault(env, {})
+        replays.pop(command.replay_key, None)
+        replays[command.replay_key] = command.argument
+    if record.state == CANCELLED:
+        return release(self, block, env)
+    move(self, env, FAILED if mailbox.failed else READY)
+    return 0
+
+
+cdef inline int mark_taken(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
+    cdef EnvRecord* record = self.records + env
+    if record.op != CALL:
+        record.backup = block.mailbox(env).backup
+        record.broken &= record.op != RESET
+    return release(self, block, env)
+
+
+cdef inline int release(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
+    move(self, env, IDLE)
+    if self.commands or self.reports:
+        self.commands.pop(env, None)
+        self.reports.pop(env, None)
+        self.delayed.pop(env, None)
+        if self.records[env].op == CALL:
+            block.free_stretch(block.mailbox(env))
+    return 0

@@ -1,20 +1,30 @@
-from shmvec.native.control_block cimport Board, Mailbox
 from shmvec.native.codec cimport Codec
-from shmvec.native.env_table cimport Dispatcher
-from shmvec.native.slots cimport SlotRing
+from shmvec.native.control_block cimport ControlBlock, Mailbox
 from shmvec.native.message cimport Cell
+from shmvec.native.slots cimport SlotRing
 
 
-cdef class Collector:
-    cdef Dispatcher dispatcher
-    cdef Board board
+cdef class Reply:
+    cdef readonly Py_ssize_t env
+    cdef readonly int op
+    cdef readonly object value  # the observation, or a call's result
+    cdef readonly double reward
+    cdef readonly bint terminated, truncated
+    cdef readonly dict info
+
+
+cdef class ReplyReader:
+    cdef ControlBlock block
     cdef Codec codec
     cdef SlotRing ring
-    cdef Py_ssize_t smallest_view
-    cdef Py_ssize_t* envs   # of the rows being collected
+    cdef bint merge_infos
+    cdef Py_ssize_t* envs     # of the rows being read
     cdef const Cell** infos
-    cdef dict spare_loose   # by env: the packed packed leaves of its last good observation
+    cdef dict packed_backups  # by env and backup slot: the leaves that the slot has no column for
 
-    cpdef tuple batch(self, list envs=*, bint merge=*)
-    cdef Mailbox* take(self, Py_ssize_t row, Py_ssize_t env, list keep) except NULL
-    cdef unpacked(self, Py_ssize_t row, const Cell* cell, str what)
+    cdef tuple read_batch(self, list envs, int slot)
+    cdef Reply read_one(self, Py_ssize_t env)
+    cdef read_backup(self, Py_ssize_t env, int backup)
+
+
+cdef Reply read_result(ControlBlock block, Py_ssize_t env, str name)

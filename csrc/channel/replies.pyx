@@ -1,4 +1,6 @@
-"""Turns the replies to steps and resets into what the caller returns."""
+"""Turns replies into what the caller returns. Reading changes nothing, so it can be repeated."""
+import pickle
+
 import numpy as np
 
 from shmvec.errors import TransportError
@@ -8,11 +10,11 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from shmvec.native.arrays cimport new_array
-from shmvec.native.control_block cimport REPEAT, Mailbox
 from shmvec.native.codec cimport Codec
-from shmvec.native.env_table cimport READY, Dispatcher, Ticket
+from shmvec.native.control_block cimport CALL, ControlBlock, Mailbox, open_message
 from shmvec.native.infos cimport merge_infos
 from shmvec.native.message cimport Cell, after, unpack
+from shmvec.native.slots cimport SlotRing
 
 cnp.import_array()
 
@@ -20,14 +22,21 @@ cdef cnp.dtype FLOAT64 = np.dtype(np.float64), BOOL = np.dtype(np.bool_)
 
 
 @cython.final
-cdef class Collector:
-    def __init__(self, Dispatcher dispatcher not None, Codec codec not None, smallest_view):
-        self.dispatcher = dispatcher
-        self.board = dispatcher.board
-        self.ring = dispatcher.ring
+cdef class Reply:
+    """One env's answer to a command. That to a call has only `env`, `op` and `value`."""
+
+
+@cython.final
+cdef class ReplyReader:
+    """Without `merge_infos`, a batch's infos are a list."""
+
+    def __init__(self, ControlBlock block not None, Codec codec not None, SlotRing ring not None,
+                 merge_infos):
+        self.block = block
         self.codec = codec
-        self.smallest_view = smallest_view
-        self.spare_loose = {}
+        self.ring = ring
+        self.merge_infos = merge_infos
+        self.packed_backups = {}
         self.envs = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
         self.infos = <const Cell**>PyMem_Calloc(codec.n, sizeof(Cell*))
         if self.envs == NULL or self.infos == NULL:
@@ -37,10 +46,10 @@ cdef class Collector:
         PyMem_Free(self.envs)
         PyMem_Free(self.infos)
 
-    cpdef tuple batch(self, list envs=None, bint merge=True):
+    cdef tuple read_batch(self, list envs, int slot):
         """(observations, rewards, terminations, truncations, infos) of `envs`, or of all.
 
-        A batch of all views its slot; chosen rows are copied. Without `merge`, infos is a list.
+        A batch of all views its slot; chosen rows are copied.
         """
         cdef cnp.npy_intp row, count = self.codec.n if envs is None else len(envs)
         cdef cnp.ndarray rewards = new_array(FLOAT64, 1, &count)
@@ -49,68 +58,76 @@ cdef class Collector:
         cdef Mailbox* mailbox
         cdef list keep = [], packed = None
         for row in range(count):
-            mailbox = self.take(row, row if envs is None else envs[row], keep)
+            mailbox = open_row(self, row, row if envs is None else envs[row], keep)
             (<double*>cnp.PyArray_DATA(rewards))[row] = mailbox.reward
             cnp.PyArray_BYTES(terminations)[row] = mailbox.terminated
             cnp.PyArray_BYTES(truncations)[row] = mailbox.truncated
         if self.codec.packed_paths:
-            packed = [self.unpacked(row, after(self.infos[row]), "observation")
-                     for row in range(count)]
-        cdef int slot = self.dispatcher.slot
+            packed = [packed_leaves(self, row) for row in range(count)]
         if envs is None:
             observations = self.codec.read_batch(
-                self.ring.address(slot), self.ring.lease(slot), self.smallest_view, packed)
+                self.ring.address(slot), self.ring.lease(slot), packed)
         else:
             observations = self.codec.read_rows(self.ring.address(slot), self.envs, count, packed)
-        if merge:
+        if self.merge_infos:
             infos = merge_infos(self.infos, count, self.envs, "info")
         else:
-            infos = [self.unpacked(row, self.infos[row], "info") for row in range(count)]
+            infos = [unpacked(self.envs[row], self.infos[row], "info") for row in range(count)]
         return observations, rewards, terminations, truncations, infos
 
-    def single(self, Py_ssize_t env):
-        """(observation, reward, terminated, truncated, info) of one env."""
+    cdef Reply read_one(self, Py_ssize_t env):
         cdef list keep = []
-        cdef Mailbox* mailbox = self.take(0, env, keep)
-        packed = None
-        if self.codec.packed_paths:
-            packed = self.unpacked(0, after(self.infos[0]), "observation")
-        return (self.codec.read_row(self.ring.address(mailbox.slot), env, packed), mailbox.reward,
-                mailbox.terminated != 0, mailbox.truncated != 0,
-                self.unpacked(0, self.infos[0], "info"))
+        cdef Mailbox* mailbox = open_row(self, 0, env, keep)
+        cdef Reply reply = Reply.__new__(Reply)
+        packed = packed_leaves(self, 0) if self.codec.packed_paths else None
+        reply.env = env
+        reply.op = mailbox.op
+        reply.value = self.codec.read_row(self.ring.address(mailbox.slot), env, packed)
+        reply.reward = mailbox.reward
+        reply.terminated = mailbox.terminated
+        reply.truncated = mailbox.truncated
+        reply.info = unpacked(env, self.infos[0], "info")
+        return reply
 
-    def last_good(self, Py_ssize_t env):
-        """[the env's last collected observation], or [] if it has none.
-
-        It comes from a spare slot, which the user cannot edit and no command in flight writes to.
-        """
-        cdef int spare = self.dispatcher.tickets[env].spare
-        if not spare:
-            return []
-        cdef bytes raw = self.spare_loose.get(env)
+    cdef read_backup(self, Py_ssize_t env, int backup):
+        cdef bytes raw = self.packed_backups.get((env, backup))
         packed = None if raw is None else unpack(<Cell*><char*>raw)
-        return [self.codec.read_row(self.ring.address(spare), env, packed)]
+        return self.codec.read_row(self.ring.address(backup), env, packed)
 
-    cdef Mailbox* take(self, Py_ssize_t row, Py_ssize_t env, list keep) except NULL:
-        cdef Ticket* ticket = self.dispatcher.tickets + env
-        cdef Mailbox* mailbox = self.board.mailbox(env)
-        cdef const Cell* packed
-        if ticket.state != READY:
-            raise RuntimeError(f"env {env} has no reply to collect")
-        self.dispatcher.release(env)
-        self.envs[row] = env
-        self.infos[row] = self.board.open_message(env, keep)
-        if ticket.op != REPEAT:
-            ticket.ended = mailbox.terminated or mailbox.truncated
-        ticket.spare = mailbox.spare
-        if mailbox.spare and self.codec.packed_paths:
-            packed = after(self.infos[row])
-            self.spare_loose[env] = (<char*>packed)[:<char*>after(packed) - <char*>packed]
-        return mailbox
 
-    cdef unpacked(self, Py_ssize_t row, const Cell* cell, str what):
-        try:
-            return unpack(cell)
-        except Exception as error:
-            raise TransportError(
-                f"env {self.envs[row]}: {what} cannot be unpickled: {error}") from error
+cdef Reply read_result(ControlBlock block, Py_ssize_t env, str name):
+    cdef list keep = []
+    cdef Reply reply = Reply.__new__(Reply)
+    reply.env = env
+    reply.op = CALL
+    pickled = unpack(open_message(block, block.mailbox(env), keep))
+    keep.clear()
+    try:
+        reply.value = pickle.loads(pickled)
+    except Exception as error:
+        raise TransportError(f"env {env}: {name} cannot be unpickled: {error}") from error
+    return reply
+
+
+cdef inline Mailbox* open_row(ReplyReader self, Py_ssize_t row, Py_ssize_t env,
+                              list keep) except NULL:
+    cdef Mailbox* mailbox = self.block.mailbox(env)
+    self.envs[row] = env
+    self.infos[row] = open_message(self.block, mailbox, keep)
+    return mailbox
+
+
+cdef packed_leaves(ReplyReader self, Py_ssize_t row):
+    cdef Py_ssize_t env = self.envs[row]
+    cdef const Cell* cell = after(self.infos[row])
+    cdef int backup = self.block.mailbox(env).backup
+    if backup:
+        self.packed_backups[env, backup] = (<char*>cell)[:<char*>after(cell) - <char*>cell]
+    return unpacked(env, cell, "observation")
+
+
+cdef unpacked(Py_ssize_t env, const Cell* cell, str what):
+    try:
+        return unpack(cell)
+    except Exception as error:
+        raise TransportError(f"env {env}: {what} cannot be unpickled: {error}") from error

@@ -1,9 +1,9 @@
 from libc.stdint cimport int64_t, uint32_t
 
-from shmvec.native.control_block cimport Board, Desk
 from shmvec.native.codec cimport Codec
-from shmvec.native.slots cimport SlotRing
+from shmvec.native.control_block cimport ControlBlock, QueueCounters
 from shmvec.native.message cimport MessageWriter
+from shmvec.native.slots cimport SlotRing
 from shmvec.native.wait cimport patience_t
 
 
@@ -11,21 +11,34 @@ cpdef enum Autoreset:
     NEXT_STEP, SAME_STEP, DISABLED
 
 
-cdef class Stepper:
-    cdef Board board
-    cdef Py_ssize_t worker
-    cdef Desk* desk
-    cdef uint32_t* stopping
-    cdef object host
-    cdef Py_ssize_t first_env
-    cdef list seats
-    cdef MessageWriter writer
-    cdef list keep
+cdef class Output:
     cdef Codec codec
     cdef SlotRing ring
     cdef Autoreset autoreset
-    cdef bint eager    # publish each reply at once, not just the last in the queue
+    cdef bint eager  # publish each reply at once, not just the last in the queue
+
+
+cdef class EnvHolder:
+    cdef public object target       # what is stepped and reset
+    cdef public object observation  # the last one, for masked resets
+    cdef uint32_t* phase            # the worker's; valid while its loop lives
+
+
+cdef class WorkerLoop:
+    cdef ControlBlock block
+    cdef Py_ssize_t worker
+    cdef QueueCounters* counters
+    cdef uint32_t* stopping
+    cdef Py_ssize_t first_env
+    cdef tuple holders
+    cdef Output output
+    cdef object report
+    cdef dict errors   # by env, where there is no `report`: the exception, `in_env` and the phase
+    cdef MessageWriter writer
+    cdef list keep
     cdef bint in_env   # an exception now would be the env's own
+    cdef bint closed
+    cdef unsigned forks  # how often this process had been forked from when the loop was made
     cdef readonly Py_ssize_t current  # the env whose command is running, or -1
     cdef patience_t patience
     cdef int64_t next_move  # to another CPU, at the earliest

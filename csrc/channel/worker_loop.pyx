@@ -1,5 +1,6 @@
 """A worker's loop: take a command, run the env, write the reply."""
 import numpy as np
+from gymnasium.error import ClosedEnvironmentError
 
 cimport cython
 cimport numpy as cnp
@@ -7,21 +8,31 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from libc.stdint cimport int32_t, uint32_t
 
-from shmvec.native.control_block cimport (AUTORESETTING, BUILDING, ERRAND, RESET, RESETTING, RUNNING_ERRAND,
-                                  STEP, STEPPING, WAITING, Board, Mailbox, Phase)
 from shmvec.native.codec cimport Codec
+from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, RESET, RESETTING, STEP,
+                                          STEPPING, WAITING, ControlBlock, Mailbox, Phase,
+                                          begin_message, end_message, open_message)
 from shmvec.native.leaf cimport Leaf
-from shmvec.native.slots cimport SlotRing
 from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, MessageWriter, after, unpack
 from shmvec.native.placement cimport spread_out
+from shmvec.native.slots cimport SlotRing
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
                                  store_release)
 
 
 cdef extern from *:
+    """
+    #include <pthread.h>
+    static unsigned forks;  /* between the first process and this one */
+    static void count_fork(void) { forks++; }
+    #define count_forks() pthread_atfork(NULL, NULL, count_fork)
+    """
+    unsigned forks
+    void count_forks()
     void prefetch "__builtin_prefetch"(void* address, int for_writing)
 
 cnp.import_array()
+count_forks()
 
 cdef Leaf REWARD = Leaf("reward", np.float64, ())
 cdef Leaf TERMINATED = Leaf("terminated", np.float64, ())
@@ -31,199 +42,236 @@ cdef tuple REAL_SCALARS = (np.floating, int, np.integer)
 
 
 @cython.final
-cdef class Seat:
-    """What the loop knows about one env."""
-    cdef object env
-    cdef object observation  # the last one, for masked resets
-    cdef bint ended
+cdef class Output:
+    """Where and how a worker's envs write. It is opened once the caller has seen their spaces."""
 
-
-@cython.final
-cdef class Stepper:
-    """`host` builds the envs, runs errands and describes failures: see shmvec.worker.hosted_env."""
-
-    def __init__(self, Board board not None, Py_ssize_t worker, envs, host, dumps):
-        self.board = board
-        self.worker = worker
-        self.desk = board.desks + worker
-        self.stopping = &board.header.stopping
-        self.host = host
-        self.first_env = envs.start
-        self.seats = [Seat() for _ in envs]
-        self.writer = MessageWriter(dumps)
-        self.keep = []
-        self.current = -1
-
-    def attach(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager):
+    def open(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager):
         self.codec = codec
         self.ring = ring
         self.autoreset = autoreset
         self.eager = eager
 
-    def seat(self, Py_ssize_t index, env, observation):
-        """Puts `env` in the place of env number `index`."""
-        cdef Seat seat = Seat()
-        seat.env = env
-        seat.observation = observation
-        self.seats[index - self.first_env] = seat
+    @property
+    def is_open(self):
+        return self.codec is not None
 
-    def unwrap(self, Py_ssize_t index, env):
-        """Steps `env` directly from now on, in the middle of its episode."""
-        (<Seat>self.seats[index - self.first_env]).env = env
 
-    def serve(self, double seconds):
-        """Runs commands until told to stop, or until a sleep of up to `seconds` brings none."""
-        cdef bint woken = True
-        store_release(&self.desk.phase, WAITING)
-        while woken and not load_acquire(self.stopping):
+cdef class EnvHolder:
+    """What the loop needs of an env. shmvec.worker.hosted_env has the rest."""
+
+    def enter(self, Phase phase):
+        """Shows the caller's timeouts what is going on. Returns the phase before."""
+        previous = <Phase>self.phase[0]
+        store_release(self.phase, phase)
+        return previous
+
+
+@cython.final
+cdef class WorkerLoop:
+    """`report(env, error, in_env, phase)` makes a failed command's reply.
+
+    It is None in the caller's process, where the exception itself is kept.
+    """
+
+    def __init__(self, ControlBlock block not None, Py_ssize_t worker, first_env, holders,
+                 Output output not None, dumps, report):
+        self.block = block
+        self.worker = worker
+        self.counters = block.counters + worker
+        self.stopping = &block.processes.header.stopping
+        self.first_env = first_env
+        self.holders = tuple(holders)
+        self.output = output
+        self.report = report
+        self.errors = {}
+        self.writer = MessageWriter(dumps)
+        self.keep = []
+        self.forks = forks
+        self.current = -1
+        for holder in self.holders:
+            (<EnvHolder?>holder).phase = &self.counters.phase
+
+    def serve(self):
+        """Runs commands until the process table says to stop."""
+        cdef bint woken
+        store_release(&self.counters.phase, WAITING)
+        while not load_acquire(self.stopping):
             self.drain()
             with nogil:
-                woken = bell_wait(self.board.worker_bells + self.worker // BELL_SEATS,
+                woken = bell_wait(self.block.processes.worker_bells + self.worker // BELL_SEATS,
                                   seat_of(self.worker), lacking_commands, <void*>self,
-                                  &self.patience, <long long>(seconds * 1e9))
+                                  &self.patience, 1_000_000_000)
             PyErr_CheckSignals()
             if woken:
-                spread_out(self.board.cpus, self.board.workers, self.worker, &self.next_move)
+                spread_out(self.block.processes.cpus, self.block.processes.workers, self.worker,
+                           &self.next_move)
 
     cdef int drain(self) except -1:
         """Runs the commands that are queued now."""
-        cdef uint32_t position = self.desk.finished, posted = load_acquire(&self.desk.posted)
-        cdef Py_ssize_t index
+        cdef uint32_t position = self.counters.finished
+        cdef uint32_t posted = load_acquire(&self.counters.posted)
+        cdef Py_ssize_t env
         while position != posted and not load_acquire(self.stopping):
-            self.current = index = self.board.queue_entry(self.worker, position)[0]
+            self.current = env = self.block.queue_entry(self.worker, position)[0]
             position += 1
             prefetch_mailboxes(self, position, posted)
             try:
-                run_command(self, index)
+                run_command(self, env)
             except BaseException as error:
-                fail(self, index, error, position)
+                if is_stale(self) or (self.report is not None and isinstance(error, SystemExit)):
+                    raise
+                fail(self, env, error, position)
+                if self.report is None and not isinstance(error, Exception):
+                    raise  # the caller's Ctrl-C or sys.exit()
             else:
-                finish(self, position, self.eager or position == posted)
+                finish(self, position, self.output.eager or position == posted)
         return 0
 
 
-cdef int32_t lacking_commands(void* stepper) noexcept nogil:
-    return (load_acquire(&(<Stepper>stepper).desk.posted) == (<Stepper>stepper).desk.finished
-            and not load_acquire((<Stepper>stepper).stopping))
-
-
-cdef inline void prefetch_mailboxes(Stepper self, uint32_t position, uint32_t posted) noexcept:
-    """They are in the caller's cache, and fetching one takes as long as a cheap step."""
-    cdef uint32_t ahead
-    for ahead in range(min(posted - position, 3)):
-        prefetch(self.board.mailbox(self.board.queue_entry(self.worker, position + ahead)[0]), 1)
-
-
-cdef inline void finish(Stepper self, uint32_t position, bint publish) noexcept:
-    cdef int32_t replies
-    self.current = -1
-    store_release(&self.desk.phase, WAITING)
-    store_release(&self.desk.finished, position)
-    if publish:
-        replies = position - self.desk.published
-        store_release(&self.desk.published, position)
-        bell_arrive(&self.board.caller_bell, replies)
-
-
-cdef inline void enter_env(Stepper self, Phase phase) noexcept:
-    store_release(&self.desk.phase, phase)
-    self.in_env = True
-
-
-cdef int fail(Stepper self, Py_ssize_t index, error, uint32_t position) except -1:
-    self.board.mailbox(index).failed = True
-    self.board.begin_message(index, self.writer)
-    self.writer.put(self.host.report(index, error, self.in_env), "the error")
-    self.board.end_message(index, self.writer)
-    finish(self, position, True)
-    self.board.raise_alarm()
-    self.host.reported(error)
-    return 0
-
-
-cdef int run_command(Stepper self, Py_ssize_t index) except -1:
-    cdef Mailbox* mailbox = self.board.mailbox(index)
+cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
+    cdef Mailbox* mailbox = self.block.mailbox(env)
+    cdef EnvHolder holder = <EnvHolder>self.holders[env - self.first_env]
+    cdef MessageWriter writer = self.writer
     self.in_env = False
-    cdef const Cell* cell = self.board.open_message(index, self.keep)
-    if mailbox.prefaced:
-        enter_env(self, BUILDING)
-        self.host.run(index, unpack(cell))
-        self.in_env = False
+    cdef const Cell* cell = open_message(self.block, mailbox, self.keep)
+    if mailbox.has_plan:
+        call(self, unpack(cell), holder)
+        mailbox.has_plan = False
         cell = after(cell)
     argument = unpack(cell)
     if mailbox.spilled:
         self.keep.clear()
 
-    cdef Seat seat = <Seat>self.seats[index - self.first_env]
-    cdef MessageWriter writer = self.writer
-    self.board.begin_message(index, writer)
+    begin_message(mailbox, writer)
     mailbox.reward = 0
     mailbox.terminated = mailbox.truncated = False
-    if mailbox.op == ERRAND:
-        enter_env(self, RUNNING_ERRAND)
-        result = self.host.run(index, argument)
-        self.in_env = False
-        writer.put(result, "the result")
+    if mailbox.op == CALL:
+        writer.put(call(self, argument, holder), "the result")
     else:
         # The reply is the info, then the observation's packed leaves.
         opened = writer.open(DICT_OF)
-        if mailbox.op == RESET:
-            enter_env(self, RESETTING)
-            take_reset(self, seat, seat.env.reset(**argument))
-        elif mailbox.op == STEP and seat.ended and self.autoreset == NEXT_STEP:
-            enter_env(self, AUTORESETTING)
-            take_reset(self, seat, seat.env.reset())
-        elif mailbox.op == STEP:
-            step(self, seat, index, mailbox, argument)
+        if mailbox.op == STEP:
+            step(self, holder, env, mailbox, argument)
+        elif mailbox.op == RESET:
+            reset(self, holder, mailbox, RESETTING, argument)
         writer.close(opened)
-        write_observation(self, index, mailbox, seat.observation)
+        write_observation(self, env, mailbox, holder.observation)
     mailbox.failed = False
-    return self.board.end_message(index, writer)
+    return end_message(self.block, mailbox, writer)
 
 
-cdef int take_reset(Stepper self, Seat seat, result) except -1:
-    self.in_env = False
-    seat.ended = False
-    seat.observation, info = checked(result, 2, "reset() must return (observation, info)")
-    return self.writer.put_entries(info, "info")
-
-
-cdef int step(Stepper self, Seat seat, Py_ssize_t index, Mailbox* mailbox, action) except -1:
+cdef int step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox,
+              action) except -1:
+    """Both kinds of autoreset are here."""
+    if mailbox.ended and self.output.autoreset == NEXT_STEP:
+        return reset(self, holder, mailbox, AUTORESETTING, {})
     enter_env(self, STEPPING)
-    result = seat.env.step(action)
-    self.in_env = False
-    seat.observation, reward, terminated, truncated, info = checked(
+    result = holder.target.step(action)
+    leave_env(self)
+    holder.observation, reward, terminated, truncated, info = checked(
         result, 5, "step() must return (observation, reward, terminated, truncated, info)")
     mailbox.terminated = as_flag(terminated, TERMINATED)
     mailbox.truncated = as_flag(truncated, TRUNCATED)
-    seat.ended = mailbox.terminated or mailbox.truncated
+    mailbox.ended = mailbox.terminated or mailbox.truncated
     mailbox.reward = as_reward(reward)
-    if not (seat.ended and self.autoreset == SAME_STEP):
+    if not (mailbox.ended and self.output.autoreset == SAME_STEP):
         return self.writer.put_entries(info, "info")
 
     # Both are checked and packed before the reset, which may reuse their memory.
-    self.codec.write_row(self.ring.address(mailbox.slot), index, seat.observation, [])
+    self.output.codec.write_row(self.output.ring.address(mailbox.slot), env, holder.observation, [])
     self.writer.put("final_obs", "info")
-    self.writer.put(seat.observation, "observation")
+    self.writer.put(holder.observation, "observation")
     self.writer.put("final_info", "info")
     opened = self.writer.open(DICT_OF)
     self.writer.put_entries(info, "info")
     self.writer.close(opened)
-    enter_env(self, AUTORESETTING)
-    return take_reset(self, seat, seat.env.reset())
+    return reset(self, holder, mailbox, AUTORESETTING, {})
 
 
-cdef int write_observation(Stepper self, Py_ssize_t index, Mailbox* mailbox, value) except -1:
-    cdef list packed = [] if self.codec.packed_paths else None
-    self.codec.write_row(self.ring.address(mailbox.slot), index, value, packed)
+cdef int reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phase,
+               dict keywords) except -1:
+    enter_env(self, phase)
+    result = holder.target.reset(**keywords)
+    leave_env(self)
+    mailbox.ended = False
+    holder.observation, info = checked(result, 2, "reset() must return (observation, info)")
+    return self.writer.put_entries(info, "info")
+
+
+cdef call(WorkerLoop self, function, EnvHolder holder):
+    enter_env(self, CALLING)
+    result = function(holder)
+    leave_env(self)
+    return result
+
+
+cdef int write_observation(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, value) except -1:
+    cdef Codec codec = self.output.codec
+    cdef list packed = [] if codec.packed_paths else None
+    codec.write_row(self.output.ring.address(mailbox.slot), env, value, packed)
     if packed is not None:
         opened = self.writer.open(TUPLE_OF)
-        for leaf, path in zip(packed, self.codec.packed_paths):
+        for leaf, path in zip(packed, codec.packed_paths):
             self.writer.put(leaf, path)
         self.writer.close(opened)
-    if mailbox.spare:
-        self.codec.write_row(self.ring.address(mailbox.spare), index, value, packed)
+    if mailbox.backup:
+        codec.write_row(self.output.ring.address(mailbox.backup), env, value, packed)
     return 0
+
+
+cdef inline void finish(WorkerLoop self, uint32_t position, bint publish) noexcept:
+    cdef int32_t replies
+    self.current = -1
+    store_release(&self.counters.phase, WAITING)
+    store_release(&self.counters.finished, position)
+    if publish:
+        replies = position - self.counters.published
+        store_release(&self.counters.published, position)
+        bell_arrive(&self.block.processes.caller_bell, replies)
+
+
+cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except -1:
+    """In the caller it runs no Python code, so a second Ctrl-C cannot make a command run twice."""
+    cdef Mailbox* mailbox = self.block.mailbox(env)
+    mailbox.failed = True
+    if self.report is None:
+        self.errors[env] = error, self.in_env, self.counters.phase
+    else:
+        begin_message(mailbox, self.writer)
+        self.writer.put(self.report(env, error, self.in_env, self.counters.phase), "the error")
+        end_message(self.block, mailbox, self.writer)
+    finish(self, position, True)
+    self.block.processes.raise_alarm()
+    return 0
+
+
+cdef inline void enter_env(WorkerLoop self, Phase phase) noexcept:
+    store_release(&self.counters.phase, phase)
+    self.in_env = True
+
+
+cdef inline int leave_env(WorkerLoop self) except -1:
+    self.in_env = False
+    if is_stale(self):
+        raise ClosedEnvironmentError("the envs were closed, or this process forked, during a call")
+    return 0
+
+
+cdef inline bint is_stale(WorkerLoop self) noexcept:
+    """The env has forked and this is the child, or a signal handler has closed the envs."""
+    return self.forks != forks or self.closed
+
+
+cdef int32_t lacking_commands(void* loop) noexcept nogil:
+    return (load_acquire(&(<WorkerLoop>loop).counters.posted) == (<WorkerLoop>loop).counters.finished
+            and not load_acquire((<WorkerLoop>loop).stopping))
+
+
+cdef inline void prefetch_mailboxes(WorkerLoop self, uint32_t position, uint32_t posted) noexcept:
+    """They are in the caller's cache, and fetching one takes as long as a cheap step."""
+    cdef uint32_t ahead
+    for ahead in range(min(posted - position, 3)):
+        prefetch(self.block.mailbox(self.block.queue_entry(self.worker, position + ahead)[0]), 1)
 
 
 cdef inline tuple checked(result, Py_ssize_t length, str rule):

@@ -5,10 +5,9 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.number cimport PyNumber_AsSsize_t
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
-from shmvec.native.control_block cimport LINE
 from shmvec.native.memory cimport Memory
-from shmvec.native.wait cimport (bell_ring, bell_t, bell_wait, bell_words, increment, load_acquire,
-                                 now_ns, open_bell, patience_t, seat_of)
+from shmvec.native.wait cimport (LINE, bell_ring, bell_t, bell_wait, bell_words, increment,
+                                 load_acquire, now_ns, open_bell, patience_t, seat_of)
 
 cdef enum:
     SLICE_NS = 50_000_000
@@ -24,6 +23,7 @@ cdef struct Channel:
 cdef class Watch:
     """The channels of one wait."""
     cdef Memory memory
+    cdef object pipes
     cdef Channel** channels
     cdef Py_ssize_t count
     cdef Py_ssize_t needed
@@ -44,40 +44,52 @@ cdef int32_t lacking_rings(void* watch) noexcept nogil:
 
 cdef class Bell:
     cdef Memory memory  # None once closed
+    cdef object pipes
     cdef readonly Py_ssize_t n
     cdef bell_t bell
     cdef patience_t patience
 
     @staticmethod
     def nbytes(n):
+        """The size of the shared memory behind `n` channels."""
         return LINE + n * sizeof(Channel)
 
     def __init__(self, Memory memory not None, Py_ssize_t n, pipes):
         self.memory = memory
+        self.pipes = pipes
         self.n = n
         open_bell(&self.bell, <bell_words*>memory.start, pipes)
 
     def ring(self, channel=0):
-        """Rings a channel. Whoever hears it also sees every write made before this call."""
+        """Rings `channel`, without blocking. Whoever hears it sees every write made before.
+
+        Raises IndexError for a channel that does not exist, and ValueError once closed.
+        """
         cdef Py_ssize_t index = self.checked(channel)
         increment(&self.channel(index).rung)
         bell_ring(&self.bell, seat_of(index))
 
     def wait(self, channel=0, timeout=None):
-        """Consumes one ring of a channel. Returns False if the timeout expires first."""
+        """Consumes one ring of `channel`. Returns False if `timeout` seconds pass first."""
         return bool(self.listen([channel], True, timeout))
 
     def wait_any(self, channels=None, timeout=None):
-        """Consumes one ring of each channel that has one, and lists those: [] on a timeout."""
+        """Waits for any of `channels`, or of all, and consumes one ring of each that has one.
+
+        Returns those channels, or [] if `timeout` seconds pass first.
+        """
         return self.listen(channels, False, timeout)
 
     def wait_all(self, channels=None, timeout=None):
-        """Consumes one ring of every channel. On a timeout it consumes none and returns False."""
+        """Consumes one ring of each of `channels`, or of all.
+
+        If `timeout` seconds pass first, it consumes none and returns False.
+        """
         channels = None if channels is None else list(channels)
         return channels == [] or bool(self.listen(channels, True, timeout))
 
     def close(self):
-        self.memory = None
+        self.memory = self.pipes = None
 
     cdef Py_ssize_t checked(self, channel) except -1:
         cdef Py_ssize_t index = PyNumber_AsSsize_t(channel, IndexError)
@@ -101,7 +113,7 @@ cdef class Bell:
             raise ValueError("there is no channel to wait for")
         cdef Watch watch = Watch.__new__(Watch)
         cdef Py_ssize_t i
-        watch.memory = self.memory
+        watch.memory, watch.pipes = self.memory, self.pipes
         watch.count = len(indices)
         watch.needed = watch.count if every else 1
         watch.channels = <Channel**>PyMem_Calloc(watch.count, sizeof(Channel*))

@@ -4,6 +4,7 @@ import os
 cimport cython
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport errno
+from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
 
@@ -33,6 +34,12 @@ cdef class Memory:
         memory.start = <char*>memory.borrowed.buf
         memory.size = memory.borrowed.len
         return memory
+
+    def read(self):
+        return self.start[:self.size]
+
+    def write(self, bytes data):
+        memcpy(self.start, <char*>data, min(len(data), self.size))
 
     def __dealloc__(self):
         if self.borrowed.buf != NULL:

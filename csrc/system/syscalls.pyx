@@ -5,29 +5,34 @@ import signal
 from cpython.pythread cimport PyThread_start_new_thread
 from libc.errno cimport errno
 from libc.signal cimport SIGKILL
+from libc.stdint cimport int64_t
 from posix.fcntl cimport O_CREAT, O_EXCL, O_RDWR
 from posix.mman cimport shm_open, shm_unlink
 from posix.signal cimport kill
-from posix.unistd cimport getpid, getppid, usleep
+from posix.unistd cimport getpid, getppid, pread, usleep
 
 
 cdef extern from *:
     """
     #ifdef __linux__
+    #include <fcntl.h>
     #include <signal.h>
     #include <sys/prctl.h>
     #include <sys/syscall.h>
     /* By number: a glibc before 2.27 has no wrapper, and nor has a Python built against one. */
     #define create_memfd(name) syscall(SYS_memfd_create, name, 1 /* MFD_CLOEXEC */)
+    #define punch_hole(file, start, size) fallocate(file, 3 /* and keep the size */, start, size)
     #define become_subreaper() prctl(PR_SET_CHILD_SUBREAPER, 1)
     #define kill_with_parent() prctl(PR_SET_PDEATHSIG, SIGKILL)
     #else
     #define create_memfd(name) (errno = ENOSYS, -1)
+    #define punch_hole(file, start, size) (-1)
     #define become_subreaper() (-1)
     #define kill_with_parent() (-1)
     #endif
     """
     int create_memfd(const char* name)
+    int punch_hole(int descriptor, int64_t start, int64_t size)
     int become_subreaper()
     int kill_with_parent()
 
@@ -62,6 +67,23 @@ cdef void watch_parent(void* parent) noexcept nogil:
     while getppid() == <Py_ssize_t>parent:
         usleep(250_000)
     kill(getpid(), SIGKILL)
+
+
+def read_at(int descriptor, int64_t start, Py_ssize_t size):
+    """Exactly `size` bytes of a file."""
+    cdef bytearray data = bytearray(size)
+    cdef Py_ssize_t moved, done = 0
+    while done < size:
+        moved = pread(descriptor, <char*>data + done, min(size - done, 1 << 30), start + done)
+        if checked(moved) == 0:
+            raise EOFError("the file is shorter than expected")
+        done += moved
+    return data
+
+
+def free_pages(int descriptor, int64_t start, int64_t size):
+    """Gives back the memory behind a part of a file, where the system can. Returns whether."""
+    return punch_hole(descriptor, start, size) == 0
 
 
 def open_memfd(bytes name):

@@ -29,13 +29,20 @@ cdef extern from "wait.h" nogil:
                    patience_t* patience, int64_t timeout_ns)
 
 
+cdef enum:
+    LINE = 128  # words that different processes write stay this far apart
+
+
 cdef inline int open_bell(bell_t* bell, bell_words* words, pipes) except -1:
-    """Without `pipes`, a (reader, writer) pair of descriptors per seat, the bell is a futex."""
+    """Without `pipes`, a (reader, writer) pair of Descriptors per seat, the bell is a futex.
+
+    Whoever owns the bell must keep them open.
+    """
     bell.words = words
     bell.piped = len(pipes) > 0
     for seat, (reader, writer) in enumerate(pipes[:BELL_SEATS]):
-        bell.readers[seat] = reader
-        bell.writers[seat] = writer
+        bell.readers[seat] = reader.number
+        bell.writers[seat] = writer.number
     return 0
 
 

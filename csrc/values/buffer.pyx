@@ -57,7 +57,7 @@ cdef class Buffer:
     def read(self):
         """The batch as nested views that show later writes. Text and OneOf are decoded now."""
         cdef Memory memory = self.open_memory()
-        return self.codec.read_batch(memory.start, memory, 0, None)
+        return self.codec.read_batch(memory.start, memory, None)
 
     def read_row(self, index):
         """A copy of the value in row `index`."""

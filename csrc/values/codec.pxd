@@ -6,11 +6,12 @@ cdef class Codec:
     cdef readonly Py_ssize_t n       # rows in a batch
     cdef readonly Py_ssize_t nbytes  # of a batch
     cdef tuple packed_paths
-    cdef bint stream                 # large leaves bypass the caches
+    cdef Py_ssize_t smallest_view    # leaves with fewer bytes per row are copied, not viewed
+    cdef readonly bint stream                # large leaves bypass the caches
 
     # `packed` holds the leaves that have no column: a list per row, in the order of the tree.
     cdef int write_row(self, char* batch, Py_ssize_t row, value, list packed) except -1
     cdef int write_rows(self, char* batch, list rows, values) except -1
     cdef read_row(self, char* batch, Py_ssize_t row, packed)
     cdef read_rows(self, char* batch, const Py_ssize_t* rows, Py_ssize_t count, list packed)
-    cdef read_batch(self, char* batch, owner, Py_ssize_t smallest_view, list packed)
+    cdef read_batch(self, char* batch, owner, list packed)

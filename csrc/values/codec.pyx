@@ -34,8 +34,9 @@ cdef struct Selection:
 
 @cython.final
 cdef class Codec:
-    def __init__(self, layout, bint stream=False):
+    def __init__(self, layout, bint stream=False, smallest_view=0):
         self.stream = stream
+        self.smallest_view = smallest_view
         self.root = CodecNode(layout.root)
         self.n = layout.n
         self.nbytes = layout.nbytes
@@ -66,8 +67,8 @@ cdef class Codec:
         cdef Selection selection = Selection(batch, rows, count, NULL, 0)
         return decode_rows(self.root, &selection, packed)
 
-    cdef read_batch(self, char* batch, owner, Py_ssize_t smallest_view, list packed):
-        cdef Selection selection = Selection(batch, NULL, self.n, <PyObject*>owner, smallest_view)
+    cdef read_batch(self, char* batch, owner, list packed):
+        cdef Selection selection = Selection(batch, NULL, self.n, <PyObject*>owner, self.smallest_view)
         if owner is None:
             selection.owner = NULL
         return decode_rows(self.root, &selection, packed)

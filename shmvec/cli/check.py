@@ -14,12 +14,11 @@ from gymnasium.vector import SyncVectorEnv
 from rich.table import Table
 
 from shmvec.cli import common
-from shmvec.engine.engine import SMALLEST_VIEW
 from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.native.leaf import Leaf
 from shmvec.native.message import needs_pickle
-from shmvec.spaces.layout import BatchLayout, Kind
+from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, Kind
 from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 _ENVS = 2

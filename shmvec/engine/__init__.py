@@ -1,1 +1,28 @@
-"""The caller's side, under every front: commands, timeouts and recovery."""
+"""The caller's side, under every front: commands, timeouts and recovery.
+
+These names are all that a front may use.
+"""
+
+from shmvec.engine.commands import Call, Reset
+from shmvec.engine.engine import Batch, Engine
+from shmvec.engine.options import NumWorkers, Options, check_count, check_seconds, checked_seed
+from shmvec.engine.policies import RetryLimit
+from shmvec.native.control_block import Op
+from shmvec.native.replies import Reply
+from shmvec.worker.calls import Description
+
+__all__ = [
+    "Batch",
+    "Call",
+    "Description",
+    "Engine",
+    "NumWorkers",
+    "Op",
+    "Options",
+    "Reply",
+    "Reset",
+    "RetryLimit",
+    "check_count",
+    "check_seconds",
+    "checked_seed",
+]

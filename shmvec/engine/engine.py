@@ -1,313 +1,263 @@
-"""Sends commands to any subset of envs and waits for all of them or for the first few."""
+"""The engine's verbs: open, attach, step, reset, call, wait, take, cancel and close."""
 
 import contextlib
-import logging
 import math
 import mmap
 import os
 import pickle
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
-from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
-from shmvec.engine.options import Settings
-from shmvec.engine.recovery import Restarts, cause_of
-from shmvec.engine.supervisor import Failure, Supervisor, list_envs
+from shmvec.engine.commands import REPEAT, Call, Command, Reset
+from shmvec.engine.options import MAX_ENVS, Options, checked_seed
+from shmvec.engine.policies import Policy, RestartLimit
+from shmvec.engine.recovery import Recovery
+from shmvec.engine.supervisor import Supervisor
+from shmvec.engine.workers import Workers
 from shmvec.errors import TransportError
 from shmvec.native.actions import ActionSplitter
 from shmvec.native.codec import Codec
 from shmvec.native.control_block import Op
-from shmvec.native.env_table import Dispatcher
-from shmvec.native.lockstep import Lockstep
-from shmvec.native.replies import Collector
+from shmvec.native.env_table import EnvStatus
+from shmvec.native.replies import Reply
 from shmvec.native.slots import LEASABLE_SLOTS, RESERVED_SLOTS, SlotRing
 from shmvec.native.worker_loop import Autoreset
-from shmvec.processes.kept import Crew
-from shmvec.spaces.layout import BatchLayout, action_layout, round_up
+from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, action_layout, round_up
 from shmvec.system.limits import largest_file, naming_limits
 from shmvec.system.resources import available_memory
 from shmvec.system.segment import check_memory
 from shmvec.system.stdlib import finalizer
-from shmvec.worker.hosted_env import Attachment, Description, EnvFn, Host
-from shmvec.worker.lost_episode import Revival
-from shmvec.worker.pickling import dumps_factory
+from shmvec.worker.calls import Apply, Attach, Build, Description
+from shmvec.worker.config import EnvFn
+from shmvec.worker.hosted_env import Recipe
 
-logger = logging.getLogger("shmvec")
-
-SMALLEST_VIEW = 1024  # bytes per env; copying a smaller leaf costs less than pinning a slot
-
-Command = tuple[Op, Any]
-
-
-class _Gone:
-    """Replaces the compiled parts once they must not be used, so the hot path needs no check."""
-
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
-
-    def __getattr__(self, name: str) -> Any:
-        raise ClosedEnvironmentError(self._reason)
+Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 
 
 class Engine:
-    """A front calls `start`, settles on the spaces, and calls `attach`.
+    """Sends commands to any subset of envs, and waits for all of them or for the first few.
 
-    It then steps with `dispatcher.send_steps`, `wait` and `collector.batch`. `on_failure` is its
-    policy for anything that goes wrong; the default restarts envs while it may, and then raises.
+    An env has one command at a time. A verb that sends, sends everything or nothing. A failure is
+    recovered from as `policy` says, by default up to `max_restarts` times, or raised by `wait`.
     """
 
-    collector: Collector
-    splitter: ActionSplitter
-
-    def __init__(self, env_fns: Iterable[EnvFn], settings: Settings) -> None:
-        self._env_fns = list(env_fns)
-        for index, env_fn in enumerate(self._env_fns):
+    def __init__(
+        self, env_fns: Iterable[EnvFn], options: Options, policy: Policy | None = None
+    ) -> None:
+        env_fns = list(env_fns)
+        for env, env_fn in enumerate(env_fns):
             if not callable(env_fn):
-                raise TypeError(
-                    f"env_fns[{index}] must be a function that makes an env: {env_fn!r}"
-                )
-        self.num_envs = len(self._env_fns)
-        self.on_failure: Callable[[Failure], None] | None = None
-        self._settings = settings
-        self.restarts = Restarts(settings.max_restarts)
-        self._lockstep: Lockstep | None = None
-        self._commands: dict[int, Command] = {}
+                raise TypeError(f"env_fns[{env}] must be a function that makes an env: {env_fn!r}")
+        self.num_envs = len(env_fns)
+        self._options = options
+        self._policy = policy or RestartLimit(options.max_restarts)
+        self._lockstep = False
         with naming_limits("start the workers"):
-            self.crew = crew = Crew(self._env_fns, settings)
-        self._worker_of = [worker for worker, share in enumerate(crew.shares) for _ in share]
-        local = crew.local.stepper if crew.local else None
-        self.dispatcher = Dispatcher(
-            crew.board, crew.shares, local, settings.max_concurrency, crew.dumps
-        )
-        self._supervisor = Supervisor(crew, self.dispatcher, settings)
-        self._finalize = finalizer(self, crew.close, priority=10)
+            self._workers = Workers(env_fns, options)
+        self.processes = self._workers.handles
+        self._table = self._workers.table
+        self._supervisor = Supervisor(self._workers, options)
+        self._recovery = Recovery(self._workers, self._supervisor, self._policy)
+        self._finalize = finalizer(self, self._workers.close, priority=10)
         _engines.add(self)
 
     @contextlib.contextmanager
-    def closing_on_error(self) -> Iterator[None]:
-        """For a front's constructor, around `start` and `attach`."""
+    def open(self) -> Iterator[list[Description]]:
+        """Builds every env. The block settles on the spaces and attaches; an error closes all."""
         try:
-            yield
+            started = time.monotonic()
+            with naming_limits("start the workers"):
+                for group in self._workers.groups:
+                    group.start()
+            factories = map(self._workers.pickled_factory, range(self.num_envs))
+            pickled = self._run(dict(enumerate(Build(Recipe(factory)) for factory in factories)))
+            timeout = max(self._options.step_timeout or 0, self._options.reset_timeout or 0)
+            if timeout and self._supervisor.build_timeout is None:
+                self._supervisor.build_timeout = timeout + max(2, 3 * (time.monotonic() - started))
+            descriptions = {each: pickle.loads(each) for each in set(pickled)}
+            yield [descriptions[each] for each in pickled]
         except BaseException:
             self.close()
             raise
 
-    def start(self) -> list[Description]:
-        """Builds every env."""
-        started = time.monotonic()
-        with naming_limits("start the workers"):
-            self.crew.start()
-        envs = range(self.num_envs)
-        for env in envs:
-            self._preface(env, None)
-        replies = self._errands({env: (Host.describe,) for env in envs})
-        loaded = {reply: pickle.loads(reply) for reply in set(replies)}
-        timeout = max(self._settings.step_timeout or 0, self._settings.reset_timeout or 0)
-        if timeout and self._supervisor.build_timeout is None:
-            self._supervisor.build_timeout = timeout + max(2, 3 * (time.monotonic() - started))
-        return [loaded[reply] for reply in replies]
-
-    def attach_in_lockstep(
-        self, observations: Space, actions: Space, autoreset: AutoresetMode, *, merge: bool = True
-    ) -> Lockstep:
-        """For a front that always steps all envs. Without `merge`, infos come as a list."""
-        self.attach(observations, actions, autoreset, lockstep=True)
-        self._lockstep = Lockstep(weakref.proxy(self), merge)
-        return self._lockstep
-
     def attach(
-        self, observations: Space, actions: Space, autoreset: AutoresetMode, lockstep: bool = False
+        self,
+        observations: Space,
+        actions: Space,
+        autoreset: AutoresetMode,
+        *,
+        lockstep: bool = False,
+        merge_infos: bool = True,
     ) -> None:
-        """Lays the slots out. Only in `lockstep` are batches leased rather than copied."""
+        """Readies the envs for steps.
+
+        In `lockstep` one call is pending at a time, it fails as a whole, and batches are views.
+        """
         layout = BatchLayout(observations, self.num_envs, "observation", packed=True)
-        self.splitter = ActionSplitter(action_layout(actions, self.num_envs))
+        splitter = ActionSplitter(action_layout(actions, self.num_envs))
         stride = round_up(max(layout.nbytes, 1), mmap.PAGESIZE)
-        spares = self.restarts.limit > 0
-        needed = RESERVED_SLOTS if spares else 1
-        check_memory(needed * stride, f"a batch of {self.num_envs} observations")
-        leasable = 0
-        if lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes):
-            in_memory = available_memory() // (2 * stride) - needed
-            in_file = largest_file() // stride - RESERVED_SLOTS
-            leasable = max(0, min(LEASABLE_SLOTS, in_memory, in_file))
-        slots = RESERVED_SLOTS + leasable if leasable else needed
-        plan = Attachment(layout, stride, slots, Autoreset[autoreset.name], not lockstep)
-        ring = SlotRing(self.crew.channels.slots.allocate(stride * plan.slots), stride)
-        self._errands({share[0]: (Host.attach, plan) for share in self.crew.shares})
-        self.crew.attachment = plan
-        self.dispatcher.attach(self.splitter, ring, spares, autoreset == AutoresetMode.DISABLED)
-        self.collector = Collector(self.dispatcher, Codec(layout), SMALLEST_VIEW)
+        viewed = lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes)
+        slots = _count_slots(stride, self.num_envs, self._policy.may_resume, viewed)
+        ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
+        attach = Attach(layout, stride, slots, Autoreset[autoreset.name], eager=not lockstep)
+        self._run({share[0]: attach for share in self._workers.shares})
+        self._table.attach(
+            splitter,
+            Codec(layout, smallest_view=SMALLEST_VIEW),
+            ring,
+            attach.autoreset,
+            lockstep=lockstep,
+            keep_backups=self._policy.may_resume,
+            merge_infos=merge_infos,
+        )
+        self._recovery.attach, self._lockstep = attach, lockstep
+
+    def step(self, actions: Any, envs: list[int] | None = None) -> None:
+        """Sends each of `envs`, or of all, its row of the batch `actions`."""
+        while not self._table.send_steps(actions, envs):
+            self._supervised(self._table.wait_for_cancelled, None)
+
+    def step_each(self, actions: Mapping[int, Any]) -> None:
+        self._send({env: Command(Op.STEP, each, "the action") for env, each in actions.items()})
+
+    def reset(self, resets: Mapping[int, Reset | None], delay: float = 0) -> None:
+        """An env with None gives its last observation again. The rest start after `delay` s."""
+        commands = dict.fromkeys(resets, REPEAT)
+        seeds = {env: checked_seed(env, reset.seed) for env, reset in resets.items() if reset}
+        for env, reset in resets.items():
+            if reset is not None:
+                keywords = {**reset.keywords, "seed": seeds[env]}
+                commands[env] = Command(Op.RESET, keywords, "the argument")
+        self._send(commands, delay)
+        for env, seed in seeds.items():
+            if seed is not None:
+                self._recovery.first_seeds.setdefault(env, seed)
+
+    def call(self, calls: Mapping[int, Call]) -> None:
+        unique = {id(call): call for call in calls.values()}
+        commands = {key: self._command_for(call) for key, call in unique.items()}
+        self._send({env: commands[id(call)] for env, call in calls.items()})
+
+    def wait(self, count: int = MAX_ENVS, timeout: float | None = None) -> bool:
+        """Until `count` envs are ready, or all that have a command. False if `timeout` expires."""
+        if timeout is None and self._table.wait(count, math.inf):
+            return True
+        return self._supervised(partial(self._table.wait, count), timeout)
+
+    def take(self, envs: list[int] | None = None) -> Batch:
+        """The steps or resets of `envs`, or of all, which must be ready."""
+        return self._table.take_batch(envs)
+
+    def take_each(self, inbox: MutableSequence[Reply]) -> None:
+        """Appends every reply that is ready to `inbox`."""
+        self._table.take_each(inbox)
+
+    def take_results(self) -> list[Any]:
+        """The results of the calls that are ready, in the order of their envs."""
+        self._table.take_each(inbox := list[Reply]())
+        return [reply.value for reply in sorted(inbox, key=lambda reply: reply.env)]
+
+    def cancel(self, envs: list[int] | None = None) -> None:
+        """Drops what is due from `envs`, or all. What has been sent still runs, and runs once."""
+        self._table.cancel(envs)
+
+    def close(self, timeout: float | None = None) -> None:
+        """`timeout` replaces the option close_timeout."""
+        if not self._table.closed:
+            _engines.discard(self)
+            if timeout is not None:
+                self._workers.close_timeout = max(0.0, timeout)
+            self._finalize()
+
+    # The table knows the rest, and these only ask it.
+
+    @property
+    def closed(self) -> bool:
+        return self._table.closed
+
+    @property
+    def pending(self) -> str | None:
+        return self._table.pending
+
+    @property
+    def outstanding(self) -> int:
+        return self._table.outstanding
+
+    def status(self, env: int) -> EnvStatus:
+        return self._table.status(env)
+
+    def ready_envs(self, count: int) -> list[int]:
+        return self._table.ready_envs(count)
+
+    def steppable_envs(self) -> list[int]:
+        return self._table.steppable_envs()
+
+    def envs_with(self, op: Op) -> list[int]:
+        return self._table.envs_with(op)
 
     @property
     def worker_pids(self) -> tuple[int, ...]:
-        return tuple(self.crew.pid(worker) for worker in self._worker_of)
+        return tuple(map(self._workers.pid, self._workers.worker_of))
 
-    def send(self, commands: dict[int, Command]) -> None:
-        self.dispatcher.send(commands)
-        self._commands.update(commands)
-
-    def send_resets(
-        self, resets: Mapping[int, Mapping[str, Any]], repeats: Iterable[int] = ()
-    ) -> None:
-        """`resets` holds keyword arguments. The envs in `repeats` give their last observation."""
-        seeds = {env: checked_seed(env, keywords["seed"]) for env, keywords in resets.items()}
-        commands: dict[int, Command] = dict.fromkeys(repeats, (Op.REPEAT, None))
-        for env, keywords in resets.items():
-            commands[env] = Op.RESET, {**keywords, "seed": seeds[env]}
-        self.send(commands)
-        for env, seed in seeds.items():
-            if seed is not None:
-                self.restarts.first_seeds.setdefault(env, seed)
-
-    def send_calls(
-        self, what: str, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]
-    ) -> None:
-        """Has each of the envs run `function(env, *its arguments)`. `what` names it in errors."""
-        self.check_open()
+    def _command_for(self, call: Call) -> Command:
+        name = repr(call.name)
         try:
-            calls = {env: self.crew.dumps((function, args)) for env, args in arguments.items()}
+            pickled = self._workers.dumps((call.function, call.arguments))
         except Exception as error:
-            raise TransportError(f"the value for {what} cannot be pickled: {error}") from error
-        self.send({env: (Op.ERRAND, (Host.apply, what, call)) for env, call in calls.items()})
+            raise TransportError(f"the value for {name} cannot be pickled: {error}") from error
+        key = call.name if call.persist and self._policy.may_rebuild else None
+        return Command(Op.CALL, Apply(name, pickled), name, key)
 
-    def take_results(self, envs: Iterable[int]) -> list[Any]:
-        results = []
-        for env, reply in [(env, self.dispatcher.take_value(env)) for env in envs]:
-            try:
-                results.append(pickle.loads(reply))
-            except Exception as error:
-                what = self._commands[env][1][1]
-                raise TransportError(f"env {env}: {what} cannot be unpickled: {error}") from error
-        return results
+    def _send(self, commands: dict[int, Command], delay: float = 0) -> None:
+        while not self._table.send(commands, delay):
+            self._supervised(self._table.wait_for_cancelled, None)
 
-    def remember_call(self, key: str, envs: Iterable[int]) -> None:
-        """Has a restart repeat each env's latest call, instead of an earlier one with this key."""
-        for env in envs:
-            self.restarts.replays[env].pop(key, None)
-            self.restarts.replays[env][key] = self._commands[env][1][2]
+    def _run(self, calls: Mapping[int, Build | Attach]) -> list[Any]:
+        self._send({env: Command(Op.CALL, call, "the layout") for env, call in calls.items()})
+        self.wait()
+        return self.take_results()
 
-    def wait(self, count: int, timeout: float | None = None) -> bool:
-        """Until `count` envs are ready. Returns False if the timeout expires first."""
-        if timeout is None and self.dispatcher.wait(count, math.inf):
-            return True
+    def _supervised(self, wait: Callable[[float], bool | None], timeout: float | None) -> bool:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while True:
-            self.supervise()
-            dispatcher = self.dispatcher
-            if (coming := dispatcher.outstanding()) < count:
-                raise RuntimeError(f"cannot wait for {count} envs: only {coming} have work")
-            if dispatcher.wait(count, max(0.0, deadline - time.monotonic())):
-                return True
-            if time.monotonic() >= deadline:
-                self.supervise()
-                return dispatcher.ready >= count
-
-    def supervise(self) -> None:
-        for failure in self._supervisor.failures():
-            (self.on_failure or self._restart_or_raise)(failure)
-
-    def discard(self) -> None:
-        """Lets the commands that are out finish, and drops their replies, exceptions included."""
-        dispatcher = self.dispatcher
-        while dispatcher.busy or dispatcher.failed:
-            if not dispatcher.wait(dispatcher.ready + dispatcher.busy, math.inf):
-                for failure in self._supervisor.failures():
-                    if failure.died:
-                        failure.lost.clear()
-                        self._restart_or_raise(failure)
-        dispatcher.drop_ready()
-
-    def rebuild(self, env: int, revival: Revival | None = None) -> None:
-        """Has the env built anew before its next command, in a new worker if its own has died."""
-        self._preface(env, revival)
-        self._supervisor.revive(self._worker_of[env])
-
-    def _preface(self, env: int, revival: Revival | None) -> None:
-        factory = None
-        if not self.crew.forked and self._worker_of[env] < self.crew.processes:
+        while (done := wait(max(0.0, deadline - time.monotonic()))) is None:
             try:
-                factory = dumps_factory(self._env_fns[env])
-            except Exception as error:
-                raise TransportError(
-                    f"env {env}: its factory cannot be pickled: {error}"
-                ) from error
-        replays = list(self.restarts.replays.get(env, {}).values())
-        self.dispatcher.prefaces[env] = (Host.build, factory, replays, revival)
-
-    def _errands(self, errands: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        self.dispatcher.send({env: (Op.ERRAND, errand) for env, errand in errands.items()})
-        self.wait(len(errands))
-        return [self.dispatcher.take_value(env) for env in errands]
-
-    def _restart_or_raise(self, failure: Failure) -> None:
-        plan = self.crew.attachment
-        if plan is None or not self.restarts.limit:
-            raise failure.error
-        last_good = {env: self.collector.last_good(env) for env in failure.envs}
-        unreset = any(op == Op.STEP and not last_good[env] for env, op in failure.lost.items())
-        if unreset or not self.restarts.allow(failure):
-            raise failure.error
-        cause = cause_of(failure)
-        logger.warning("restarting %s after %s", list_envs(failure.envs), cause)
-        for env in failure.envs:
-            revival = Revival(
-                cause=cause,
-                seed=self.restarts.next_seed(env),
-                observation=next(iter(last_good[env]), None),
-                report_in_reset=plan.autoreset == Autoreset.SAME_STEP,
-            )
-            self.rebuild(env, revival)
-        again: dict[int, Command] = {}
-        for env, op in failure.lost.items():
-            again[env] = (op, None) if op == Op.STEP else self._commands[env]
-            if op == Op.RESET and env == failure.culprit:
-                again[env] = op, {**again[env][1], "seed": None}  # that seed may be what broke it
-        self.dispatcher.send(again)
-
-    def check_open(self) -> None:
-        self.dispatcher.outstanding()
-
-    def close(self, timeout: float | None = None) -> None:
-        if isinstance(self.dispatcher, _Gone):
-            return
-        if timeout is not None:
-            self.crew.close_timeout = max(0.0, timeout)
-        self._retire("the envs are closed")
-        self._finalize()
-
-    def _retire(self, reason: str) -> None:
-        gone: Any = _Gone(reason)
-        self.dispatcher = self.collector = self._supervisor = gone
-        if self._lockstep is not None:
-            self._lockstep.retire()
-        _engines.discard(self)
-
-    def _disown(self) -> None:
-        self.crew.disown()
-        self._retire("these envs belong to the process that this one was forked from")
+                for failure in self._supervisor.check_workers():
+                    self._recovery.settle(failure)
+            except Exception:
+                if self._lockstep and not self._table.closed:
+                    self._table.cancel(None)
+                raise
+            if time.monotonic() >= deadline:
+                return bool(wait(0.0))
+        return done
 
 
-def checked_seed(env: int, seed: Any) -> int | None:
-    if seed is None:
-        return None
-    if not hasattr(seed, "__index__") or seed < 0:
-        raise ValueError(f"env {env}: a seed must be None or an integer from 0 up, not {seed!r}")
-    return int(seed)
+def _count_slots(stride: int, envs: int, backups: bool, viewed: bool) -> int:
+    """As many as are of use, and as half of the free memory and the limit on file size allow."""
+    needed = RESERVED_SLOTS if backups else 1
+    check_memory(needed * stride, f"a batch of {envs} observations")
+    if not viewed:
+        return needed
+    in_memory = available_memory() // (2 * stride) - needed
+    leasable = min(LEASABLE_SLOTS, in_memory, largest_file() // stride - RESERVED_SLOTS)
+    return RESERVED_SLOTS + leasable if leasable > 0 else needed
 
 
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 def _disown_all() -> None:
-    for engine in list(_engines):
-        engine._disown()
+    while _engines:
+        _engines.pop()._workers.disown()
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -1,8 +1,9 @@
-"""The options that all fronts share, checked once."""
+"""The options that the fronts share: their names, defaults and checks."""
 
 import multiprocessing
 import numbers
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -10,12 +11,14 @@ from shmvec.system.resources import usable_cpus
 
 MAX_ENVS = 65536
 
-Workers = int | Literal["auto"] | None
+NumWorkers = int | Literal["auto"] | None
 
 
 @dataclass(frozen=True)
-class Settings:
-    num_workers: Workers = None
+class Options:
+    """A front spells out those that it takes, with `Options.name` as each default."""
+
+    num_workers: NumWorkers = None
     caller_steps: bool = False
     context: Any = None
     step_timeout: float | None = None
@@ -24,6 +27,12 @@ class Settings:
     close_timeout: float = 5.0
     max_restarts: int = 0
     max_concurrency: int | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], **renamed: Any) -> "Options":
+        """From a front's `locals()`, and those that it knows by another name."""
+        names = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in arguments.items() if name in names} | renamed)
 
     def __post_init__(self) -> None:
         if not (self.num_workers is None or self._auto):
@@ -71,3 +80,11 @@ def check_count(name: str, value: Any, least: int, alternatives: str = "") -> No
 def check_seconds(name: str, value: Any, *, zero: bool = True) -> None:
     if not isinstance(value, numbers.Real) or not (float(value) > 0 or (zero and value == 0)):
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+
+
+def checked_seed(env: int, seed: Any) -> int | None:
+    if seed is None:
+        return None
+    if not hasattr(seed, "__index__") or seed < 0:
+        raise ValueError(f"env {env}: a seed must be None or an integer from 0 up, not {seed!r}")
+    return int(seed)

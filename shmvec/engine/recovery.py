@@ -1,35 +1,77 @@
-"""What the caller remembers about each env in order to restart it, and when it gives up."""
+"""The one mechanism that carries out a policy's verdict on a failure."""
 
-from collections import Counter, defaultdict
+import logging
 
 import numpy as np
 
-from shmvec.engine.supervisor import Failure
+from shmvec.engine.commands import Command
+from shmvec.engine.policies import GIVE_UP, FailureCounts, Policy
+from shmvec.engine.supervisor import Failure, Supervisor, list_envs
+from shmvec.engine.workers import Workers
+from shmvec.native.control_block import Op
+from shmvec.native.worker_loop import Autoreset
+from shmvec.worker.calls import Attach, RestartPlan
+from shmvec.worker.hosted_env import LostEpisode, Recipe
+
+logger = logging.getLogger("shmvec")
+
+# The failed step is never replayed. This one only has the lost episode reported.
+_STEP_AGAIN = Command(Op.STEP, None, "nothing")
 
 
-class Restarts:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+class Recovery:
+    def __init__(self, workers: Workers, supervisor: Supervisor, policy: Policy) -> None:
+        self.attach: Attach | None = None  # until then, nothing is recovered from
         self.first_seeds: dict[int, int] = {}
-        self.replays: dict[int, dict[str, bytes]] = defaultdict(dict)
-        self._charged: Counter[int] = Counter()
-        self._builds: Counter[int] = Counter()
+        self._workers = workers
+        self._table = workers.table
+        self._supervisor = supervisor
+        self._policy = policy
+        self._rebuilds = FailureCounts()
 
-    def allow(self, failure: Failure) -> bool:
-        """Charges the culprit, or all of the envs if there is none."""
-        payers = failure.envs if failure.culprit is None else [failure.culprit]
-        if not failure.curable or any(self._charged[env] >= self.limit for env in payers):
-            return False
-        self._charged.update(payers)
-        return True
+    def settle(self, failure: Failure) -> None:
+        """Raises the failure's error unless every env and every command goes on."""
+        policy, table = self._policy, self._table
+        resumed, rebuild = policy.judge(failure) if self.attach else GIVE_UP
+        lost = {env: status.op for env, status in failure.statuses.items() if status.op is not None}
+        cause = f"{type(failure.error).__name__}: {failure.error}"
+        plans = {
+            env: self._plan(env, failure, cause, rebuild)
+            for env in (failure.statuses if rebuild else resumed)
+        }
+        again = {
+            env: _STEP_AGAIN if op == Op.STEP else table.command_of(env)
+            for env, op in lost.items()
+            if env in resumed and not (op == Op.CALL and policy.patient)
+        }
+        dropped = [env for env in lost if env not in again]
+        given_up = set(failure.statuses).difference(resumed)
+        died = failure.dead_worker is not None
+        broken = [env for env in given_up if died or lost[env] != Op.CALL]
+        table.recover(plans, again, policy.delay, dropped, broken)
+        if (worker := failure.dead_worker) is not None:
+            if rebuild:
+                self._workers.group_of(worker).restart(worker)
+            else:
+                self._supervisor.abandon(worker)
+        if given_up or dropped:
+            raise failure.error
+        logger.warning("restarting %s after %s", list_envs(resumed), cause)
 
-    def next_seed(self, env: int) -> int | None:
-        self._builds[env] += 1
+    def _plan(self, env: int, failure: Failure, cause: str, rebuild: bool) -> RestartPlan:
+        assert self.attach is not None
+        recipe = seed = None
+        if rebuild:
+            replays = list(self._table.replays.get(env, {}).values())
+            recipe = Recipe(self._workers.pickled_factory(env), replays)
+            seed = self._next_seed(env, failure)
+        observation = next(iter(self._table.last_good(env)), None)
+        lost = LostEpisode(cause, observation, seed, self.attach.autoreset == Autoreset.SAME_STEP)
+        return RestartPlan(lost, recipe, not self._policy.patient, self.attach)
+
+    def _next_seed(self, env: int, failure: Failure) -> int | None:
+        rebuilds = self._rebuilds.add(env, failure)
         if env not in self.first_seeds:
             return None
-        sequence = np.random.SeedSequence(self.first_seeds[env], spawn_key=[self._builds[env]])
+        sequence = np.random.SeedSequence(self.first_seeds[env], spawn_key=[rebuilds])
         return int(sequence.generate_state(1)[0] >> 1)  # some simulators want an int32
-
-
-def cause_of(failure: Failure) -> str:
-    return f"{type(failure.error).__name__}: {failure.error}"

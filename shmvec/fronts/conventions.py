@@ -10,7 +10,7 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from shmvec.worker.hosted_env import Description
+from shmvec.engine import Description
 
 ObservationMode = str | tuple[Space, Space]
 

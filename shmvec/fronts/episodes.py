@@ -1,23 +1,17 @@
-"""Moves each env through its states as replies and failures come in."""
+"""Turns the engine's replies into the manager's timesteps, and starts each next episode."""
 
-import copy
-import logging
-import math
-import time
+from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from shmvec.engine.engine import Engine
-from shmvec.engine.recovery import cause_of
-from shmvec.engine.supervisor import Failure
+from shmvec.engine import Engine, Op, Reply, Reset, RetryLimit
 from shmvec.fronts.managed import Abnormal
-from shmvec.native.control_block import Op
-
-logger = logging.getLogger("shmvec")
 
 
 class EnvState(str, Enum):
+    """What one of a manager's envs is doing."""
+
     INIT = "init"  # not launched
     RUN = "run"
     RESET = "reset"
@@ -26,6 +20,8 @@ class EnvState(str, Enum):
 
 
 class Timestep(NamedTuple):
+    """The result of one env's step. `done` is `terminated or truncated`."""
+
     obs: Any
     reward: Any
     terminated: bool
@@ -34,154 +30,97 @@ class Timestep(NamedTuple):
     info: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Rules:
-    episode_num: float
-    auto_reset: bool
-    max_retry: int
-    renew: bool
-    retry_waiting_time: float
-
-
 @dataclass
 class Record:
-    state: EnvState = EnvState.INIT
+    """What the manager knows of an env, and the engine does not."""
+
     obs: Any = None
-    episodes: int = 0
+    episodes: int = 0  # whose last timestep the user has had
     seed: int | None = None  # for the next reset that succeeds
     params: dict[str, Any] = field(default_factory=dict)
-    failed_steps: int = 0  # in a row
-    failed_resets: int = 0
-    lost: str | None = None  # why its episode is gone; its next step reports that
 
 
 class Episodes:
-    def __init__(self, engine: Engine, rules: Rules, records: list[Record]) -> None:
+    """`episode_num` is how many each env runs before it needs a reset from the user."""
+
+    def __init__(
+        self, engine: Engine, retries: RetryLimit, records: list[Record], episode_num: float
+    ) -> None:
         self.engine = engine
-        self.stepping: set[int] = set()  # envs whose timestep the user has yet to get
-        self.timesteps: dict[int, Timestep] = {}  # those of them that are in
-        self.answers: dict[int, tuple[Any, Exception | None]] = {}  # to calls
-        self._rules = rules
+        self.timesteps: dict[int, Timestep] = {}  # that the user has yet to get
+        self.results: dict[int, Any] = {}  # of each env's latest call
+        self._retries = retries
         self._records = records
-        self._retries: dict[int, float] = {}  # when to reset
-        self._errors: list[Exception] = []
-        engine.on_failure = self._on_failure
+        self._episode_num = episode_num
+        self._inbox: deque[Reply] = deque()
 
-    def start_steps(self, actions: dict[int, Any]) -> None:
-        lost = {env: cause for env in actions if (cause := self._records[env].lost)}
-        self.engine.dispatcher.send({e: (Op.STEP, a) for e, a in actions.items() if e not in lost})
-        self.stepping.update(actions)
-        for env, cause in lost.items():
-            self._truncate(env, cause)
+    def state(self, env: int) -> EnvState:
+        op, ended, broken, _ = self.engine.status(env)
+        if op == Op.RESET:
+            return EnvState.RESET
+        if broken:
+            return EnvState.ERROR
+        return EnvState.DONE if ended and op != Op.STEP else EnvState.RUN
 
-    def start_reset(self, env: int, delay: float = 0) -> None:
-        record = self._records[env]
-        self._retries.pop(env, None)
-        if delay:
-            self._retries[env] = time.monotonic() + delay
-        else:
-            self.engine.send_resets({env: {**record.params, "seed": record.seed}})
-        record.state, record.lost = EnvState.RESET, None
+    def pump(self, count: int = 1, seconds: float | None = None) -> None:
+        """Waits for `count` replies, or for all that are due, and deals with what has come."""
+        try:
+            if not self._inbox:
+                self.engine.wait(count, seconds)
+        except Abnormal as abnormal:
+            env, result = abnormal.args
+            if len(result) == 5:
+                obs, reward, terminated, truncated, info = result
+                flags = bool(terminated), bool(truncated), bool(terminated or truncated)
+                self.timesteps[env] = Timestep(obs, reward, *flags, info)
+        self.engine.take_each(self._inbox)
+        self.empty_inbox()
+
+    def empty_inbox(self) -> None:
+        """A reply leaves only once it is dealt with, and dealing with it twice changes nothing."""
+        while self._inbox:
+            self._on_reply(self._inbox[0])
+            self._inbox.popleft()
 
     def await_idle(self, env: int) -> None:
-        while self.engine.dispatcher.pending_op(env) is not None:
+        self.empty_inbox()
+        while self.engine.status(env).op is not None:
             self.pump()
 
-    def pump(self, count: int = 1, seconds: float = math.inf) -> None:
-        """Waits a little for `count` replies, and deals with whatever has come."""
-        engine = self.engine
-        for env, due in list(self._retries.items()):
-            if (left := due - time.monotonic()) > 0:
-                seconds = min(seconds, left)
-            elif engine.dispatcher.pending_op(env) is None:
-                self.start_reset(env)
-        if not engine.dispatcher.wait(count, seconds):
-            engine.supervise()
-        for env in engine.dispatcher.ready_envs(engine.num_envs):
-            self._on_reply(env)
-        if self._errors:
-            (first, *others), self._errors = self._errors, []
-            for error in others:
-                logger.error("another env failed at the same time", exc_info=error)
-            raise first
+    def hand_out(self) -> dict[int, Timestep]:
+        timesteps, self.timesteps = dict(sorted(self.timesteps.items())), {}
+        for env, timestep in timesteps.items():
+            if timestep.done and not timestep.info.get("abnormal"):
+                self._records[env].episodes += 1
+        return timesteps
 
-    def _on_reply(self, env: int) -> None:
-        record, op = self._records[env], self.engine.dispatcher.pending_op(env)
-        if op == Op.ERRAND:
-            self.answers[env] = self.engine.take_results([env])[0], None
-            return
-        try:
-            obs, reward, terminated, truncated, info = self.engine.collector.single(env)
-        except Exception as error:
-            self._give_up(env, error)
-            return
-        if op == Op.RESET:
-            record.state, record.obs, record.seed, record.failed_resets = EnvState.RUN, obs, None, 0
+    def start_over(self, envs: list[int]) -> None:
+        """Resets the envs, whatever they are doing."""
+        self.engine.cancel(envs)
+        for env in envs:
+            self.timesteps.pop(env, None)
+            self._retries.steps.clear(env)
+            self._retries.resets.clear(env)
+        self.engine.reset({env: self._reset_of(env) for env in envs})
+
+    def _reset_of(self, env: int) -> Reset:
+        return Reset(self._records[env].seed, self._records[env].params)
+
+    def _on_reply(self, reply: Reply) -> None:
+        env, record = reply.env, self._records[reply.env]
+        if reply.op == Op.STEP:
+            self._on_step(env, record, reply)
+        elif reply.op == Op.RESET:
+            record.obs, record.seed = reply.value, None
+            self._retries.resets.clear(env)
         else:
-            record.failed_steps = 0
-            done = terminated or truncated
-            self._deliver(env, Timestep(obs, reward, terminated, truncated, done, info))
+            self.results[env] = reply.value
 
-    def _deliver(self, env: int, timestep: Timestep, delay: float = 0) -> None:
-        record = self._records[env]
-        self.timesteps[env], record.obs = timestep, timestep.obs
-        if timestep.done:
-            record.episodes += 1
-            if self._rules.auto_reset and record.episodes < self._rules.episode_num:
-                self.start_reset(env, delay)
-            else:
-                record.state, record.lost = EnvState.DONE, None
-
-    def _truncate(self, env: int, cause: str) -> None:
-        """Ends an episode that a failure cut short. The failed step is never replayed."""
-        info = {"restarted": True, "restart_cause": cause}
-        timestep = Timestep(copy.deepcopy(self._records[env].obs), 0.0, False, True, True, info)
-        self._deliver(env, timestep, self._rules.retry_waiting_time)
-
-    def _on_failure(self, failure: Failure) -> None:
-        for env in failure.envs:
-            record, op = self._records[env], failure.lost.get(env)
-            if op == Op.ERRAND:
-                self.answers[env] = None, failure.error
-                if not failure.died:
-                    continue
-            if failure.died or failure.unbuilt or (self._rules.renew and failure.curable):
-                self.engine.rebuild(env)
-                if record.seed is None:
-                    record.seed = self.engine.restarts.next_seed(env)
-            if record.state is EnvState.RESET:
-                self._reset_failed(env, failure)
-            elif record.state is EnvState.RUN:
-                self._episode_failed(env, failure)
-
-    def _reset_failed(self, env: int, failure: Failure) -> None:
-        record = self._records[env]
-        record.failed_resets += failure.culprit in (env, None)
-        if failure.curable and record.failed_resets < self._rules.max_retry:
-            self.start_reset(env, self._rules.retry_waiting_time)
-        else:
-            self._give_up(env, failure.error)
-
-    def _episode_failed(self, env: int, failure: Failure) -> None:
-        record = self._records[env]
-        record.failed_steps += failure.culprit in (env, None)
-        if isinstance(failure.error, Abnormal):
-            obs, reward, *flags, info = failure.error.args[0]
-            terminated, truncated = map(bool, flags)
-            done = terminated or truncated
-            self.timesteps[env] = Timestep(obs, reward, terminated, truncated, done, info)
-            record.state = EnvState.ERROR
-        elif not failure.curable or record.failed_steps >= self._rules.max_retry:
-            self._give_up(env, failure.error)
-        elif failure.lost.get(env) == Op.STEP:
-            self._truncate(env, cause_of(failure))
-        else:
-            record.lost = cause_of(failure)
-
-    def _give_up(self, env: int, error: Exception) -> None:
-        self._records[env].state = EnvState.ERROR
-        self._retries.pop(env, None)
-        if env not in self.timesteps:
-            self.stepping.discard(env)
-        if not isinstance(error, Abnormal) and error not in self._errors:
-            self._errors.append(error)
+    def _on_step(self, env: int, record: Record, reply: Reply) -> None:
+        terminated, truncated, info = reply.terminated, reply.truncated, reply.info
+        record.obs, done = reply.value, terminated or truncated
+        self.timesteps[env] = Timestep(reply.value, reply.reward, terminated, truncated, done, info)
+        if not (failed := "restart_cause" in info):
+            self._retries.steps.clear(env)
+        if done and record.episodes + 1 < self._episode_num and self.state(env) is EnvState.DONE:
+            self.engine.reset({env: self._reset_of(env)}, self._retries.delay if failed else 0)

@@ -7,22 +7,23 @@ import gymnasium
 
 
 class Abnormal(Exception):
-    """Carries a result whose info says `abnormal`. Its observation need not fit the space."""
+    """Carries an env's number and a result whose info says `abnormal`, and which need not fit."""
 
 
 class ManagedEnv(gymnasium.Wrapper):
-    def __init__(self, env_fn: Callable[[], gymnasium.Env]) -> None:
+    def __init__(self, env_fn: Callable[[], gymnasium.Env], index: int) -> None:
         super().__init__(env_fn())
+        self.__index = index
 
     def reset(self, **keywords: Any) -> Any:
-        return _screened(self.env.reset(**keywords))
+        return _screened(self.__index, self.env.reset(**keywords))
 
     def step(self, action: Any) -> Any:
-        return _screened(self.env.step(action))
+        return _screened(self.__index, self.env.step(action))
 
 
-def _screened(result: Any) -> Any:
+def _screened(index: int, result: Any) -> Any:
     info = result[-1] if isinstance(result, tuple | list) and result else None
     if isinstance(info, dict) and info.get("abnormal"):
-        raise Abnormal(tuple(result))
+        raise Abnormal(index, tuple(result))
     return result

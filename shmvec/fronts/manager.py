@@ -11,17 +11,42 @@ from gymnasium import Env, Space
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
-from shmvec.engine.engine import Engine, checked_seed
-from shmvec.engine.options import Settings, Workers, check_count, check_seconds
+from shmvec.engine import (
+    Call,
+    Engine,
+    NumWorkers,
+    Op,
+    Options,
+    RetryLimit,
+    check_count,
+    check_seconds,
+    checked_seed,
+)
 from shmvec.fronts import conventions
-from shmvec.fronts.episodes import EnvState, Episodes, Record, Rules, Timestep
-from shmvec.fronts.managed import ManagedEnv
+from shmvec.fronts.episodes import EnvState, Episodes, Record, Timestep
+from shmvec.fronts.managed import Abnormal, ManagedEnv
 
 ResetParams = Mapping[int, Mapping[str, Any] | None]
 
 
 class EnvManager:
-    """Steps any subset of envs, and resets them in the background. See docs/managers.md."""
+    """Steps any subset of envs, and resets them in the background.
+
+    Call `launch`, then give `step` an action for each env in `ready_obs`, until `done`.
+
+    Args:
+        env_fns: For each env, a function that makes it.
+        episode_num: How many episodes each env runs.
+        auto_reset: Whether an env that has ended is reset in the background.
+        wait_num: `step` returns once this many timesteps are in. None waits for all.
+        step_wait_timeout: Seconds that `step` waits for more than `wait_num`.
+        max_retry: Attempts in a row at a step or a reset, before the env is in ERROR and its
+            exception is raised. A step that fails before then ends its episode as truncated.
+        retry_type: "reset", or "renew" to build the env anew. A crash or timeout always renews.
+        retry_waiting_time: Seconds before a retry.
+        connect_timeout: Seconds for starting a worker and building an env.
+        step_timeout, reset_timeout, close_timeout, num_workers, context: As in ShmVectorEnv.
+    """
 
     observation_space: Space  # of one env; these two exist from launch() on
     action_space: Space
@@ -37,12 +62,12 @@ class EnvManager:
         max_retry: int = 1,
         retry_type: str = "reset",
         retry_waiting_time: float = 0.1,
-        step_timeout: float | None = None,
-        reset_timeout: float | None = None,
+        step_timeout: float | None = Options.step_timeout,
+        reset_timeout: float | None = Options.reset_timeout,
         connect_timeout: float | None = 60,
-        close_timeout: float = 5.0,
-        num_workers: Workers = None,
-        context: Any = None,
+        close_timeout: float = Options.close_timeout,
+        num_workers: NumWorkers = Options.num_workers,
+        context: Any = Options.context,
     ) -> None:
         self._wait_num = math.inf if wait_num is None else wait_num
         self._step_wait_timeout = step_wait_timeout or 0
@@ -56,49 +81,43 @@ class EnvManager:
             check_seconds("connect_timeout", connect_timeout, zero=False)
         if (retry := str(retry_type).lower()) not in ("reset", "renew"):
             raise ValueError(f'retry_type must be "reset" or "renew", not {retry_type!r}')
-        self._rules = Rules(
-            episode_num, auto_reset, max_retry, retry == "renew", retry_waiting_time
+        self._episode_num = episode_num
+        self._auto_reset = auto_reset
+        self._options = Options.among(locals(), build_timeout=connect_timeout)
+        shared = num_workers is not None
+        self._new_retries = partial(
+            RetryLimit, max_retry, retry == "renew", retry_waiting_time, Abnormal, shared
         )
-        self._settings = Settings(
-            num_workers=num_workers,
-            context=context,
-            step_timeout=step_timeout,
-            reset_timeout=reset_timeout,
-            build_timeout=connect_timeout,
-            close_timeout=close_timeout,
-        )
-        self._env_fns = [partial(ManagedEnv, env_fn) for env_fn in env_fns]
+        self._env_fns = [partial(ManagedEnv, env_fn, env) for env, env_fn in enumerate(env_fns)]
         self.env_num = len(self._env_fns)
         self._records = [Record() for _ in self._env_fns]
-        self._launched: Episodes | None = None
+        self._launched: Episodes | None = None  # it outlives close(), for `env_states`
 
     def launch(self, reset_param: ResetParams | None = None) -> None:
-        """Builds and resets every env. If that fails, the manager is closed again."""
-        if self._launched is not None:
+        """Builds and resets every env, as `reset` does. If that fails, the manager is closed."""
+        if not self.closed:
             raise RuntimeError("the manager is already launched")
+        self._launched = None
         self._records = [Record(seed=record.seed) for record in self._records]
-        engine = Engine(self._env_fns, self._settings)
-        try:
-            descriptions = engine.start()
+        engine = Engine(self._env_fns, self._options, retries := self._new_retries())
+        with engine.open() as descriptions:
             self.observation_space = conventions.observation_space(descriptions)
             self.action_space = conventions.action_space(descriptions)
             engine.attach(self.observation_space, self.action_space, AutoresetMode.DISABLED)
-            self._launched = Episodes(engine, self._rules, self._records)
+            episode_num = self._episode_num if self._auto_reset else 0
+            self._launched = Episodes(engine, retries, self._records, episode_num)
             self.reset(dict.fromkeys(range(self.env_num)) | dict(reset_param or {}))
-        except BaseException:
-            self._launched = None
-            engine.close()
-            raise
 
     @property
     def _episodes(self) -> Episodes:
-        if self._launched is None:
+        if self._launched is None or self._launched.engine.closed:
             raise ClosedEnvironmentError("the manager is not running: call launch() first")
         return self._launched
 
     @property
     def closed(self) -> bool:
-        return self._launched is None
+        """Whether `launch` is needed before anything else."""
+        return self._launched is None or self._launched.engine.closed
 
     @property
     def worker_pids(self) -> tuple[int, ...]:
@@ -108,13 +127,20 @@ class EnvManager:
     @property
     def env_states(self) -> dict[int, EnvState]:
         """Each env's state, as of the last call that waited for envs."""
-        return {env: record.state for env, record in enumerate(self._records)}
+        envs, episodes = range(self.env_num), self._launched
+        return {env: episodes.state(env) if episodes else EnvState.INIT for env in envs}
 
     @property
     def done(self) -> bool:
         """Whether no env will run again without a call to reset()."""
-        over = all(record.state in (EnvState.DONE, EnvState.ERROR) for record in self._records)
-        return over and not (self._launched and self._launched.stepping)
+        if (episodes := self._launched) is None:
+            return False
+        if not self.closed:
+            episodes.empty_inbox()
+            if episodes.timesteps:
+                return False
+        over = EnvState.DONE, EnvState.ERROR
+        return all(episodes.state(env) in over for env in range(self.env_num))
 
     @property
     def ready_obs(self) -> dict[int, Any]:
@@ -123,98 +149,93 @@ class EnvManager:
         It only blocks if there is none, no step is out, and an env is being reset.
         """
         episodes = self._episodes
+        engine = episodes.engine
         episodes.pump(seconds=0)
         while True:
-            ready = {
-                env: record.obs
-                for env, record in enumerate(self._records)
-                if record.state is EnvState.RUN and env not in episodes.stepping
-            }
-            if ready or episodes.stepping or EnvState.RESET not in self.env_states.values():
+            idle = (env for env in engine.steppable_envs() if env not in episodes.timesteps)
+            ready = {env: self._records[env].obs for env in idle}
+            if ready or episodes.timesteps or engine.envs_with(Op.STEP) or not engine.outstanding:
                 return ready
             episodes.pump()
 
     def step(self, actions: Mapping[int, Any]) -> dict[int, Timestep]:
-        """Sends the actions, and returns the timesteps that are in, from earlier calls too."""
+        """Sends {env_id: action}, and returns the timesteps that are in, from earlier calls too.
+
+        An env that is not in `ready_obs`, or a malformed action, is a ValueError, and nothing is
+        sent. If an env's exception is raised, the others' timesteps come with the next call.
+        """
         episodes = self._episodes
+        engine = episodes.engine
+        episodes.empty_inbox()
         actions = {self._id(env): action for env, action in actions.items()}
-        for env, action in actions.items():
-            if env in episodes.stepping:
+        for env in actions.keys() - (set(engine.steppable_envs()) - episodes.timesteps.keys()):
+            if engine.status(env).op == Op.CALL:  # one that was interrupted
+                episodes.await_idle(env)
+            if env in episodes.timesteps or engine.status(env).op == Op.STEP:
                 raise ValueError(f"env {env} is busy: its last timestep has not been returned")
-            if (state := self._records[env].state) is not EnvState.RUN:
+            if (state := episodes.state(env)) is not EnvState.RUN:
                 raise ValueError(f"env {env} cannot step: its state is {state.value!r}")
-            episodes.engine.splitter.check(action, env)
-        episodes.start_steps(actions)
+        engine.step_each(actions)
         deadline = time.monotonic() + self._step_wait_timeout
-        while missing := len(episodes.stepping) - len(episodes.timesteps):
+        while missing := len(engine.envs_with(Op.STEP)):
             if (short := self._wait_num - len(episodes.timesteps)) > 0:
                 episodes.pump(int(min(short, missing)))
             elif (left := deadline - time.monotonic()) > 0:
                 episodes.pump(missing, left)
             else:
                 break
-        timesteps, episodes.timesteps = dict(sorted(episodes.timesteps.items())), {}
-        episodes.stepping.difference_update(timesteps)
-        return timesteps
+        return episodes.hand_out()
 
     def reset(self, reset_param: ResetParams | None = None) -> None:
         """Resets the envs in `reset_param`, or all, and waits. Steps in flight are dropped.
 
-        The parameters are keyword arguments for the env's reset. Later resets use them again,
-        except for `seed`.
+        The parameters, by env, are keyword arguments for the env's reset. Later resets use them
+        again, except for `seed`.
         """
         episodes = self._episodes
+        episodes.empty_inbox()
         chosen: ResetParams = dict.fromkeys(range(self.env_num))
         if reset_param is not None:
             chosen = {self._id(env): params for env, params in reset_param.items()}
         for env, params in chosen.items():
-            episodes.await_idle(env)
             record = self._records[env]
             if params is not None:
                 record.seed = checked_seed(env, params.get("seed", record.seed))
                 record.params = {key: value for key, value in params.items() if key != "seed"}
-            if (dropped := episodes.timesteps.pop(env, None)) and dropped.done and record.episodes:
-                record.episodes -= 1
-            episodes.stepping.discard(env)
-            if reset_param is None or record.episodes >= self._rules.episode_num:
+            if reset_param is None or record.episodes >= self._episode_num:
                 record.episodes = 0
-            record.failed_steps = record.failed_resets = 0
-            episodes.start_reset(env)
-        while any(self._records[env].state is EnvState.RESET for env in chosen):
-            episodes.pump()
+        episodes.start_over(list(chosen))
+        while resetting := chosen.keys() & episodes.engine.envs_with(Op.RESET):
+            episodes.pump(len(resetting))
 
     def seed(self, seed: int | Sequence[int] | Mapping[int, int]) -> None:
         """Seeds each env's next reset. An integer gives env i the seed `seed + i`."""
         if not isinstance(seed, Mapping):
             seed = dict(enumerate(conventions.seeds(seed, range(self.env_num))))
         for env, value in {self._id(e): checked_seed(e, s) for e, s in seed.items()}.items():
-            if self._launched is not None:
-                self._launched.await_idle(env)  # or the reset in flight would use it up
+            if not self.closed:
+                self._episodes.await_idle(env)  # or the reset in flight would use it up
             self._records[env].seed = value
 
     def get_attr(self, env_id: int, name: str) -> Any:
-        return self._call(env_id, conventions.get_attr, name)
+        """An attribute of one env, from whichever wrapper has it, once the env is idle."""
+        return self._call(env_id, Call(name, conventions.get_attr, (name,)))
 
     def set_attr(self, env_id: int, name: str, value: Any) -> None:
-        self._call(env_id, conventions.set_attr, name, value)
-        self._episodes.engine.remember_call(name, [self._id(env_id)])
+        """Sets an attribute of one env, once it is idle. A renewed env gets the value again."""
+        self._call(env_id, Call(name, conventions.set_attr, (name, value), persist=True))
 
     def call(self, env_id: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method of one env, once it has finished what it is doing."""
+        """Calls a method of one env, once it is idle, and returns the result."""
         conventions.check_callable_name(name)
-        return self._call(env_id, conventions.call, name, args, kwargs)
+        return self._call(env_id, Call(name, conventions.call, (name, args, kwargs)))
 
-    def _call(self, env_id: int, function: Callable[..., Any], name: str, *more: Any) -> Any:
+    def _call(self, env_id: int, call: Call) -> Any:
         env, episodes = self._id(env_id), self._episodes
         episodes.await_idle(env)
-        episodes.answers.pop(env, None)
-        episodes.engine.send_calls(repr(name), function, {env: (name, *more)})
-        while env not in episodes.answers:
-            episodes.pump()
-        value, error = episodes.answers.pop(env)
-        if error is not None:
-            raise error
-        return value
+        episodes.engine.call({env: call})
+        episodes.await_idle(env)
+        return episodes.results.pop(env)
 
     def _id(self, env_id: Any) -> int:
         if not 0 <= (env := operator.index(env_id)) < self.env_num:
@@ -222,10 +243,9 @@ class EnvManager:
         return env
 
     def close(self) -> None:
-        """Closes the envs. launch() may be called again."""
-        episodes, self._launched = self._launched, None
-        if episodes is not None:
-            episodes.engine.close()
+        """Closes the envs and ends the workers. `launch` may be called again."""
+        if self._launched is not None:
+            self._launched.engine.close()
 
     def __enter__(self) -> "EnvManager":
         return self

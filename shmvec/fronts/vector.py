@@ -1,26 +1,45 @@
 """ShmVectorEnv: Gymnasium's AsyncVectorEnv interface on the engine."""
 
+import multiprocessing
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Env, Space
+from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from shmvec.engine.engine import Engine
-from shmvec.engine.options import Settings, Workers
+from shmvec.engine import Batch, Call, Engine, NumWorkers, Options, Reset
 from shmvec.fronts import conventions
-from shmvec.processes.kept import WorkerProcess
-
-StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class ShmVectorEnv(VectorEnv):
     """Steps envs in worker processes, through shared memory, with SyncVectorEnv's results.
 
-    The positional arguments are AsyncVectorEnv's. docs/api.md describes the others.
+    What it returns never changes later. Use it from one thread at a time, and close it or use it
+    in a `with` block.
+
+    Args:
+        env_fns: For each env, a function that makes it.
+        shared_memory, copy, daemon: AsyncVectorEnv's; they have no effect here.
+        context: "fork", "forkserver", "spawn" or a multiprocessing context.
+        worker: Must be None.
+        observation_mode: "same", "different" or (batched space, single space).
+        autoreset_mode: An AutoresetMode, or "NextStep", "SameStep" or "Disabled".
+        max_concurrency: How many workers may step or reset at once.
+        num_workers: How many processes share the envs: None for one each, "auto" for one per
+            CPU, 0 for none.
+        caller_steps: Whether this process also takes a share of the envs.
+        step_timeout, reset_timeout: Seconds for one env, after which its worker is killed.
+        close_timeout: Seconds that the workers get to close their envs.
+        max_restarts: How often each env may be built anew after it raises, dies or times out.
+            Its episode is then truncated, with `infos["restarted"]`.
+
+    With no restart left, any method raises an env's own exception, WorkerDiedError or
+    EnvTimeoutError. A result that does not fit its space is a ValueError, and a value that cannot
+    be sent a TransportError.
     """
 
     def __init__(
@@ -28,19 +47,19 @@ class ShmVectorEnv(VectorEnv):
         env_fns: Sequence[Callable[[], Env]],
         shared_memory: bool = True,
         copy: bool = True,
-        context: Any = None,
+        context: Any = Options.context,
         daemon: bool = True,
         worker: None = None,
         observation_mode: str | tuple[Space, Space] = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
-        max_concurrency: int | None = None,
+        max_concurrency: int | None = Options.max_concurrency,
         *,
-        num_workers: Workers = None,
-        caller_steps: bool = False,
-        step_timeout: float | None = None,
-        reset_timeout: float | None = None,
-        close_timeout: float = 5.0,
-        max_restarts: int = 0,
+        num_workers: NumWorkers = Options.num_workers,
+        caller_steps: bool = Options.caller_steps,
+        step_timeout: float | None = Options.step_timeout,
+        reset_timeout: float | None = Options.reset_timeout,
+        close_timeout: float = Options.close_timeout,
+        max_restarts: int = Options.max_restarts,
     ) -> None:
         self.closed = True  # until there is something to close
         if worker is not None:
@@ -60,20 +79,11 @@ class ShmVectorEnv(VectorEnv):
         self.num_envs = len(self.env_fns)
         self.parent_pipes: list[Any] = []  # there are none
         self.error_queue = None
+        self._announced = False  # the user knows of the pending call, so reset() may not drop it
+        self._observations: Any = None
 
-        settings = Settings(
-            num_workers=num_workers,
-            caller_steps=caller_steps,
-            context=context,
-            step_timeout=step_timeout,
-            reset_timeout=reset_timeout,
-            close_timeout=close_timeout,
-            max_restarts=max_restarts,
-            max_concurrency=max_concurrency,
-        )
-        self._engine = engine = Engine(self.env_fns, settings)
-        with engine.closing_on_error():
-            descriptions = engine.start()
+        self._engine = engine = Engine(self.env_fns, Options.among(locals()))
+        with engine.open() as descriptions:
             first = descriptions[0]
             self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
             self.render_mode = first.render_mode
@@ -82,10 +92,9 @@ class ShmVectorEnv(VectorEnv):
             )
             self.single_action_space = conventions.action_space(descriptions)
             self.action_space = batch_space(self.single_action_space, self.num_envs)
-            self._lockstep = engine.attach_in_lockstep(
-                self.single_observation_space, self.single_action_space, self.autoreset_mode
-            )
-        self.processes = [WorkerProcess(engine.crew, w) for w in range(engine.crew.processes)]
+            spaces = self.single_observation_space, self.single_action_space
+            engine.attach(*spaces, self.autoreset_mode, lockstep=True)
+        self.processes = engine.processes
         self.closed = False
 
     @property
@@ -96,82 +105,108 @@ class ShmVectorEnv(VectorEnv):
     @property
     def observations(self) -> Any:
         """The batch that was returned last."""
-        if self._lockstep.observations is None:
+        if self._observations is None:
             return create_empty_array(self.single_observation_space, self.num_envs)
-        return self._lockstep.observations
+        return self._observations
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
         return self.get_attr("np_random")
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._send_resets(seed, options, announce=False)
+        """Resets the envs, and returns their observations and infos.
+
+        An integer `seed` gives env i the seed `seed + i`; a sequence has one for each env.
+        `options` go to every env, except for "reset_mask": a bool array of the envs to reset.
+        A call that Ctrl-C has interrupted is finished and dropped first.
+        """
+        self._send_resets(seed, options)
         return self.reset_wait()
 
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
-        self._send_resets(seed, options, announce=True)
-
-    def _send_resets(self, seed: Any, options: dict[str, Any] | None, *, announce: bool) -> None:
-        seeds = conventions.seeds(seed, range(self.num_envs))
-        mask, options = conventions.split_reset_mask(options, self.num_envs)
-        resets = {
-            env: {"seed": seeds[env], "options": options} for env in np.flatnonzero(mask).tolist()
-        }
-        repeats = np.flatnonzero(~mask).tolist()
-        self._lockstep.send("reset", announce, self._engine.send_resets, resets, repeats)
+        """Starts a `reset`. Raises AlreadyPendingCallError if another call is pending."""
+        self._send_resets(seed, options)
+        self._announced = True
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        observations, *_, infos = self._lockstep.collect("reset", timeout)
-        return observations, infos
+        """The result of `reset_async`. `timeout` is as in `step_wait`."""
+        self._wait("reset", timeout)
+        self._observations, *_, infos = self._engine.take()
+        return self._observations, infos
 
-    def step(self, actions: Any) -> StepResult:
-        return self._lockstep.step(actions)
+    def step(self, actions: Any) -> Batch:
+        """Steps each env with its row of `actions`.
+
+        Returns observations, rewards, terminations, truncations and infos. Actions of the wrong
+        length, shape or structure are a ValueError, and no env steps.
+        """
+        engine = self._engine
+        engine.step(actions)
+        engine.wait()
+        batch = engine.take()
+        self._observations = batch[0]
+        return batch
 
     def step_async(self, actions: Any) -> None:
-        self._lockstep.send_steps(actions)
+        """Starts a `step`. Raises AlreadyPendingCallError if another call is pending."""
+        self._engine.step(actions)
+        self._announced = True
 
-    def step_wait(self, timeout: float | None = None) -> StepResult:
-        return self._lockstep.collect("step", timeout)
+    def step_wait(self, timeout: float | None = None) -> Batch:
+        """The result of `step_async`, or NoAsyncCallError if there was none.
+
+        After `timeout` seconds it raises multiprocessing.TimeoutError, and the call stays pending.
+        """
+        self._wait("step", timeout)
+        batch = self._engine.take()
+        self._observations = batch[0]
+        return batch
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute `name`; if it is callable, the result of calling it."""
-        self.call_async(name, *args, **kwargs)
+        self._send_call(name, args, kwargs)
         return self.call_wait()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        conventions.check_callable_name(name)
-        arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
-        self._send_calls(name, conventions.call, arguments)
-
-    def _send_calls(self, name: str, function: Callable[..., Any], arguments: Any) -> None:
-        self._lockstep.send("call", True, self._engine.send_calls, repr(name), function, arguments)
+        """Starts a `call`. Raises AlreadyPendingCallError if another call is pending."""
+        self._send_call(name, args, kwargs)
+        self._announced = True
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        self._lockstep.wait("call", timeout)
-        return tuple(self._engine.take_results(range(self.num_envs)))
+        """The result of `call_async`. `timeout` is as in `step_wait`."""
+        self._wait("call", timeout)
+        return tuple(self._engine.take_results())
 
     def render(self) -> tuple[Any, ...]:
+        """What each env's `render()` returns."""
         return self.call("render")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's attribute `name`, from whichever wrapper has it. A method is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of each env. A list or tuple holds one value for each."""
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
+        """Sets an attribute of each env. A list or tuple holds one value for each.
+
+        A restarted env gets its value again.
+        """
+        each = isinstance(values, list | tuple)
+        if each and len(values) != self.num_envs:
             raise ValueError(f"got {len(values)} values of {name!r} for {self.num_envs} envs")
-        arguments = {env: (name, value) for env, value in enumerate(values)}
-        self._send_calls(name, conventions.set_attr, arguments)
+        calls = [
+            Call(name, conventions.set_attr, (name, value), persist=True)
+            for value in (values if each else [values])
+        ]
+        self._engine.call(dict(enumerate(calls if each else calls * self.num_envs)))
         self.call_wait()
-        self._engine.remember_call(name, arguments)
 
     def __enter__(self) -> "ShmVectorEnv":
         return self
@@ -180,9 +215,38 @@ class ShmVectorEnv(VectorEnv):
         self.close()
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """`timeout` replaces `close_timeout`. `terminate` kills the workers without waiting."""
-        pending = self._lockstep.pending
+        """What `close(timeout=None, terminate=False)` does: closes the envs and ends the workers.
+
+        `timeout` replaces `close_timeout`. `terminate` kills the workers without waiting.
+        """
+        pending = None if self._engine.closed else self._engine.pending
+        self._observations = None
         self._engine.close(0 if terminate else timeout)
         self.closed = True
         if pending is not None:
             warnings.warn(f"close() was called while a call to {pending} was pending", stacklevel=3)
+
+    def _send_resets(self, seed: Any, options: dict[str, Any] | None) -> None:
+        seeds = conventions.seeds(seed, range(self.num_envs))
+        mask, options = conventions.split_reset_mask(options, self.num_envs)
+        if not self._announced:
+            self._engine.cancel()
+        resets = [Reset(seed, {"options": options}) for seed in seeds]
+        self._engine.reset(
+            {env: resets[env] if chosen else None for env, chosen in enumerate(mask)}
+        )
+
+    def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        conventions.check_callable_name(name)
+        call = Call(name, conventions.call, (name, args, kwargs))
+        self._engine.call(dict.fromkeys(range(self.num_envs), call))
+
+    def _wait(self, name: str, timeout: float | None) -> None:
+        if self._engine.pending != name:
+            raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
+        self._announced = False
+        if not self._engine.wait(timeout=timeout):
+            self._announced = True
+            raise multiprocessing.TimeoutError(
+                f"{name}_wait() timed out after {timeout} s; the call is still pending"
+            )

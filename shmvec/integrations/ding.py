@@ -21,21 +21,8 @@ with needs_extra("ding"):
 
 __all__ = ["ShmvecEnvManager"]
 
-_OPTIONS = {
-    "episode_num": math.inf,
-    "auto_reset": True,
-    "wait_num": math.inf,
-    "step_wait_timeout": None,
-    "max_retry": 1,
-    "retry_type": "reset",
-    "retry_waiting_time": 0.1,
-    "step_timeout": None,
-    "reset_timeout": None,
-    "connect_timeout": 60,
-    "close_timeout": 5.0,
-    "num_workers": None,
-    "context": None,
-}
+# EnvManager's keyword options and their defaults. DI-engine's own managers wait for infinity.
+_OPTIONS = {**(EnvManager.__init__.__kwdefaults__ or {}), "wait_num": math.inf}
 
 
 @ENV_MANAGER_REGISTRY.register("shmvec")

@@ -8,10 +8,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
-from shmvec.engine.engine import Engine
-from shmvec.engine.options import Settings, Workers
+from shmvec.engine import Call, Engine, NumWorkers, Options, Reset
 from shmvec.errors import needs_extra
 from shmvec.fronts import conventions
 
@@ -29,37 +29,31 @@ __all__ = ["ShmVecEnv"]
 
 
 class ShmVecEnv(VecEnv):
-    """In place of SubprocVecEnv or DummyVecEnv. The keyword options are ShmVectorEnv's."""
+    """In place of SubprocVecEnv or DummyVecEnv. Its results are DummyVecEnv's.
+
+    `start_method` is ShmVectorEnv's `context`, and the keyword options and the errors are that
+    class's too. `indices` are always an env's number, a sequence of them, or None for all.
+    """
 
     def __init__(
         self,
         env_fns: Sequence[Callable[[], gymnasium.Env]],
         start_method: str | None = None,
         *,
-        num_workers: Workers = None,
-        caller_steps: bool = False,
-        step_timeout: float | None = None,
-        reset_timeout: float | None = None,
-        close_timeout: float = 5.0,
-        max_restarts: int = 0,
+        num_workers: NumWorkers = Options.num_workers,
+        caller_steps: bool = Options.caller_steps,
+        step_timeout: float | None = Options.step_timeout,
+        reset_timeout: float | None = Options.reset_timeout,
+        close_timeout: float = Options.close_timeout,
+        max_restarts: int = Options.max_restarts,
     ) -> None:
-        settings = Settings(
-            num_workers=num_workers,
-            caller_steps=caller_steps,
-            context=start_method,
-            step_timeout=step_timeout,
-            reset_timeout=reset_timeout,
-            close_timeout=close_timeout,
-            max_restarts=max_restarts,
-        )
-        self._engine = engine = Engine([partial(_make, env_fn) for env_fn in env_fns], settings)
-        with engine.closing_on_error():
-            descriptions = engine.start()
+        options = Options.among(locals(), context=start_method)
+        self._engine = engine = Engine([partial(_make, env_fn) for env_fn in env_fns], options)
+        with engine.open() as descriptions:
             # As in SB3, the first env speaks for all. Every observation is checked against it.
             observation_space, action_space, metadata, _ = descriptions[0]
-            self._lockstep = engine.attach_in_lockstep(
-                observation_space, action_space, AutoresetMode.SAME_STEP, merge=False
-            )
+            mode = AutoresetMode.SAME_STEP
+            engine.attach(observation_space, action_space, mode, lockstep=True, merge_infos=False)
             super().__init__(engine.num_envs, observation_space, action_space)
         self.metadata = dict(metadata)
         self.closed = False
@@ -70,23 +64,29 @@ class ShmVecEnv(VecEnv):
         return self._engine.worker_pids
 
     def reset(self) -> VecEnvObs:
+        """Resets every env, with the seeds and options that were set. A pending step is dropped."""
         resets = {
-            env: {"seed": seed, "options": options} if options else {"seed": seed}
+            env: Reset(seed, {"options": options} if options else {})
             for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
         }
-        self._lockstep.send("reset", False, self._engine.send_resets, resets)
-        observations, *_, self.reset_infos = self._lockstep.collect("reset", None)
+        self._engine.cancel()
+        self._engine.reset(resets)
+        self._engine.wait()
+        observations, *_, self.reset_infos = self._engine.take()
         self._reset_seeds()
         self._reset_options()
         return _ordered(observations)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._lockstep.send_steps(actions)
+        """Starts a step of each env, with its row of `actions`."""
+        self._engine.step(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, terminations, truncations, infos = self._lockstep.collect(
-            "step", None
-        )
+        """The observations, rewards, dones and infos of `step_async`. Ended envs are reset."""
+        if self._engine.pending != "step":
+            raise NoAsyncCallError("step_wait() needs a call to step_async() first", "step")
+        self._engine.wait()
+        observations, rewards, terminations, truncations, infos = self._engine.take()
         dones = terminations | truncations
         for env, done in enumerate(dones.tolist()):
             if done:
@@ -99,10 +99,12 @@ class ShmVecEnv(VecEnv):
         return _ordered(observations), rewards.astype(np.float32), dones, infos
 
     def close(self) -> None:
+        """Closes the envs and ends the workers."""
         self._engine.close()
         self.closed = True
 
     def get_images(self) -> Sequence[np.ndarray | None]:
+        """Each env's frame; None, with a warning, unless the render mode is rgb_array."""
         if self.render_mode != "rgb_array":
             warnings.warn(
                 f"images need rgb_array, not render mode {self.render_mode}", stacklevel=2
@@ -111,15 +113,16 @@ class ShmVecEnv(VecEnv):
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._call(None, attr_name, _has_attr, attr_name))
+        """Whether every env has this attribute, in any of its wrappers."""
+        return all(self._call(None, Call(attr_name, _has_attr, (attr_name,))))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._call(indices, attr_name, conventions.get_attr, attr_name)
+        """The attribute of each env, from whichever wrapper has it."""
+        return self._call(indices, Call(attr_name, conventions.get_attr, (attr_name,)))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        envs = self._envs(indices)
-        self._call(envs, attr_name, setattr, attr_name, value)
-        self._engine.remember_call(attr_name, envs)
+        """Sets the attribute on each env's outermost wrapper, and again after a restart."""
+        self._call(indices, Call(attr_name, setattr, (attr_name, value), persist=True))
 
     def env_method(
         self,
@@ -128,12 +131,15 @@ class ShmVecEnv(VecEnv):
         indices: VecEnvIndices = None,
         **method_kwargs: Any,
     ) -> list[Any]:
-        return self._call(indices, method_name, _method, method_name, method_args, method_kwargs)
+        """Calls a method of each env, and returns the results."""
+        arguments = method_name, method_args, method_kwargs
+        return self._call(indices, Call(method_name, _method, arguments))
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
-        return self._call(indices, wrapper_class.__name__, is_wrapped, wrapper_class)
+        """Whether each env has a wrapper of this class."""
+        return self._call(indices, Call(wrapper_class.__name__, is_wrapped, (wrapper_class,)))
 
     def _envs(self, indices: Any) -> list[int]:
         envs = range(self._engine.num_envs)
@@ -141,14 +147,14 @@ class ShmVecEnv(VecEnv):
             return list(envs)
         return [envs[i] for i in ([indices] if isinstance(indices, int | np.integer) else indices)]
 
-    def _call(self, indices: Any, name: str, function: Callable[..., Any], *args: Any) -> list[Any]:
+    def _call(self, indices: Any, call: Call) -> list[Any]:
         envs = self._envs(indices)
         if len(set(envs)) < len(envs):
-            return [self._call([env], name, function, *args)[0] for env in envs]
-        calls = dict.fromkeys(envs, args)
-        self._lockstep.send("call", False, self._engine.send_calls, repr(name), function, calls)
-        self._lockstep.wait("call", None)
-        return self._engine.take_results(envs)
+            return [self._call([env], call)[0] for env in envs]
+        self._engine.call(dict.fromkeys(envs, call))
+        self._engine.wait()
+        results = dict(zip(sorted(envs), self._engine.take_results(), strict=True))
+        return [results[env] for env in envs]
 
 
 def _ordered(observations: Any) -> Any:

@@ -1,7 +1,8 @@
-from typing import Any
+from typing import Any, final
 
 from shmvec.spaces.layout import BatchLayout
 
+@final
 class ActionSplitter:
     def __init__(self, layout: BatchLayout) -> None: ...
     def check(self, action: Any, env: int) -> None: ...

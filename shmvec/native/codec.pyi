@@ -1,6 +1,12 @@
+from typing import final
+
 from shmvec.spaces.layout import BatchLayout
 
+@final
 class Codec:
     n: int
     nbytes: int
-    def __init__(self, layout: BatchLayout, stream: bool = False) -> None: ...
+    stream: bool
+    def __init__(
+        self, layout: BatchLayout, stream: bool = False, smallest_view: int = 0
+    ) -> None: ...

@@ -1,14 +1,14 @@
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
 
 from shmvec.native.memory import Memory
+from shmvec.native.process_table import ProcessTable
+from shmvec.system.segment import Descriptor
 
 class Op(IntEnum):
     STEP = 0
     RESET = 1
     REPEAT = 2
-    ERRAND = 3
+    CALL = 3
 
 class Phase(IntEnum):
     BUILDING = 0
@@ -16,25 +16,14 @@ class Phase(IntEnum):
     STEPPING = 2
     RESETTING = 3
     AUTORESETTING = 4
-    RUNNING_ERRAND = 5
+    CALLING = 5
 
-class Board:
+class ControlBlock:
     envs: int
-    workers: int
+    processes: ProcessTable
+    spill: Descriptor
     @staticmethod
     def nbytes(envs: int, workers: int) -> int: ...
     def __init__(
-        self, memory: Memory, spill: int, envs: int, workers: int, pipes: list[tuple[int, int]]
+        self, memory: Memory, spill: Descriptor, envs: int, processes: ProcessTable
     ) -> None: ...
-    def write_note(self, worker: int, value: Any, dumps: Callable[[Any], bytes]) -> None: ...
-    def take_note(self, worker: int) -> Any: ...
-    def clear_desk(self, worker: int) -> None: ...
-    def record_start(self, worker: int, pid: int) -> None: ...
-    def record_end(self, worker: int, exit_code: int) -> None: ...
-    def pid(self, worker: int) -> int: ...
-    def exit_code(self, worker: int) -> int | None: ...
-    def ended_workers(self) -> list[int]: ...
-    def activity(self, worker: int) -> tuple[int, int, Phase] | None: ...
-    def stop_workers(self) -> None: ...
-    @property
-    def stopping(self) -> bool: ...

@@ -1,1 +1,1 @@
-# Everything in this module is for other compiled modules: see csrc/infos.pxd.
+# Everything in this module is for other compiled modules: see csrc/values/infos.pxd.

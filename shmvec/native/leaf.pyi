@@ -1,8 +1,9 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
+@final
 class Leaf:
     path: str
     def __init__(self, path: str, dtype: Any, shape: tuple[int, ...]) -> None: ...

@@ -1,14 +1,21 @@
-from typing import Any
-
-import numpy as np
+from typing import Any, final
 
 from shmvec.native.codec import Codec
-from shmvec.native.env_table import Dispatcher
+from shmvec.native.control_block import ControlBlock
+from shmvec.native.slots import SlotRing
 
-class Collector:
-    def __init__(self, dispatcher: Dispatcher, codec: Codec, smallest_view: int) -> None: ...
-    def batch(
-        self, envs: list[int] | None = None, merge: bool = True
-    ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]: ...
-    def single(self, env: int) -> tuple[Any, float, bool, bool, dict[str, Any]]: ...
-    def last_good(self, env: int) -> list[Any]: ...
+@final
+class Reply:
+    env: int
+    op: int
+    value: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+@final
+class ReplyReader:
+    def __init__(
+        self, block: ControlBlock, codec: Codec, ring: SlotRing, merge_infos: bool
+    ) -> None: ...

@@ -1,23 +1,38 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
-from typing import Any
+from typing import Any, final
 
 from shmvec.native.codec import Codec
-from shmvec.native.control_block import Board
+from shmvec.native.control_block import ControlBlock, Phase
 from shmvec.native.slots import SlotRing
-from shmvec.worker.hosted_env import Host
 
 class Autoreset(IntEnum):
     NEXT_STEP = 0
     SAME_STEP = 1
     DISABLED = 2
 
-class Stepper:
+@final
+class Output:
+    def open(self, codec: Codec, ring: SlotRing, autoreset: Autoreset, eager: bool) -> None: ...
+    @property
+    def is_open(self) -> bool: ...
+
+class EnvHolder:
+    target: Any
+    observation: Any
+    def enter(self, phase: Phase) -> Phase: ...
+
+@final
+class WorkerLoop:
     current: int
     def __init__(
-        self, board: Board, worker: int, envs: range, host: Host, dumps: Callable[[Any], bytes]
+        self,
+        block: ControlBlock,
+        worker: int,
+        first_env: int,
+        holders: Iterable[EnvHolder],
+        output: Output,
+        dumps: Callable[[Any], bytes],
+        report: Callable[[int, BaseException, bool, int], Any] | None,
     ) -> None: ...
-    def attach(self, codec: Codec, ring: SlotRing, autoreset: Autoreset, eager: bool) -> None: ...
-    def seat(self, index: int, env: Any, observation: Any) -> None: ...
-    def unwrap(self, index: int, env: Any) -> None: ...
-    def serve(self, seconds: float) -> None: ...
+    def serve(self) -> None: ...

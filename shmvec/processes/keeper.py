@@ -14,51 +14,38 @@ import gc
 import os
 import select
 import signal
-import struct
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import psutil
 import threadpoolctl
 
 from shmvec.native.syscalls import adopt_orphans
 from shmvec.processes import sweep
+from shmvec.processes.child import (
+    HANDLED_BY_KEEPER,
+    HURRY,
+    ProcessConfig,
+    cause_of_failure,
+    run_worker,
+)
 from shmvec.system.platform import PORTABLE
 from shmvec.system.segment import Descriptor, pipe, reserve_standard_streams
 from shmvec.system.stdlib import start_unmanaged
-from shmvec.worker.config import Channels
-from shmvec.worker.hosted_env import EnvFn
-from shmvec.worker.program import HANDLED_BY_KEEPER, HURRY, leave_cause, work
 
 _WATCH_INTERVAL = 0.25
 
-ORDER = struct.Struct("qd")  # far below PIPE_BUF, so it is written whole or not at all
+
+class Guard(Protocol):
+    """The caller's handle on it."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
 
 
-class Order(IntEnum):
-    START = 0  # the worker with this number
-    KILL = 1  # the worker with this number
-    CLOSE = 2  # within this many seconds
-
-
-@dataclass
-class Charter:
-    channels: Channels
-    orders: Descriptor
-    processes: int
-    env_fns: Sequence[EnvFn] | None  # only where fork passes them on
-    spawn: bool
-    marker: str
-    caller: int
-    close_timeout: float
-    threads: int
-
-
-def guard(charter: Charter) -> NoReturn:
+def guard(config: ProcessConfig, listener: Descriptor) -> NoReturn:
     os.setpgid(0, 0)
     signal.set_wakeup_fd(-1)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -66,31 +53,31 @@ def guard(charter: Charter) -> NoReturn:
     for number in HANDLED_BY_KEEPER:
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to the envs' programs
     gc.freeze()  # collecting the caller's objects would copy their pages and run their finalizers
-    reserve_standard_streams()
     adopting = not PORTABLE and adopt_orphans()
-    own_pid = os.getpid()
-    board = charter.channels.open_board()
+    table, own_pid = config.table, os.getpid()
     try:
+        reserve_standard_streams()
         keeper = os.fork()
         if keeper == 0:
-            _Keeper(charter, own_pid).run()
+            _Keeper(config, listener, own_pid).run()
             os._exit(0)
     except BaseException as error:
-        leave_cause(board, board.workers, error)
+        table.write_note(table.workers, cause_of_failure(error))
         os._exit(1)
-    charter.orders.close()
-    code = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
-    if code:
-        pids = [board.pid(w) for w in range(charter.processes) if board.exit_code(w) is None]
-        sweep.sweep_descendants(charter.marker, [pid for pid in pids if pid], adopting)
-    os._exit(code if code >= 0 else 128 - code)
+    listener.close()
+    if os.waitpid(keeper, 0)[1]:
+        statuses = map(table.status, range(config.count))
+        pids = [pid for _, pid, exit_code in statuses if pid and exit_code is None]
+        sweep.sweep_descendants(config.marker, pids, adopting)
+    os._exit(0)
 
 
 class _Keeper:
-    def __init__(self, charter: Charter, guard_pid: int) -> None:
-        self._charter = charter
+    def __init__(self, config: ProcessConfig, listener: Descriptor, guard_pid: int) -> None:
+        self._listener = listener
+        self._config = config
+        self._table = config.table
         self._guard = guard_pid
-        self._board = charter.channels.open_board()
         self._workers: dict[int, int] = {}  # by pid
         self._leftover_groups: list[int] = []
         self._terminated = False
@@ -101,39 +88,32 @@ class _Keeper:
         self._adopting = not PORTABLE and adopt_orphans()
 
     def run(self) -> None:
-        timeout = self._charter.close_timeout
         try:
-            _limit_threads(self._charter.threads)
-            for worker in range(self._charter.processes):
-                self._start(worker)
-            timeout = self._serve()
+            _limit_threads(self._config.threads)
+            self._serve()
         finally:
-            self._shut_down(timeout)
+            self._shut_down()
 
     def _terminate(self, *_: object) -> None:
         self._terminated = True
 
-    def _serve(self) -> float:
-        """Follows orders until it is time to shut down. Returns how long that may take."""
-        orders = self._charter.orders.number
+    def _serve(self) -> None:
+        """Does what the table asks for, until it is time to shut down."""
+        listener = self._listener.number
         # The pipe alone is not enough: a child that the caller forked in C keeps it open.
         with contextlib.suppress(psutil.NoSuchProcess):
-            caller = psutil.Process(self._charter.caller)
-            while not self._terminated and os.getppid() == self._guard:
-                if orders in self._sleep(_WATCH_INTERVAL, orders):
-                    if not (message := os.read(orders, ORDER.size)):
+            caller = psutil.Process(self._config.caller)
+            while not (self._table.stopping or self._terminated) and os.getppid() == self._guard:
+                for worker in self._table.to_start(self._config.count):
+                    self._start(worker)
+                doomed = self._table.to_kill()
+                self._kill([pid for pid, worker in self._workers.items() if worker in doomed])
+                if listener in self._sleep(_WATCH_INTERVAL, listener):
+                    if not os.read(listener, 4096):
                         break
-                    order, argument = ORDER.unpack(message)
-                    if order == Order.CLOSE:
-                        return argument
-                    if order == Order.START:
-                        self._start(int(argument))
-                    else:
-                        self._kill([p for p, w in self._workers.items() if w == argument])
                 elif caller.status() == psutil.STATUS_ZOMBIE:
                     break
                 self._reap()
-        return self._charter.close_timeout
 
     def _sleep(self, seconds: float, *descriptors: int) -> list[int]:
         """Until a signal, SIGCHLD above all, or until a descriptor is readable."""
@@ -146,20 +126,20 @@ class _Keeper:
         return readable
 
     def _start(self, worker: int) -> None:
-        charter = self._charter
-        inherited = None if charter.spawn else [charter.orders, self._signals, self._signal_writer]
-        arguments = charter.channels, worker, charter.env_fns, charter.marker, os.getpid()
-        method = "spawn" if charter.spawn else "fork"
+        config, name = self._config, f"shmvec-worker-{worker}"
+        method = "spawn" if config.spawn else "fork"
+        inherited = [] if config.spawn else [self._listener, self._signals, self._signal_writer]
         try:
-            process = start_unmanaged(
-                method, f"shmvec-worker-{worker}", work, *arguments, inherited
-            )
+            pid = start_unmanaged(
+                method, name, run_worker, config, worker, os.getpid(), inherited
+            ).pid
         except OSError as error:
-            leave_cause(self._board, worker, error)
-            self._board.record_end(worker, 1)
-            return
-        self._workers[process.pid] = worker
-        self._board.record_start(worker, process.pid)
+            self._table.write_note(worker, cause_of_failure(error))
+            self._table.record_start(worker, 0)
+            self._table.record_end(worker, 1)
+        else:
+            self._workers[pid] = worker
+            self._table.record_start(worker, pid)
 
     def _kill(self, pids: list[int]) -> None:
         for pid in pids:
@@ -172,16 +152,18 @@ class _Keeper:
                 if pid not in self._workers:
                     continue  # an adopted orphan
                 worker = self._workers.pop(pid)
-                self._board.record_end(worker, os.waitstatus_to_exitcode(status))
-                if not self._board.stopping:
+                self._table.record_end(worker, os.waitstatus_to_exitcode(status))
+                if not self._table.stopping:
                     sweep.kill_group(pid)
-                    sweep.sweep_worker(self._charter.marker, worker, self._workers, self._adopting)
+                    sweep.sweep_worker(self._config.marker, worker, self._workers, self._adopting)
                 elif sweep.kill_group(pid, 0):
                     self._leftover_groups.append(pid)
 
-    def _shut_down(self, timeout: float) -> None:
+    def _shut_down(self) -> None:
         start = time.monotonic()
-        self._board.stop_workers()
+        if not self._table.stopping:
+            self._table.request_stop(self._config.close_timeout)
+        timeout = self._table.close_timeout
         for fraction in (0.5, 0.9):
             self._await_workers(start + fraction * timeout)
             for pid in self._workers:
@@ -189,7 +171,8 @@ class _Keeper:
         self._await_workers(start + timeout)
         self._kill(list(self._workers))
         self._await_workers(time.monotonic() + 0.5)
-        sweep.sweep_descendants(self._charter.marker, self._leftover_groups, self._adopting)
+        sweep.sweep_descendants(self._config.marker, self._leftover_groups, self._adopting)
+        self._table.record_sweep()
 
     def _await_workers(self, deadline: float) -> None:
         self._reap()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec.engine.options import check_count
+from shmvec.engine import check_count
 from shmvec.fronts import conventions
 from shmvec.native.leaf import Leaf
 from shmvec.recording.files import LAYOUTS, FileSeries, Header, new_run_folder

@@ -23,6 +23,7 @@ from shmvec.spaces.tree import (
 )
 
 ALIGNMENT = 64
+SMALLEST_VIEW = 1024  # bytes per env; copying a smaller leaf costs less than pinning a slot
 
 
 class Kind(IntEnum):

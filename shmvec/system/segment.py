@@ -86,6 +86,17 @@ class Segment(Descriptor):
             os.ftruncate(self.number, max(size, 1))
         return self.map(size)
 
+    @classmethod
+    def holding(cls, data: bytes) -> "Segment":
+        """A segment for `read`."""
+        segment = cls.create()
+        segment.allocate(8 + len(data)).write(len(data).to_bytes(8, "little") + data)
+        return segment
+
+    def read(self) -> bytes:
+        size = int.from_bytes(self.map(8).read(), "little")
+        return self.map(8 + size).read()[8:]
+
     def map(self, size: int) -> Memory:
         return Memory.map(self.number, max(size, 1))
 
@@ -123,7 +134,3 @@ def bell_pipes(count: int) -> list[tuple[Descriptor, Descriptor]]:
         for end in ends:
             os.set_blocking(end.number, False)
     return pipes
-
-
-def pipe_numbers(pipes: list[tuple[Descriptor, Descriptor]]) -> list[tuple[int, int]]:
-    return [(reader.number, writer.number) for reader, writer in pipes]

@@ -1,25 +1,37 @@
-"""The descriptors that an engine's processes share. The caller opens them; the others inherit."""
+"""What every worker is given when it starts."""
 
-from shmvec.native.control_block import Board
-from shmvec.system.segment import Descriptor, Segment, bell_pipes, pipe_numbers, sparse_file
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shmvec.native.control_block import ControlBlock
+from shmvec.native.process_table import ProcessTable
+from shmvec.system.segment import Descriptor, Segment, sparse_file
+
+EnvFn = Callable[[], Any]
 
 
-class Channels:
-    def __init__(self, shares: list[range]) -> None:
-        self.shares = shares
-        self.control = Segment.create()
-        self.slots = Segment.create()  # sized once the spaces are known
-        self.spill = sparse_file()
-        self.pipes = bell_pipes(1 + len(shares))
-        self._nbytes = Board.nbytes(shares[-1].stop, len(shares))
-        self.control.allocate(self._nbytes)
+class SharedControlBlock(ControlBlock):
+    """A control block that can be passed to a new process."""
 
-    def open_board(self) -> Board:
-        memory = self.control.map(self._nbytes)
-        envs, workers = self.shares[-1].stop, len(self.shares)
-        return Board(memory, self.spill.number, envs, workers, pipe_numbers(self.pipes))
+    def __init__(self, envs: int, processes: ProcessTable) -> None:
+        segment = Segment.create()
+        segment.allocate(self.nbytes(envs, processes.workers))
+        self.__setstate__((segment, sparse_file(), envs, processes))
 
-    def close(self) -> None:
-        ends: list[Descriptor] = [end for pipe in self.pipes for end in pipe]
-        for descriptor in (self.control, self.slots, self.spill, *ends):
-            descriptor.close()
+    def __setstate__(self, state: tuple[Segment, Descriptor, int, ProcessTable]) -> None:
+        self._state = segment, spill, envs, processes = state
+        super().__init__(segment.map(self.nbytes(envs, processes.workers)), spill, envs, processes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ControlBlock.__new__, (type(self),), self._state
+
+
+@dataclass
+class WorkerConfig:
+    block: SharedControlBlock
+    slots: Segment  # sized once the spaces are known
+    shares: list[range]  # each worker's envs
+    env_fns: Sequence[EnvFn] | None  # where they are inherited; otherwise they come in commands
+    entropy: list[int]  # for the global random generators
+    registry: Segment | None  # Gymnasium's, for a worker that has not inherited it

@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from shmvec.errors import EnvError
+from shmvec.native.control_block import Phase
 from shmvec.system.stdlib import as_if_starting_a_process
 
 Dumps = Callable[[Any], bytes]
@@ -77,21 +78,23 @@ class ErrorReport:
     summary: str
     traceback: str
     pickled: bytes | None
-    unbuilt: bool = False  # there is no env in this place now
+    unbuilt: bool  # building the env is what failed
 
     @classmethod
-    def of(cls, env: int, error: BaseException, raised_by_env: bool) -> "ErrorReport":
+    def of(cls, env: int, error: BaseException, raised_by_env: bool, phase: int) -> "ErrorReport":
         lines = traceback.TracebackException.from_exception(error)
         try:
             pickled = dumps_reply(error) if isinstance(error, Exception) else None
         except Exception:
             pickled = None
         summary = "".join(lines.format_exception_only()).strip()
-        return cls(env, raised_by_env, summary, "".join(lines.format()), pickled)
+        return cls(
+            env, raised_by_env, summary, "".join(lines.format()), pickled, phase == Phase.BUILDING
+        )
 
-    def rebuild(self, original: Exception | None = None) -> Exception:
+    def exception(self, original: BaseException | None = None) -> Exception:
         """The exception to raise. `original` is at hand when the env ran in this process."""
-        error = original
+        error = original if isinstance(original, Exception) else None
         if error is None:
             error = self._unpickled()
             if error is None:

@@ -1,150 +1,119 @@
-"""A worker process from start to exit."""
+"""A worker's envs and its loop, in a process of its own or in the caller's."""
 
 import contextlib
+import logging
 import os
 import pickle
 import random
-import signal
 import sys
-import threading
-import traceback
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
+import cloudpickle
 import gymnasium
 import numpy as np
 
-from shmvec.native.control_block import Board
-from shmvec.native.syscalls import die_with_parent, poll_parent
-from shmvec.system.limits import limit_behind
-from shmvec.system.platform import PORTABLE
-from shmvec.system.stdlib import forget_exit_handlers, run_exit_handlers
-from shmvec.worker.config import Channels
-from shmvec.worker.hosted_env import Attachment, EnvFn, Host
-from shmvec.worker.pickling import dumps_reply
+from shmvec.native.worker_loop import Output, WorkerLoop
+from shmvec.processes.group import WorkerStatus
+from shmvec.worker.config import WorkerConfig
+from shmvec.worker.hosted_env import HostedEnv
+from shmvec.worker.pickling import ErrorReport, dumps_reply
 
-# The keeper's reminder that time is running out. A process without a handler ignores it.
-HURRY = signal.SIGURG
-HANDLED_BY_KEEPER = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD)
+logger = logging.getLogger("shmvec")
 
 
-@dataclass
-class Greeting:
-    """What the caller leaves in a worker's mailbox before it starts."""
+class WorkerProgram:
+    """A Program whose parts are envs."""
 
-    seed: int
-    specs: list[bytes]  # Gymnasium's registry, for a worker that has not inherited it
-    attachment: Attachment | None
+    def __init__(self, config: WorkerConfig, worker: int, in_caller: bool = False) -> None:
+        share, output, env_fns = config.shares[worker], Output(), config.env_fns
+        self._hosted = {
+            env: HostedEnv(env, env_fns[env] if env_fns else None, config.slots, output)
+            for env in share
+        }
+        report = None if in_caller else ErrorReport.of
+        holders = self._hosted.values()
+        self.loop = WorkerLoop(
+            config.block, worker, share.start, holders, output, dumps_reply, report
+        )
 
+    def run(self) -> None:
+        self.loop.serve()
 
-def work(
-    channels: Channels,
-    worker: int,
-    env_fns: Sequence[EnvFn] | None,
-    marker: str,
-    keeper: int,
-    inherited: Sequence[Any] | None,
-) -> None:
-    """`inherited` is what a forked worker must close; it is None for a spawned one."""
-    os.environ[marker] = str(worker)
-    board = channels.open_board()
-    try:
-        _detach(keeper, inherited)
-        board.record_start(worker, os.getpid())
-        host = Host(channels, board, worker, env_fns)
-        _apply(board.take_note(worker), host)
-    except Exception as error:
-        leave_cause(board, worker, error)
-        os._exit(1)
-    farewell = _Farewell(host, board, worker)
-    signal.signal(HURRY, farewell.hurry)
-    try:
-        while not board.stopping:
-            host.stepper.serve(1.0)
-    finally:
-        farewell.close_envs()
-        farewell.run_exit_handlers()
+    def open_parts(self) -> list[int]:
+        return [env for env, hosted in self._hosted.items() if hosted.env is not None]
+
+    def running_part(self) -> int | None:
+        return None if self.loop.current < 0 else self.loop.current
+
+    def close_part(self, part: int) -> str | None:
+        complaint = self._hosted[part].close()
+        self._hosted[part].target = None
+        return complaint
 
 
-def leave_cause(board: Board, note: int, error: BaseException) -> None:
-    """Tells the caller why a process could not start."""
-    cause = limit_behind(error) or "".join(traceback.format_exception(error))
-    board.write_note(note, cause[-4096:], dumps_reply)
-
-
-def _detach(keeper: int, inherited: Sequence[Any] | None) -> None:
-    # In a group of its own, the worker is out of reach of the terminal's Ctrl-C.
-    os.setpgid(0, 0)
-    for number in (signal.SIGTTIN, signal.SIGTTOU):
-        signal.signal(number, signal.SIG_IGN)
-    signal.set_wakeup_fd(-1)
-    for number in HANDLED_BY_KEEPER:
-        signal.signal(number, signal.SIG_DFL)
-    if PORTABLE or not die_with_parent():  # sound here: the keeper forks from its only thread
-        poll_parent(keeper)
-    if os.getppid() != keeper:
-        os._exit(1)
-    if inherited is not None:
-        for resource in inherited:
-            resource.close()
-        forget_exit_handlers()
-
-
-def _apply(greeting: Greeting, host: Host) -> None:
-    np.random.seed(greeting.seed)
-    random.seed(greeting.seed)
+def in_new_process(config: WorkerConfig, worker: int) -> WorkerProgram:
+    """Gives the process its own random streams and the caller's env ids."""
+    restarts, *_ = config.block.processes.status(worker)
+    start = 1 + worker + restarts * len(config.shares)
+    seed = random.Random(f"{config.entropy} {start}").getrandbits(32)
+    np.random.seed(seed)
+    random.seed(seed)
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(greeting.seed)
-    if greeting.specs:
+        torch.default_generator.manual_seed(seed)
+    if config.registry is not None:
         # An env's package registers its ids again when it is imported.
         warnings.filterwarnings("ignore", ".*Overriding environment")
-    for pickled in greeting.specs:
-        with contextlib.suppress(Exception):  # an id that cannot be loaded may well be unused
-            spec = pickle.loads(pickled)
-            gymnasium.registry[spec.id] = spec
-    if greeting.attachment is not None:
-        host.attach(0, greeting.attachment)
+        for pickled in pickle.loads(config.registry.read()):
+            with contextlib.suppress(Exception):  # an id that cannot be loaded may well be unused
+                spec = pickle.loads(pickled)
+                gymnasium.registry[spec.id] = spec
+    return WorkerProgram(config, worker)
 
 
-class _Farewell:
-    """Closes each env once, even when another env of this worker blocks."""
+def pickled_registry() -> bytes:
+    specs = []
+    for spec in gymnasium.registry.values():
+        with contextlib.suppress(Exception):  # it may well be unused
+            specs.append(cloudpickle.dumps(spec))
+    return pickle.dumps(specs)
 
-    def __init__(self, host: Host, board: Board, worker: int) -> None:
-        self._host = host
-        self._board = board
-        self._worker = worker
-        self._complaints: list[str] = []
-        self._helpers: list[threading.Thread] = []
-        self._hurried = False
-        self._exiting = False
 
-    def close_envs(self) -> None:
-        for index in list(self._host.envs):
-            self._close(index)
-        for helper in self._helpers:
-            helper.join()
+class CallerWorker:
+    """The WorkerGroup of the one worker that is the caller. Its loop runs inside each wait."""
 
-    def run_exit_handlers(self) -> None:
-        """Before Python 3.13, multiprocessing would skip them."""
-        if not self._exiting:
-            self._exiting = True
-            run_exit_handlers()
+    def __init__(self, config: WorkerConfig, worker: int) -> None:
+        self.workers = range(worker, worker + 1)
+        self.program = WorkerProgram(config, worker, in_caller=True)
+        self._pid = os.getpid()
 
-    def hurry(self, *_: object) -> None:
-        """Runs inside whatever call is blocking: halfway to the kill, and just before it."""
-        if not self._board.stopping:
-            return
-        if self._hurried:
-            self.run_exit_handlers()
-            return
-        self._hurried = True
-        for index in set(self._host.envs) - {self._host.stepper.current}:
-            self._helpers.append(threading.Thread(target=self._close, args=(index,)))
-            self._helpers[-1].start()
+    def start(self) -> None:
+        """It runs already."""
 
-    def _close(self, index: int) -> None:
-        if complaint := self._host.close_env(index):
-            self._complaints.append(complaint)
-            self._board.write_note(self._worker, self._complaints, dumps_reply)
+    def status(self, worker: int) -> WorkerStatus:
+        return WorkerStatus(0, self._pid, None)
+
+    def ended_workers(self) -> list[int]:
+        return []
+
+    def last_words(self, worker: int) -> str:
+        return ""
+
+    def kill(self, worker: int) -> None:
+        """It is never seen at work, so it has no timeouts."""
+
+    def restart(self, worker: int) -> None:
+        """It never ends."""
+
+    def stop(self, timeout: float) -> None:
+        """Closing takes this thread, so it waits for `join`."""
+
+    def join(self, name: Callable[[int], str]) -> None:
+        program = self.program
+        del self.program
+        for env in program.open_parts():
+            if complaint := program.close_part(env):
+                logger.warning("%s", complaint)
+
+    def disown(self) -> None:
+        """The envs stay, since freeing them here could remove the files of the originals."""

@@ -74,7 +74,7 @@ def test_a_failed_reset_is_tried_again(fault, tmp_path):
     env_fns = counters(4, tmp_path, faults={"reset": fault}, times=2)
     with vector(env_fns, max_restarts=2, reset_timeout=0.3, num_workers=2) as envs:
         observations, infos = envs.reset(seed=0, options={"level": 1})
-        assert (observations[:, 0] == range(4)).tolist() == [True, True, False, True]
+        assert observations[:, 0].tolist() == [0, 1, 2, 3]
         assert infos["restarted"][2] and infos["options"]["_level"].all()
         assert not envs.step(STILL)[3].any()
 

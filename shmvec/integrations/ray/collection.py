@@ -16,7 +16,7 @@ import gymnasium
 import ray
 from ray import exceptions
 
-from shmvec.engine.options import check_count
+from shmvec.engine import check_count
 from shmvec.errors import WorkerDiedError
 from shmvec.integrations.ray.actor import Actor, Fragment, Plan
 from shmvec.system.stdlib import finalizer

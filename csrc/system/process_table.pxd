@@ -1,0 +1,37 @@
+from libc.stdint cimport int32_t, uint32_t
+
+from shmvec.native.memory cimport Memory
+from shmvec.native.wait cimport LINE, bell_t
+
+
+cdef struct TableHeader:
+    uint32_t alarms    # counts failures and deaths, to end the caller's wait early
+    uint32_t stopping  # every worker is to close what it holds and exit
+    uint32_t swept     # the keeper has ended every process that it answers for
+    double close_timeout
+
+# A worker's processes are numbered from 1, and each field has one writer. So a request can be
+# repeated, and a status is never taken for that of the process before.
+cdef struct ProcessRecord:
+    uint32_t restarts  # by the caller: process number `restarts` + 1 should run
+    uint32_t doomed    # by the caller: this one should be killed
+    uint32_t started   # by the keeper: `pid` is this one's
+    uint32_t ended     # by the keeper: `exit_code` is this one's
+    uint32_t pid
+    int32_t exit_code
+    uint32_t note_size
+    char padding[LINE - 28]
+
+
+cdef class ProcessTable:
+    cdef Memory memory
+    cdef object pipes  # open for as long as a bell may write to them
+    cdef readonly Py_ssize_t workers
+    cdef TableHeader* header
+    cdef ProcessRecord* records  # one more than there are workers: the keeper's
+    cdef uint32_t* cpus          # where each process runs: see placement.h
+    cdef char* notes
+    cdef bell_t caller_bell
+    cdef bell_t* worker_bells    # one for every BELL_SEATS workers
+
+    cdef void raise_alarm(self) noexcept

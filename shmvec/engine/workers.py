@@ -1,0 +1,94 @@
+"""An engine's workers, whichever group each is in."""
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from shmvec.engine.options import Options
+from shmvec.errors import TransportError
+from shmvec.native.env_table import EnvTable
+from shmvec.processes.group import WorkerGroup
+from shmvec.processes.handle import WorkerProcess
+from shmvec.processes.kept import KeptProcesses
+from shmvec.processes.table import SharedProcessTable
+from shmvec.system.segment import Segment
+from shmvec.worker.config import EnvFn, SharedControlBlock, WorkerConfig
+from shmvec.worker.pickling import command_dumps, dumps_factory
+from shmvec.worker.program import CallerWorker, in_new_process, pickled_registry
+
+
+class Workers:
+    """The first ones are processes. If there is one more, it is the caller."""
+
+    def __init__(self, env_fns: Sequence[EnvFn], options: Options) -> None:
+        self.shares, processes = options.share_out(len(env_fns))
+        self.worker_of = [worker for worker, share in enumerate(self.shares) for _ in share]
+        self.close_timeout = options.close_timeout
+        self.groups: list[WorkerGroup] = []
+        self.handles: list[WorkerProcess] = []
+        self.slots = Segment.create()
+        self._env_fns = env_fns
+        # The workers that cannot inherit, and need to be sent their factories.
+        self._distant = range(0 if options.start_method == "fork" else processes)
+        self.dumps = command_dumps(shares_main=not self._distant)
+
+        process_table = SharedProcessTable(len(self.shares))
+        block = SharedControlBlock(len(env_fns), process_table)
+        config = WorkerConfig(block, self.slots, self.shares, env_fns, _entropy(), None)
+        loop = None
+        if processes < len(self.shares):
+            self.groups.append(caller := CallerWorker(config, processes))
+            loop = caller.program.loop
+        if self._distant:
+            config = replace(config, env_fns=None, registry=Segment.holding(pickled_registry()))
+        if processes:
+            program, method = partial(in_new_process, config), options.start_method
+            kept = KeptProcesses(process_table, processes, method, program, self.close_timeout)
+            self.groups.append(kept)
+            self.handles = [WorkerProcess(kept, worker) for worker in kept.workers]
+        self.table = EnvTable(block, self.shares, loop, options.max_concurrency, self.dumps)
+
+    def group_of(self, worker: int) -> WorkerGroup:
+        return next(group for group in self.groups if worker in group.workers)
+
+    def pid(self, worker: int) -> int:
+        return self.group_of(worker).status(worker).pid
+
+    def name(self, worker: int) -> str:
+        share = self.shares[worker]
+        envs = f"env {share[0]}" if len(share) == 1 else f"envs {share[0]} to {share[-1]}"
+        return f"the worker of {envs} (pid {self.pid(worker)})"
+
+    def pickled_factory(self, env: int) -> bytes | None:
+        """None if the env's worker has the factory already."""
+        try:
+            return (
+                dumps_factory(self._env_fns[env]) if self.worker_of[env] in self._distant else None
+            )
+        except Exception as error:
+            raise TransportError(f"env {env}: its factory cannot be pickled: {error}") from error
+
+    def close(self) -> None:
+        """All groups close side by side, and none is left out if another raises."""
+        self.table.close("the envs are closed")
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.slots.close)
+            for group in reversed(self.groups):
+                stack.callback(group.join, self.name)
+                group.stop(self.close_timeout)
+
+    def disown(self) -> None:
+        self.table.close("these envs belong to the process that this one was forked from")
+        self.slots = Segment(-1)  # not closed: this may be the guard, which has its own reference
+        for group in self.groups:
+            group.disown()
+
+
+def _entropy() -> list[int]:
+    """Drawing from a copy leaves the caller's own stream where it was."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return copy.deepcopy(generator).random_raw(4).tolist()

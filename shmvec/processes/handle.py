@@ -1,0 +1,56 @@
+"""The handles in `ShmVectorEnv.processes`."""
+
+import contextlib
+import os
+import signal
+import time
+
+from shmvec.processes import sweep
+from shmvec.processes.kept import KeptProcesses
+
+
+class WorkerProcess:
+    """The useful part of multiprocessing.Process, for a worker that is not the caller's child.
+
+    After a restart it stands for the worker's new process.
+    """
+
+    def __init__(self, group: KeptProcesses, worker: int) -> None:
+        self.name = f"shmvec-worker-{worker}"
+        self._group = group
+        self._worker = worker
+
+    @property
+    def pid(self) -> int:
+        """The process's id, or 0 while it is being started."""
+        return self._group.status(self._worker).pid
+
+    @property
+    def exitcode(self) -> int | None:
+        """None while it runs, and the negative of a signal that ended it."""
+        return self._group.status(self._worker).exit_code
+
+    def is_alive(self) -> bool:
+        """Whether the process runs."""
+        return self.exitcode is None and sweep.is_running(self.pid)
+
+    def join(self, timeout: float | None = None) -> None:
+        """Waits for the process to end, or for `timeout` seconds."""
+        start = time.monotonic()
+        while self.exitcode is None and self._group.has_keeper():
+            if timeout is not None and time.monotonic() - start >= timeout:
+                return
+            time.sleep(0.005)
+
+    def terminate(self) -> None:
+        """Ends the process with SIGTERM. Its envs are not closed."""
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        """Ends the process with SIGKILL."""
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if (pid := self.pid) and self.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
