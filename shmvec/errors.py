@@ -25,6 +25,10 @@ class TransportError(ShmvecError, TypeError):
     """A value cannot be sent between processes."""
 
 
+class StructureError(TypeError, ValueError):
+    """A value is not the batch, tuple or dict that its space needs. Catch either base."""
+
+
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Around the imports of an optional library: a missing one names the extra that brings it."""

@@ -49,3 +49,9 @@ def disguised(space, value, how):
     if isinstance(space, spaces.OneOf):
         return int(value[0]), disguised(space[value[0]], value[1], how)
     return value if isinstance(space, spaces.Text) else DISGUISES[how](np.asarray(value))
+
+
+def scaled(values):
+    """An array whose dtype has the type number -1: the one that NumPy tests its own API with."""
+    core = np._core if np.__version__ >= "2" else np.core
+    return np.array(values, float).astype(core._multiarray_umath._get_sfloat_dtype()(2.0))

@@ -31,6 +31,8 @@ cdef class Memory:
     def borrow(exporter):
         cdef Memory memory = Memory.__new__(Memory)
         PyObject_GetBuffer(exporter, &memory.borrowed, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS)
+        if holds_objects(exporter):
+            raise TypeError("the memory holds Python objects, which writing would destroy")
         memory.start = <char*>memory.borrowed.buf
         memory.size = memory.borrowed.len
         return memory
@@ -46,3 +48,9 @@ cdef class Memory:
             PyBuffer_Release(&self.borrowed)
         elif self.start != NULL:
             munmap(self.start, self.size)
+
+
+cdef bint holds_objects(exporter) except -1:
+    if hasattr(getattr(exporter, "dtype", None), "hasobject"):
+        return exporter.dtype.hasobject
+    return "O" in "".join(memoryview(exporter).format.split(":")[::2])  # without the field names

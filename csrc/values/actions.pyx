@@ -7,6 +7,8 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
+from shmvec.errors import StructureError
+
 cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy
@@ -77,7 +79,7 @@ cdef list split(CodecNode node, batch, Py_ssize_t count):
             return list(batch)
         except TypeError:
             pass
-    raise ValueError(f"{node.path} is {reprlib.repr(batch)}, expected a batch of {count}")
+    raise StructureError(f"{node.path} is {reprlib.repr(batch)}, expected a batch of {count}")
 
 
 cdef inline int check_count(CodecNode node, Py_ssize_t found, Py_ssize_t count) except -1:
@@ -119,7 +121,8 @@ cdef int check_item(CodecNode node, item, env) except -1:
     return 0
 
 
-cdef int put_node(ActionSplitter splitter, CodecNode node, MessageWriter writer, Py_ssize_t row) except -1:
+cdef int put_node(ActionSplitter splitter, CodecNode node, MessageWriter writer,
+                  Py_ssize_t row) except -1:
     cdef Py_ssize_t opened
     if node.kind == DICT or node.kind == TUPLE:
         opened = writer.open(DICT_OF if node.kind == DICT else TUPLE_OF)

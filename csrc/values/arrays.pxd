@@ -20,7 +20,8 @@ cdef enum:
 
 
 cdef inline bint is_number(int type_num) noexcept:
-    return type_num <= cnp.NPY_CLONGDOUBLE or type_num == cnp.NPY_FLOAT16
+    """Dtypes from outside NumPy may have the number -1."""
+    return 0 <= type_num <= cnp.NPY_CLONGDOUBLE or type_num == cnp.NPY_FLOAT16
 
 
 cdef inline cnp.ndarray new_array(cnp.dtype dtype, int ndim, const cnp.npy_intp* shape):

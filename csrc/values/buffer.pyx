@@ -1,5 +1,5 @@
-# cython: binding=False, embedsignature=True
-# (Without binding, a call to write() costs less.)
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
+# (Without binding, a call to write() costs less. The format is the one that `inspect` reads.)
 """The compiled methods of shmvec.SharedBuffer."""
 import numpy as np
 
@@ -45,11 +45,17 @@ cdef class Buffer:
         return self.codec.write_row(memory.start, self.checked(index), value, None)
 
     def write(self, index, value):
-        """Stores one value of the space in row `index`. On an error, nothing is written."""
+        """Stores one `value` of the space in row `index`.
+
+        Raises ValueError if it does not fit, or IndexError. Nothing is written then.
+        """
         self.write_row(PyNumber_AsSsize_t(index, IndexError), value)
 
     def write_batch(self, values, indices=None):
-        """Stores a batch in the rows `indices`, or in all. On an error, nothing is written."""
+        """Stores the batch `values` in the rows `indices`, or in all. Errors are as in `write`.
+
+        It may be a view of this buffer.
+        """
         cdef Memory memory = self.open_memory()
         rows = list(range(self.codec.n)) if indices is None else self.checked_all(indices)
         self.codec.write_rows(memory.start, rows, values)

@@ -8,6 +8,7 @@ cdef class Codec:
     cdef tuple packed_paths
     cdef Py_ssize_t smallest_view    # leaves with fewer bytes per row are copied, not viewed
     cdef readonly bint stream                # large leaves bypass the caches
+    cdef bint viewed                 # a value that is written may be a view of the batch
 
     # `packed` holds the leaves that have no column: a list per row, in the order of the tree.
     cdef int write_row(self, char* batch, Py_ssize_t row, value, list packed) except -1

@@ -2,6 +2,7 @@
 
 A codec owns no memory and checks no row number: its callers do both.
 """
+import mmap
 import reprlib
 
 import numpy as np
@@ -15,13 +16,15 @@ from libc.string cimport memcpy
 
 from shmvec.native.arrays cimport MAX_AXES, PyArray_Scalar, PyInt64ScalarObject, new_array, new_view
 from shmvec.native.leaf cimport Leaf
+from shmvec.native.memory cimport Memory
 from shmvec.native.node cimport ARRAY, CUSTOM, DICT, PACKED, ONE_OF, TEXT, TUPLE, CodecNode
-from shmvec.native.copies cimport (PendingCopies, close_copies, commit_copies, open_copies, plan_array,
-                                  plan_integer)
+from shmvec.native.copies cimport (PendingCopies, close_copies, commit_copies, detach_array,
+                                   open_copies, plan_array, plan_integer)
 
 cnp.import_array()
 
 cdef type INT64 = np.int64
+cdef tuple MAPPINGS = (Memory, memoryview, mmap.mmap)
 
 
 cdef struct Selection:
@@ -34,7 +37,8 @@ cdef struct Selection:
 
 @cython.final
 cdef class Codec:
-    def __init__(self, layout, bint stream=False, smallest_view=0):
+    def __init__(self, layout, bint stream=False, smallest_view=0, bint viewed=False):
+        self.viewed = viewed
         self.stream = stream
         self.smallest_view = smallest_view
         self.root = CodecNode(layout.root)
@@ -47,6 +51,8 @@ cdef class Codec:
         open_copies(&copies)
         try:
             plan_row(&copies, self.root, batch, row, value, packed)
+            if self.viewed and copies.count > 1:
+                detach_views(&copies, batch, self.nbytes)
             return commit_copies(&copies, self.stream)
         finally:
             close_copies(&copies)
@@ -56,6 +62,8 @@ cdef class Codec:
         open_copies(&copies)
         try:
             plan_rows(&copies, self.root, batch, rows, values)
+            if self.viewed and copies.count > 1:
+                detach_views(&copies, batch, self.nbytes)
             return commit_copies(&copies, self.stream)
         finally:
             close_copies(&copies)
@@ -68,7 +76,8 @@ cdef class Codec:
         return decode_rows(self.root, &selection, packed)
 
     cdef read_batch(self, char* batch, owner, list packed):
-        cdef Selection selection = Selection(batch, NULL, self.n, <PyObject*>owner, self.smallest_view)
+        cdef Selection selection = Selection(
+            batch, NULL, self.n, <PyObject*>owner, self.smallest_view)
         if owner is None:
             selection.owner = NULL
         return decode_rows(self.root, &selection, packed)
@@ -79,13 +88,15 @@ cdef inline char* address(CodecNode node, char* batch, Py_ssize_t row) noexcept:
 
 
 cdef int plan_row(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t row, value,
-                   list packed) except -1:
+                  list packed) except -1:
+    cdef Py_ssize_t planned, i
     if node.kind == ARRAY:
         return plan_leaf(copies, node.leaf, address(node, batch, row), value)
     if node.kind == DICT or node.kind == TUPLE:
         node.check_length(value)
         for child in node.children:
-            plan_row(copies, <CodecNode>child, batch, row, node.pick(<CodecNode>child, value), packed)
+            part = node.pick(<CodecNode>child, value)
+            plan_row(copies, <CodecNode>child, batch, row, part, packed)
     elif node.kind == PACKED:
         packed.append(value)
     elif node.kind == TEXT:
@@ -95,7 +106,12 @@ cdef int plan_row(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t
         plan_integer(copies, address(node, batch, row), choice)
         plan_row(copies, <CodecNode>node.children[choice], batch, row, value[1], packed)
     else:
-        plan_row(copies, <CodecNode>node.children[0], batch, row, node.layout_node.encode(value), packed)
+        planned = copies.count
+        stored = node.layout_node.encode(value)
+        plan_row(copies, <CodecNode>node.children[0], batch, row, stored, packed)
+        for i in range(planned, copies.count):  # the encoder may fill the same array next time
+            if copies.items[i].array != NULL:
+                detach_array(copies.items + i)
     return 0
 
 
@@ -124,21 +140,38 @@ cdef int plan_rows(PendingCopies* copies, CodecNode node, char* batch, list rows
         raise ValueError(f"{node.path} is {reprlib.repr(values)}, expected {len(rows)} rows")
     if len(values) != len(rows):
         raise ValueError(f"{node.path} has {len(values)} rows, expected {len(rows)}")
-    if isinstance(values, np.ndarray) and not cnp.PyArray_CHKFLAGS(values, cnp.NPY_ARRAY_OWNDATA):
-        if overlaps(node, batch, rows, values):
-            values = values.copy()
     for row, value in zip(rows, values):
         plan_row(copies, node, batch, row, value, None)
     return 0
 
 
-cdef bint overlaps(CodecNode node, char* batch, list rows, cnp.ndarray values) except -1:
-    """Whether `values` views the column that it is about to be written to."""
-    if node.kind != ARRAY or not rows:
-        return False
-    cdef cnp.npy_intp size = (max(rows) + 1) * node.leaf.nbytes
-    return np.may_share_memory(
-        values, new_view(np.dtype(np.uint8), 1, &size, address(node, batch, 0), None))
+cdef int detach_views(PendingCopies* copies, char* batch, Py_ssize_t nbytes) except -1:
+    """Copies the sources that an earlier copy of the same write might overwrite."""
+    cdef Py_ssize_t i
+    for i in range(1, copies.count):
+        if copies.items[i].array != NULL and may_view(
+                <cnp.ndarray>copies.items[i].array, batch, nbytes):
+            detach_array(copies.items + i)
+    return 0
+
+
+cdef inline bint may_view(cnp.ndarray array, char* batch, Py_ssize_t nbytes) except -1:
+    cdef char* low = cnp.PyArray_BYTES(array)
+    cdef char* high = low + cnp.PyArray_ITEMSIZE(array)
+    cdef Py_ssize_t extent
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array)):
+        extent = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
+        if extent < 0:
+            low += extent
+        else:
+            high += extent
+    if low < batch + nbytes and batch < high:
+        return True
+    cdef PyObject* base = cnp.PyArray_BASE(array)
+    while base != NULL and cnp.PyArray_Check(<object>base):
+        base = cnp.PyArray_BASE(<cnp.ndarray>base)
+    return base != NULL and isinstance(<object>base, MAPPINGS)  # the same pages at another address
 
 
 cdef cnp.ndarray encode_text(CodecNode node, value):

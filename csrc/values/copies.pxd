@@ -57,6 +57,15 @@ cdef inline int plan_integer(PendingCopies* copies, char* target, int64_t intege
     return 0
 
 
+cdef inline int detach_array(Copy* copy) except -1:
+    """Makes a planned copy independent of later changes to its source."""
+    detached = (<cnp.ndarray>copy.array).copy()
+    Py_INCREF(detached)
+    Py_XDECREF(copy.array)
+    copy.array = <PyObject*>detached
+    return 0
+
+
 cdef extern from "copy.h":
     void stream_bytes(char* target, const char* source, size_t size)
 

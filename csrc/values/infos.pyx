@@ -20,6 +20,7 @@ cdef cnp.dtype BOOL = np.dtype(np.bool_)
 @cython.final
 @cython.no_gc
 @cython.freelist(32)
+@cython.internal
 cdef class Column:
     """Where each row keeps its value for one key."""
     cdef object key
@@ -143,6 +144,8 @@ cdef stack_values(dict values, Py_ssize_t count):
     """
     first = next(iter(values.values()))
     if not (type(first) in (bool, int, float) or isinstance(first, (np.number, np.ndarray))):
+        return None
+    if any([isinstance(value, np.ma.MaskedArray) for value in values.values()]):
         return None
     try:
         arrays = [np.asarray(value) for value in values.values()]

@@ -6,7 +6,7 @@ from shmvec.native.arrays cimport MAX_AXES
 cdef class Leaf:
     cdef readonly str path
     cdef cnp.dtype dtype
-    cdef int type_num  # -1 for a foreign byte order, which has no shortcut
+    cdef int type_num  # NPY_NOTYPE, which no array has, for a dtype without a shortcut
     cdef int ndim
     cdef cnp.npy_intp shape[MAX_AXES]
     cdef Py_ssize_t nbytes

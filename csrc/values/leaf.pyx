@@ -12,7 +12,7 @@ cimport numpy as cnp
 from libc.math cimport floorl
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
-from shmvec.native.arrays cimport MAX_AXES
+from shmvec.native.arrays cimport MAX_AXES, is_number
 from shmvec.native.memory cimport Memory
 from shmvec.native.copies cimport copy_array
 
@@ -26,7 +26,9 @@ cdef class Leaf:
             raise ValueError(f"{path} has {len(shape)} axes; the limit is {MAX_AXES - 1}")
         self.path = path
         self.dtype = np.dtype(dtype)
-        self.type_num = self.dtype.type_num if self.dtype.isnative else -1
+        self.type_num = self.dtype.type_num
+        if not (self.dtype.isnative and is_number(self.type_num)):
+            self.type_num = cnp.NPY_NOTYPE
         self.ndim = len(shape)
         self.nbytes = self.dtype.itemsize
         for axis in range(self.ndim):
@@ -67,6 +69,8 @@ cdef class Leaf:
     cpdef cnp.ndarray conform(self, value):
         """`value` as an array that fits, or a ValueError that names the leaf."""
         cdef cnp.ndarray array
+        if is_masked(value, MAX_AXES):
+            raise ValueError(f"{self.path} is masked in part or whole; fill it with numbers")
         try:
             array = np.asarray(value)
         except Exception as error:
@@ -76,6 +80,8 @@ cdef class Leaf:
         if kind == b"O" or (whole and kind == b"f" and isinstance(value, (list, tuple))):
             # In a list that mixes them with floats, NumPy has rounded the large integers.
             array = from_objects(self, np.asarray(value, dtype=object), whole)
+        elif not is_number(cnp.PyArray_TYPE(array)) and array.descr != self.dtype:
+            array = from_foreign(self, array, value)
         elif kind not in b"biuf" and kind != self.dtype.kind:
             raise not_a_number(self, value)
         if not self.fits_loosely(cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array)):
@@ -100,6 +106,7 @@ cdef class Leaf:
 
 
 @cython.final
+@cython.internal
 cdef class PendingWrite:
     cdef Memory memory
     cdef char* target
@@ -107,6 +114,24 @@ cdef class PendingWrite:
 
     def __call__(self):
         copy_array(self.target, self.array, False)
+
+
+cdef bint is_masked(value, int depth) except -1:
+    """NumPy would take what lies under a mask, which for `np.ma.masked` is 0."""
+    if isinstance(value, cnp.ndarray):
+        return not cnp.PyArray_CheckExact(value) and np.ma.is_masked(value)
+    if depth and isinstance(value, (list, tuple)):
+        for item in value:
+            if not isinstance(item, (float, int)) and is_masked(item, depth - 1):
+                return True
+    return False
+
+
+cdef cnp.ndarray from_foreign(Leaf leaf, cnp.ndarray array, value):
+    """Takes a dtype from outside NumPy, such as bfloat16, if float64 holds all of its values."""
+    if array.descr.kind in b"SUMm" or not np.can_cast(array.descr, np.float64):
+        raise not_a_number(leaf, value)
+    return array.astype(np.float64)
 
 
 cdef not_a_number(Leaf leaf, value):
@@ -157,7 +182,7 @@ cdef cnp.ndarray from_objects(Leaf leaf, cnp.ndarray objects, bint whole):
         low, high = whole_range(leaf.dtype)
     values = []
     for item in objects.flat:
-        if isinstance(item, (np.ndarray, np.generic)) and item.size == 1:
+        if isinstance(item, (np.ndarray, np.generic)) and item.size == 1 and not is_masked(item, 0):
             item = item.item()
         if not isinstance(item, numbers.Number) or isinstance(item, complex):
             raise not_a_number(leaf, item)

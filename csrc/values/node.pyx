@@ -3,6 +3,8 @@ import reprlib
 import sys
 from collections.abc import Mapping
 
+from shmvec.errors import StructureError
+
 cimport cython
 from cpython.dict cimport PyDict_CheckExact, PyDict_GetItemWithError
 from cpython.object cimport PyObject
@@ -35,7 +37,7 @@ cdef class CodecNode:
         if not PyTuple_CheckExact(value) and (
                 isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__getitem__")
                 or getattr(value, "ndim", 1) == 0):
-            raise ValueError(
+            raise StructureError(
                 f"{self.path} is {reprlib.repr(value)}, expected a tuple of {expected} items")
         if len(value) != expected:
             raise ValueError(f"{self.path} has {len(value)} items, expected {expected}")
@@ -56,5 +58,6 @@ cdef class CodecNode:
             except KeyError:
                 pass
             except (TypeError, IndexError, ValueError):
-                raise ValueError(f"{self.path} is {reprlib.repr(value)}, expected a dict") from None
+                raise StructureError(
+                    f"{self.path} is {reprlib.repr(value)}, expected a dict") from None
         raise ValueError(f"{child.path} is missing")

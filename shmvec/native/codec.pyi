@@ -8,5 +8,9 @@ class Codec:
     nbytes: int
     stream: bool
     def __init__(
-        self, layout: BatchLayout, stream: bool = False, smallest_view: int = 0
+        self,
+        layout: BatchLayout,
+        stream: bool = False,
+        smallest_view: int = 0,
+        viewed: bool = False,
     ) -> None: ...

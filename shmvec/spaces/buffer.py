@@ -18,7 +18,8 @@ class SharedBuffer(Buffer):
     """`n` values of `space` in memory that processes share.
 
     `memory` lays it over a `SharedMemory` or any writable buffer, of at least
-    `required_nbytes(space, n)` bytes, instead of new memory.
+    `required_nbytes(space, n)` bytes, instead of new memory. It can be an argument of a Process, or
+    go through a Pipe or Queue. Raises TypeError for a space without a fixed size.
     """
 
     def __init__(self, space: Space, n: int, memory: Any = None) -> None:
@@ -39,7 +40,7 @@ class SharedBuffer(Buffer):
     def _open(
         self, space: Space, layout: BatchLayout, segment: Segment | None, memory: Memory
     ) -> None:
-        super().__init__(Codec(layout), memory)
+        super().__init__(Codec(layout, viewed=True), memory)
         self.space = space
         self.n = layout.n
         self.nbytes = layout.nbytes

@@ -1,7 +1,9 @@
 """Writing and reading, on heap memory between canaries so that sanitizers see every overrun."""
 
 import decimal
+import pickle
 from collections import OrderedDict
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import DISGUISES, disguised, nested_spaces
+from strategies import DISGUISES, disguised, nested_spaces, scaled
 from support import assert_same
 
 import shmvec
@@ -177,3 +179,61 @@ def test_a_registered_space():
     buffer = on_heap(spaces.Tuple([Shade()]), 2)
     buffer.write(1, [{"red", "blue"}])
     assert buffer.read() == ((set(), {"red", "blue"}),)
+
+
+@pytest.mark.parametrize("mapped_twice", [False, True])
+def test_keys_and_rows_may_be_swapped_in_place(mapped_twice):
+    space = spaces.Dict(a=spaces.Box(0, 9, (1,), int), b=spaces.Box(0, 9, (1,), int))
+    with SharedBuffer(space, 2) as buffer:
+        buffer.write_batch({"a": [[1], [2]], "b": [[3], [4]]})
+        with pickle.loads(pickle.dumps(buffer)) if mapped_twice else nullcontext(buffer) as other:
+            views = other.read()
+        buffer.write_batch({"a": views["b"][::-1], "b": list(views["a"])})
+        assert_same(buffer.read(), {"a": np.array([[4], [3]]), "b": np.array([[1], [2]])})
+        buffer.write(0, {"a": views["b"][0], "b": views["a"][0]})
+        assert_same(buffer.read_row(0), {"a": np.array([1]), "b": np.array([4])})
+
+
+def test_an_encoder_may_reuse_its_array():
+    class Level(spaces.Space):
+        pass
+
+    scratch = np.zeros(1, np.float32)
+    shmvec.register_space(
+        Level,
+        storage=lambda space: spaces.Box(0, 9, (1,)),
+        encode=lambda space, value: scratch.fill(value) or scratch,
+        decode=lambda space, stored: stored.item(),
+    )
+    buffer = on_heap(spaces.Tuple([Level(), Level()]), 2)
+    buffer.write_batch(([1, 2], [3, 4]))
+    assert buffer.read() == ((1, 2), (3, 4))
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [np.full(64, None), np.zeros(64, [("a", "O")]), memoryview(np.full(64, None))],
+    ids=["array", "field", "view"],
+)
+def test_memory_that_holds_objects_is_refused(memory):
+    with pytest.raises(TypeError, match="Python objects"):
+        SharedBuffer(spaces.Discrete(2), 1, memory)
+
+
+@pytest.mark.parametrize("dtype", ["f8", ">f8", "i4"])
+def test_a_dtype_from_outside_numpy(dtype):
+    buffer = on_heap(spaces.Box(0, 9, (2,), np.dtype(dtype)), 1)
+    with suppress(ValueError):
+        buffer.write(0, scaled([2, 4]))
+    assert buffer.read().tolist() in ([[2, 4]], [[0, 0]])
+
+
+@pytest.mark.parametrize(
+    "value", [np.ma.array([1, 2], mask=[0, 1]), [1, np.ma.masked], [np.ma.array([1, 2], mask=True)]]
+)
+def test_masked_values_are_refused(value):
+    buffer = on_heap(spaces.Box(0, 9, (2,)), 1)
+    with pytest.raises(ValueError, match="masked"):
+        buffer.write(0, value)
+    buffer.write(0, np.ma.array([1, 2]))
+    assert buffer.read().tolist() == [[1, 2]]

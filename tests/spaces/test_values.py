@@ -3,7 +3,7 @@
 import collections
 import copy
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ import pytest
 from envs import SPACES, Colour, Counter, Sampler, Scripted, counters
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from strategies import DISGUISES
+from strategies import DISGUISES, scaled
 from support import assert_same, vector
 
 import shmvec
@@ -244,3 +244,34 @@ def test_a_registered_space_needs_no_pickle(context):
     )
     env_fn = lambda: Scripted(Shade(), (c for c in "rg"))  # noqa: E731
     assert step_once([env_fn], context=context)[0] == ("2 colours",)
+
+
+@pytest.mark.parametrize("field", ["observation", "reward", "done"])
+def test_a_masked_result_is_no_zero(field):
+    with pytest.raises(ValueError, match="masked"):
+        step_once([partial(Scripted, **{field: np.ma.masked})])
+
+
+def test_a_masked_info_is_no_zero():
+    assert np.ma.is_masked(merged(1.0, np.ma.masked)[1])
+
+
+class Scaling(Scripted):
+    def step(self, action):
+        return 0, 0.0, False, False, {"x": scaled([2, 4])}
+
+
+def test_a_dtype_from_outside_numpy_in_an_info_or_an_action():
+    with vector([Scaling], num_workers=0) as envs:
+        envs.reset()
+        with suppress(shmvec.TransportError):
+            assert envs.step([0])[4]["x"][0].astype(float).tolist() == [2, 4]
+        with pytest.raises((ValueError, shmvec.TransportError)):
+            envs.step(scaled([[0, 1]]))
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Dict(a=spaces.Discrete(2))])
+@pytest.mark.parametrize("kind", [TypeError, ValueError])
+def test_a_scalar_for_the_whole_batch(space, kind):
+    with vector([partial(Sampler, space)], num_workers=0) as envs, pytest.raises(kind):
+        envs.step(0)
