@@ -15,7 +15,6 @@ cdef class SlotRing:
     cdef int leasable
     cdef int free[MAX_LEASABLE]  # a stack: the most recently freed slot is the warmest
     cdef int free_count
-    cdef dict snapshots
     cdef object __weakref__
 
     cdef char* address(self, int slot) noexcept
