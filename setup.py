@@ -43,6 +43,7 @@ setup(
             "wraparound": False,
             "cdivision": True,
             "auto_pickle": False,
+            "autotestdict": False,
         },
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},

@@ -15,6 +15,8 @@ from hypothesis import HealthCheck, settings
 
 from shmvec.native.syscalls import adopt_orphans
 
+pytest.register_assert_rewrite("model", "support")
+
 settings.register_profile(
     "shmvec",
     derandomize=True,
@@ -24,6 +26,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("shmvec")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--walk", type=int, default=120, help="moves in each walk of the model test")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,9 @@
 """Strict comparison, and running a vector env beside SyncVectorEnv."""
 
 import copy
+import dataclasses
 import gc
+import inspect
 import os
 import queue
 import re
@@ -19,6 +21,7 @@ import psutil
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import shmvec
+from shmvec.engine import Options
 
 ROOT = Path(__file__).parents[1]
 
@@ -68,6 +71,23 @@ def check_parity(env_fns, steps=20, autoreset_mode=AutoresetMode.NEXT_STEP, **op
                 want.append(copy.deepcopy(oracle.reset(options={"reset_mask": ended})))
     assert_same(got, want)
     return want
+
+
+def check_documented(public):
+    assert public.__doc__
+    ours = [cls for cls in getattr(public, "__mro__", ()) if cls.__module__.startswith("shmvec")]
+    for name in {name for cls in ours for name in vars(cls) if name[0] != "_"}:
+        member = getattr(public, name)
+        if inspect.isroutine(member) or isinstance(member, property):
+            assert member.__doc__, name
+        if inspect.isroutine(member):
+            inspect.signature(member)
+
+
+def check_defaults(front):
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    taken = [p for p in inspect.signature(front).parameters.values() if p.name in defaults]
+    assert len(taken) > 4 and all(p.default == defaults[p.name] for p in taken)
 
 
 def eventually(condition, seconds=10):

@@ -1,35 +1,73 @@
-"""Imports point one way, so that the engine stays one and the fronts stay thin."""
+"""Imports point one way, and fronts use only the engine's interface."""
 
+import ast
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-LAYERS = [
-    {"errors"},
-    {"system", "native"},
-    {"spaces", "legacy"},
-    {"processes", "worker", "engine"},
-    {"fronts"},
-    {"recording"},
-    {"integrations"},
-    {"cli", "__main__", "__init__"},
-]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+import pytest
+from support import ROOT
+
+from shmvec import engine
+
+# What each layer may import, besides itself and errors. A name that is in both csrc/ and shmvec/
+# is one layer.
+BELOW = {
+    "errors": set(),
+    "system": set(),
+    "values": {"system"},
+    "channel": {"system", "values"},
+    "spaces": {"system", "values"},
+    "legacy": {"spaces"},
+    "processes": {"system"},
+    "worker": {"system", "values", "channel", "spaces", "processes"},
+    "engine": {"system", "values", "channel", "spaces", "processes", "worker"},
+    "fronts": {"engine"},
+    "recording": {"system", "values", "spaces", "engine", "fronts"},
+    "integrations": {"system", "spaces", "engine", "fronts", "recording"},
+    "cli": {"system", "values", "spaces", "fronts", "recording", "integrations"},
+    "__main__": {"cli"},
+    "__init__": {"system", "spaces", "legacy", "fronts"},
+}
+ABOVE_ENGINE = {"fronts", "recording", "integrations", "cli"}
+NATIVE = {file.stem: file.parent.name for file in ROOT.glob("csrc/*/*.p*")}
+FILES = [*ROOT.glob("shmvec/**/*.py"), *ROOT.glob("csrc/*/*.p*")]
 
 
-def sources():
-    for file in [*ROOT.glob("shmvec/**/*.py"), *ROOT.glob("csrc/*/*.p*")]:
-        top, name, *_ = file.relative_to(ROOT).with_suffix("").parts
-        yield file, "native" if top == "csrc" else name
+def violations(layer, source):
+    for first, second in re.findall(r"(?:from|import) shmvec(?:\.| import )(\w+)\.?(\w*)", source):
+        imported = NATIVE[second] if first == "native" else first
+        if imported not in {layer, "errors"} | BELOW[layer]:
+            yield f"imports {imported}"
+        elif imported == "engine" and second and layer in ABOVE_ENGINE:
+            yield f"imports engine.{second}"
+    if layer not in ("processes", "system"):
+        yield from re.findall(r"os\.fork\(|os\.kill|subprocess|\.Process\(|import signal", source)
+    if layer in ABOVE_ENGINE:
+        verbs = {*filter(lambda name: name[0] != "_", dir(engine.Engine)), "num_envs", "processes"}
+        for node in ast.walk(ast.parse(source)):
+            is_use = isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("engine")
+            if is_use and node.attr not in verbs:
+                yield f"uses engine.{node.attr}"
 
 
-def test_no_layer_imports_a_later_one():
-    for file, layer in sources():
-        for imported in re.findall(r"from shmvec(?:\.| import )(\w+)", file.read_text()):
-            assert LEVEL[imported] <= LEVEL[layer], f"{file} imports {imported}"
+@pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(ROOT)))
+def test_a_file_keeps_to_its_layer(file):
+    layer = file.relative_to(ROOT).with_suffix("").parts[1]
+    assert layer == "native" or list(violations(layer, file.read_text())) == []
 
 
-def test_only_the_engine_touches_processes():
-    for file, layer in sources():
-        if layer not in ("processes", "system"):
-            assert not re.search(r"os\.(fork|kill)|subprocess|\.Process\(", file.read_text()), file
+@pytest.mark.parametrize(
+    ("layer", "source"),
+    [
+        ("channel", "from shmvec.engine.engine import Engine"),
+        ("values", "from shmvec.native.slots cimport SlotRing"),
+        ("processes", "from shmvec.native.control_block import Op"),
+        ("worker", "import shmvec.fronts.vector"),
+        ("engine", "os.kill(pid, 9)"),
+        ("fronts", "from shmvec.engine.supervisor import Failure"),
+        ("fronts", "from shmvec.native.env_table import EnvTable"),
+        ("fronts", "self._engine._table.cancel(None)"),
+        ("integrations", "engine.dispatcher.send()"),
+    ],
+)
+def test_a_violation_is_noticed(layer, source):
+    assert len(list(violations(layer, source))) == 1

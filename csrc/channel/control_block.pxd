@@ -21,7 +21,7 @@ cdef enum:
 # A command on its way to an env, or the reply on its way back. The message follows directly.
 cdef struct Mailbox:
     uint8_t op
-    uint8_t has_plan  # the message starts with a RestartPlan; the worker clears this once it is done
+    uint8_t has_plan  # the message starts with a RestartPlan; the worker clears this once done
     uint8_t slot      # where the observation goes
     uint8_t backup    # where a second copy of it goes; 0 for nowhere
     uint8_t ended     # the env's episode, before the command and after it

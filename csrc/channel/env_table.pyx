@@ -421,7 +421,9 @@ cdef wait_for(EnvTable self, Py_ssize_t replies, Py_ssize_t cancelled, double se
 
 
 cdef inline Py_ssize_t lacking(EnvTable self, Py_ssize_t replies, Py_ssize_t cancelled) noexcept:
-    return replies - self.counts[<int>READY] if replies else min(cancelled, self.counts[<int>CANCELLED])
+    if replies:
+        return replies - self.counts[<int>READY]
+    return min(cancelled, self.counts[<int>CANCELLED])
 
 
 cdef int collect_replies(EnvTable self, CommandQueues queues) except -1:

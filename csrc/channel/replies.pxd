@@ -17,7 +17,7 @@ cdef class ReplyReader:
     cdef ControlBlock block
     cdef Codec codec
     cdef SlotRing ring
-    cdef bint merge_infos
+    cdef bint merging
     cdef Py_ssize_t* envs     # of the rows being read
     cdef const Cell** infos
     cdef dict packed_backups  # by env and backup slot: the leaves that the slot has no column for

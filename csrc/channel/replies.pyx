@@ -28,14 +28,14 @@ cdef class Reply:
 
 @cython.final
 cdef class ReplyReader:
-    """Without `merge_infos`, a batch's infos are a list."""
+    """Without `merging`, a batch's infos are a list."""
 
     def __init__(self, ControlBlock block not None, Codec codec not None, SlotRing ring not None,
-                 merge_infos):
+                 merging):
         self.block = block
         self.codec = codec
         self.ring = ring
-        self.merge_infos = merge_infos
+        self.merging = merging
         self.packed_backups = {}
         self.envs = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
         self.infos = <const Cell**>PyMem_Calloc(codec.n, sizeof(Cell*))
@@ -69,7 +69,7 @@ cdef class ReplyReader:
                 self.ring.address(slot), self.ring.lease(slot), packed)
         else:
             observations = self.codec.read_rows(self.ring.address(slot), self.envs, count, packed)
-        if self.merge_infos:
+        if self.merging:
             infos = merge_infos(self.infos, count, self.envs, "info")
         else:
             infos = [unpacked(self.envs[row], self.infos[row], "info") for row in range(count)]

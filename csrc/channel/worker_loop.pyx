@@ -11,7 +11,7 @@ from libc.stdint cimport int32_t, uint32_t
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, RESET, RESETTING, STEP,
                                           STEPPING, WAITING, ControlBlock, Mailbox, Phase,
-                                          begin_message, end_message, open_message)
+                                          QueueCounters, begin_message, end_message, open_message)
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, MessageWriter, after, unpack
 from shmvec.native.placement cimport spread_out
@@ -263,7 +263,8 @@ cdef inline bint is_stale(WorkerLoop self) noexcept:
 
 
 cdef int32_t lacking_commands(void* loop) noexcept nogil:
-    return (load_acquire(&(<WorkerLoop>loop).counters.posted) == (<WorkerLoop>loop).counters.finished
+    cdef QueueCounters* counters = (<WorkerLoop>loop).counters
+    return (load_acquire(&counters.posted) == counters.finished
             and not load_acquire((<WorkerLoop>loop).stopping))
 
 

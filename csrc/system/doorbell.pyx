@@ -20,6 +20,7 @@ cdef struct Channel:
 
 
 @cython.final
+@cython.internal
 cdef class Watch:
     """The channels of one wait."""
     cdef Memory memory

@@ -62,7 +62,7 @@ class Recovery:
         assert self.attach is not None
         recipe = seed = None
         if rebuild:
-            replays = list(self._table.replays.get(env, {}).values())
+            replays = [call.pickled for call in self._table.replays.get(env, {}).values()]
             recipe = Recipe(self._workers.pickled_factory(env), replays)
             seed = self._next_seed(env, failure)
         observation = next(iter(self._table.last_good(env)), None)

@@ -21,7 +21,11 @@ def make_vec(
     vector_kwargs: dict[str, Any] | None = None,
     **env_kwargs: Any,
 ) -> ShmVectorEnv:
-    """Like `gymnasium.make_vec`. `vector_kwargs` go to ShmVectorEnv, with num_workers="auto"."""
+    """A ShmVectorEnv of `num_envs` envs with a registered `id`, like `gymnasium.make_vec`.
+
+    Each is `gymnasium.make(id, **env_kwargs)` inside `wrappers`, innermost first. `vector_kwargs`
+    go to ShmVectorEnv, with num_workers="auto" by default.
+    """
     if not isinstance(id, str | EnvSpec):
         raise gymnasium.error.Error(f"id must be a string or an EnvSpec, not {type(id).__name__}")
     spec = copy.deepcopy(_find_spec(id) if isinstance(id, str) else id)

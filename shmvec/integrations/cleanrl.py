@@ -17,6 +17,7 @@ class LegacyInfos(VectorWrapper):
         super().__init__(env)
 
     def step(self, actions: Any) -> Any:
+        """The vector env's result, with its infos in the old format."""
         *result, infos = self.env.step(actions)
         if "final_obs" in infos:
             infos["final_observation"] = infos.pop("final_obs")

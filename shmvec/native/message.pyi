@@ -1,6 +1,10 @@
 from collections.abc import Callable
 from typing import Any, final
 
+class Unsendable(Exception):
+    def __init__(self, reason: str) -> None: ...
+    def at(self, path: str) -> Exception: ...
+
 def needs_pickle(value: Any) -> bool: ...
 
 @final

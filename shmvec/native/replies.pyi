@@ -17,5 +17,5 @@ class Reply:
 @final
 class ReplyReader:
     def __init__(
-        self, block: ControlBlock, codec: Codec, ring: SlotRing, merge_infos: bool
+        self, block: ControlBlock, codec: Codec, ring: SlotRing, merging: bool
     ) -> None: ...

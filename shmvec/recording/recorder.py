@@ -25,7 +25,17 @@ _Self = TypeVar("_Self")
 
 
 class Recorder(VectorWrapper):
-    """Writes every transition of a vector env to a new folder under `path`, which is `run_path`."""
+    """Writes every transition of a vector env to a new folder under `path`, which is `run_path`.
+
+    Args:
+        layout: "steps" for a row per transition, or "episodes" for one per episode.
+        rows_per_file: None means 100,000 steps or 1,000 episodes, or 256 MiB if that comes first.
+        compression: "lz4", "zstd" or None.
+        compress_columns: The columns to compress; None means all.
+
+    Raises TypeError for a space that cannot be stored. An error in writing is raised by the next
+    `step`, `reset` or `close`.
+    """
 
     def __init__(
         self,
@@ -61,6 +71,7 @@ class Recorder(VectorWrapper):
         self._finalize = finalizer(self, self._writer.close, priority=20)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        """Resets the envs. An episode that this cuts short is kept, as unfinished."""
         self._writer.check()
         mask, _ = conventions.split_reset_mask(options, self.num_envs)
         starting, self._starting = self._starting, self._all
@@ -70,6 +81,7 @@ class Recorder(VectorWrapper):
         return result
 
     def step(self, actions: Any) -> Any:
+        """Steps the envs and records the transitions. It waits if the disk cannot keep up."""
         self._writer.check()
         if not self._finalize.still_active():
             raise ValueError("the recorder is closed")

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ class Recipe:
     """How to build an env."""
 
     factory: bytes | None  # pickled, unless the worker has inherited it
-    replays: Sequence[Callable[["HostedEnv"], Any]] = ()  # earlier set_attr calls
+    replays: Sequence[bytes] = ()  # earlier set_attr calls: a function and its arguments each
 
 
 @dataclass
@@ -55,12 +55,12 @@ class HostedEnv(EnvHolder):
             env = (self._env_fn or pickle.loads(self._recipe.factory or b""))()
             if not all(hasattr(env, name) for name in ("observation_space", "reset", "step")):
                 raise TypeError(f"the factory returned a {type(env).__name__}, not an env")
-            self.env = env
             with contextlib.ExitStack() as on_error:
-                on_error.callback(self.close)
-                for call in self._recipe.replays:
-                    call(self)
+                on_error.callback(_close, self.index, env)
+                for function, arguments in map(pickle.loads, self._recipe.replays):
+                    function(env, *arguments)
                 on_error.pop_all()
+            self.env = env  # last, so that Ctrl-C leaves no env that is half set up
             self.enter(phase)
         return self.env
 
@@ -71,12 +71,15 @@ class HostedEnv(EnvHolder):
     def close(self) -> str | None:
         """Closes the env if nobody has yet. Returns what went wrong, if anything."""
         env, self.env = self.env, None
-        try:
-            if env is not None:
-                env.close()
-        except (Exception, SystemExit):
-            return f"env {self.index} raised in close():\n{traceback.format_exc()}"
-        return None
+        return None if env is None else _close(self.index, env)
+
+
+def _close(index: int, env: Any) -> str | None:
+    try:
+        env.close()
+    except (Exception, SystemExit):
+        return f"env {index} raised in close():\n{traceback.format_exc()}"
+    return None
 
 
 class _AfterFailure:

@@ -20,7 +20,7 @@ from envs import SPACES, UNSIZED_SPACES, Counter, Sampler, action_for, counters
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
-from support import assert_same, eventually, run_script, start_script
+from support import assert_same, check_documented, eventually, run_script, start_script
 
 import shmvec
 from shmvec.cli import main
@@ -356,3 +356,8 @@ def test_the_command_favours_no_short_episodes(tmp_path):
     episodes = list(read_episodes(tmp_path))
     assert all(episode.terminated and episode.actions.all() for episode in episodes)
     assert np.bincount([int(e.id.split("-")[1]) for e in episodes]).tolist() == [12, 12, 13, 13]
+
+
+@pytest.mark.parametrize("name", shmvec.recording.__all__)
+def test_docstrings(name):
+    check_documented(getattr(shmvec.recording, name))

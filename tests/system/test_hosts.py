@@ -12,24 +12,6 @@ from support import gone, run_script, start_script, vector
 
 import shmvec
 
-# Has the kernel fail one system call for this process and all of its descendants.
-REFUSE = """
-    import ctypes, errno, platform, struct
-
-    def refuse(name, code):
-        numbers = {"x86_64": (157, 319), "aarch64": (167, 279)}[platform.machine()]
-        number = dict(zip(("prctl", "memfd_create"), numbers))[name]
-        load, jump_if_equal, answer, error, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-        rules = [(load, 0, 0, 0), (jump_if_equal, 0, 1, number), (answer, 0, 0, error | code)]
-        rules = b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (answer, 0, 0, allow)])
-        rules = ctypes.create_string_buffer(rules)
-        program = struct.pack("HP", 4, ctypes.addressof(rules))
-        prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
-        no_new_privileges, set_seccomp, as_filter = 38, 22, 2
-        assert prctl(no_new_privileges, word(1), word(0), word(0), word(0)) == 0
-        assert prctl(set_seccomp, word(as_filter), program, word(0), word(0)) == 0
-"""
-
 
 def job(context=None):
     with vector(counters(), context=context, max_restarts=1) as envs:
@@ -51,12 +33,13 @@ def test_a_python_without_memfd_create(monkeypatch):
 @pytest.mark.parametrize("refusal", ["prctl EINVAL", "memfd_create ENOSYS", "memfd_create EPERM"])
 def test_a_refused_system_call(refusal, context, tmp_path):
     source = """
-    import psutil, shmvec
+    import errno, shmvec
     from envs import action_for, counters, program_pids
+    from seccomp import FAIL, intercept
     from support import eventually, gone
     if __name__ == "__main__":
         context, folder, name, code = sys.argv[1:]
-        refuse(name, getattr(errno, code))
+        intercept(name, FAIL | getattr(errno, code))
         env_fns = counters(2, folder, programs=True)
         with shmvec.ShmVectorEnv(env_fns, context=context, max_restarts=1) as envs:
             envs.reset()
@@ -64,7 +47,7 @@ def test_a_refused_system_call(refusal, context, tmp_path):
             print(envs.step(action_for("exit", 0, 2))[3])
             eventually(lambda: sum(map(gone, first)) == 2)
     """
-    out = run_script(tmp_path, REFUSE + source, context, tmp_path, *refusal.split())
+    out = run_script(tmp_path, source, context, tmp_path, *refusal.split())
     assert out == "[ True False]\n" and all(map(gone, program_pids(tmp_path)))
 
 

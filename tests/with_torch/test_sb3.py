@@ -10,6 +10,7 @@ import pytest
 import torch
 from envs import SPACES, Counter, Sampler, action_for, counters
 from gymnasium import spaces
+from model import Front, Row, walk
 from stable_baselines3 import A2C, DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.callbacks import EvalCallback
@@ -17,7 +18,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from support import assert_same, run_script
+from support import assert_same, check_defaults, check_documented, run_script
 
 from shmvec.integrations.sb3 import ShmVecEnv
 
@@ -159,3 +160,41 @@ def test_evaluation_and_video(tmp_path, monkeypatch):
         for _ in range(5):
             envs.step(np.zeros(2, int))
     assert next(tmp_path.glob("*.mp4")).stat().st_size > 1000
+
+
+def test_docstrings_and_defaults():
+    check_documented(ShmVecEnv)
+    check_defaults(ShmVecEnv)
+
+
+class VecEnvFront(Front):
+    steps_some = resets_some = False
+    mode = "SameStep"
+
+    def open(self, env_fns, restarts, **options):
+        return ShmVecEnv(env_fns, "fork", max_restarts=restarts, **options)
+
+    def reset(self, seeds):
+        self.envs._seeds = list(seeds.values())
+        return dict(enumerate(self.envs.reset()))
+
+    def step(self, actions, impatient):
+        results = zip(*self.envs.step(np.array(list(actions.values()))), strict=True)
+        return {
+            env: Row(
+                info.get("terminal_observation", seen), reward, done, "restarted" in info, seen
+            )
+            for env, (seen, reward, done, info) in enumerate(results)
+        }
+
+    def set_gain(self, gain):
+        self.envs.set_attr("gain", gain)
+
+    def gains(self):
+        return self.envs.get_attr("gain")
+
+
+@pytest.mark.parametrize("restarts", [True, False], ids=["restarts", "errors"])
+@pytest.mark.parametrize("num_workers", [None, 2, 0])
+def test_a_random_walk(num_workers, restarts, request):
+    walk(VecEnvFront, request, restarts, num_workers=num_workers)

@@ -1,0 +1,362 @@
+"""A seeded random walk over any front, beside plain envs that get the same commands."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import signal
+import sys
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from envs import FAULTS
+from gymnasium import spaces
+from support import eventually, gone
+
+import shmvec
+
+ENVS = 4
+SEED, EPISODE, STEPS, TOTAL, GAIN, LIFETIME = range(6)
+FAULT_ACTIONS = {"raise": 100, "exit": 101, "block": 102}
+TIMEOUT = 2
+
+
+class Ledger(gymnasium.Env):
+    """Observes all that has been done to it, in a row that is long enough to be a view."""
+
+    observation_space = spaces.Box(0, 2**40, (6 * 32,), np.int64)
+    action_space = spaces.Discrete(103)
+
+    def __init__(self):
+        self.seed = self.episode = self.steps = self.total = self.lifetime = 0
+        self.gain = 1
+
+    def observe(self):
+        return np.tile(
+            [self.seed, self.episode, self.steps, self.total, self.gain, self.lifetime], 32
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.seed, self.episode = (self.seed, self.episode + 1) if seed is None else (seed, 0)
+        self.steps = self.total = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.lifetime += 1
+        for fault, number in FAULT_ACTIONS.items():
+            if action == number:
+                FAULTS[fault]()
+        self.steps += 1
+        self.total += int(action)
+        return self.observe(), float(self.gain * action), self.total > 25, self.steps == 7, {}
+
+
+class Row(NamedTuple):
+    observation: Any
+    reward: float
+    done: bool
+    restarted: bool
+    after_reset: Any = None  # where an ended env is reset at once
+
+
+def _rows(envs, observations, rewards, terminated, truncated, infos):
+    rows = {}
+    for i, env in enumerate(envs):
+        done = terminated[i] or truncated[i]
+        restarted = done and "restarted" in infos and infos["restarted"][i]
+        rows[env] = Row(observations[i], rewards[i], done, restarted)
+        if done and "final_obs" in infos:
+            rows[env] = Row(infos["final_obs"][i], rewards[i], done, restarted, observations[i])
+    return rows
+
+
+class Front:
+    """Gives a front the walk's interface. Envs come as dicts by their number."""
+
+    steps_some = resets_some = calls = True
+    mode = "NextStep"
+
+    def __init__(self, restarts, **options):
+        if options.get("num_workers") != 0:
+            options["step_timeout"] = TIMEOUT
+        self.envs = self.open([Ledger] * ENVS, 10**6 if restarts else 0, **options)
+
+
+class VectorFront(Front):
+    steps_some = False
+
+    def open(self, env_fns, restarts, mode="NextStep", **options):
+        self.mode = mode
+        return shmvec.ShmVectorEnv(env_fns, autoreset_mode=mode, max_restarts=restarts, **options)
+
+    def reset(self, seeds):
+        mask = {"reset_mask": np.isin(range(ENVS), list(seeds))} if len(seeds) < ENVS else None
+        batch = self.envs.reset(seed=[seeds.get(env) for env in range(ENVS)], options=mask)[0]
+        return dict(enumerate(batch))
+
+    def step(self, actions, impatient):
+        if not impatient:
+            return _rows(actions, *self.envs.step(list(actions.values())))
+        self.envs.step_async(list(actions.values()))
+        with contextlib.suppress(multiprocessing.TimeoutError):
+            return _rows(actions, *self.envs.step_wait(0))
+        return _rows(actions, *self.envs.step_wait())
+
+    def set_gain(self, gain):
+        self.envs.set_attr("gain", gain)
+
+    def gains(self):
+        return list(self.envs.get_attr("gain"))
+
+
+class PoolFront(Front):
+    calls = False
+
+    def open(self, env_fns, restarts, **options):
+        return shmvec.AsyncPool(env_fns, 1, max_restarts=restarts, **options)
+
+    def reset(self, seeds):
+        self.envs.async_reset(
+            list(seeds.values()), env_ids=list(seeds) if len(seeds) < ENVS else None
+        )
+        return {env: row.observation for env, row in self.receive(len(seeds), False).items()}
+
+    def step(self, actions, impatient):
+        self.envs.send(list(actions.values()), list(actions))
+        return self.receive(len(actions), impatient)
+
+    def receive(self, count, impatient):
+        rows = {}
+        while len(rows) < count:
+            with contextlib.suppress(multiprocessing.TimeoutError):
+                result = self.envs.recv(0.0001 if impatient else None)
+                rows |= _rows(result[4]["env_id"].tolist(), *result)
+        return rows
+
+
+class ManagerFront(Front):
+    mode = "SameStep"
+
+    def open(self, env_fns, restarts, **options):
+        retries = {"max_retry": restarts + 1, "retry_type": "renew", "retry_waiting_time": 0.001}
+        manager = shmvec.EnvManager(env_fns, **retries, **options)
+        manager.launch()
+        return manager
+
+    def reset(self, seeds):
+        self.envs.reset({env: {"seed": seed} for env, seed in seeds.items()})
+        return {env: self.envs.ready_obs[env] for env in seeds}
+
+    def step(self, actions, impatient):
+        timesteps = self.envs.step(actions)
+        while len(timesteps) < len(actions):
+            timesteps |= self.envs.step({})
+        eventually(lambda: len(self.envs.ready_obs) == ENVS)
+        return {
+            env: Row(t.obs, t.reward, t.done, "restarted" in t.info, self.envs.ready_obs[env])
+            for env, t in timesteps.items()
+        }
+
+    def set_gain(self, gain):
+        for env in range(ENVS):
+            self.persistently(self.envs.set_attr, env, "gain", gain)
+
+    def gains(self):
+        return [self.persistently(self.envs.get_attr, env, "gain") for env in range(ENVS)]
+
+    def persistently(self, call, *arguments):
+        """The manager does not repeat a call that a dead worker has lost."""
+        with contextlib.suppress(shmvec.WorkerDiedError):
+            return call(*arguments)
+        return call(*arguments)
+
+
+@contextlib.contextmanager
+def ctrl_c_after(lines):
+    """Raises KeyboardInterrupt after so many lines of shmvec and of the env."""
+
+    def trace(frame, event, argument):
+        nonlocal lines
+        if not (
+            frame.f_globals.get("__name__", "").startswith("shmvec")
+            or "Ledger" in str(type(frame.f_locals.get("self")))
+        ):
+            return None
+        if event == "line" and (lines := lines - 1) < 0 and frame.f_code.co_name != "__del__":
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+class Walk:
+    def __init__(self, front, restarts, seed):
+        self.front, self.restarts, self.random = front, restarts, random.Random(seed)
+        self.twins = [Ledger() for _ in range(ENVS)]
+        self.last = {}
+        self.ended, self.lost, self.maybe_lost = set(), set(), set()
+        self.new = set(range(ENVS))  # rebuilt, so the next reset may show another seed and age
+        self.kept = []
+        self.blocks = 0
+        self.done = {name: 0 for name in ("step", "fault", "kill", "ctrl-c")}
+
+    def run(self, moves):
+        self.reset(range(ENVS))
+        kinds = {self.step: 12, self.reset_some: 2, self.fault: 2, self.kill: 1, self.interrupt: 4}
+        kinds |= {self.set_gain: 1, self.get_gain: 1} if self.front.calls else {}
+        for move in range(moves):
+            self.may_block = self.blocks <= move // 500
+            self.random.choices(list(kinds), list(kinds.values()))[0]()
+        self.front.envs.close()
+        assert all(np.array_equal(view, copy) for view, copy in self.kept)
+        assert self.done["step"] and self.done["fault"] and self.done["ctrl-c"]
+
+    def some(self, allowed=True):
+        return sorted(
+            self.random.sample(range(ENVS), self.random.randint(1, ENVS) if allowed else ENVS)
+        )
+
+    def neighbours(self, env):
+        """Those that share its process, or None if that is the caller."""
+        eventually(lambda: all(self.front.envs.worker_pids))
+        pids = self.front.envs.worker_pids
+        return (
+            None if pids[env] == os.getpid() else {e for e in range(ENVS) if pids[e] == pids[env]}
+        )
+
+    def see(self, env, observation, expected):
+        assert observation.tolist() == expected.tolist(), f"env {env}"
+        self.last[env] = observation.copy()
+        if self.random.random() < 0.1:
+            self.kept.append((observation, self.last[env]))
+        if self.random.random() < 0.1 and self.kept:  # or no slot would ever be free again
+            view, copy = self.kept.pop(self.random.randrange(len(self.kept)))
+            assert np.array_equal(view, copy)
+
+    def see_reset(self, env, observation, seed=None, unknown_steps=0):
+        twin, rebuilt = self.twins[env], env in self.new | self.lost | self.maybe_lost
+        if rebuilt and observation[LIFETIME] == 0:
+            twin.lifetime = 0
+            seed = observation[SEED] if seed is None and observation[EPISODE] == 0 else seed
+        elif env not in self.lost:
+            assert 0 <= observation[LIFETIME] - twin.lifetime <= unknown_steps, "a step ran twice"
+            twin.lifetime = observation[LIFETIME]
+        self.see(env, observation, twin.reset(seed=seed)[0])
+        for marks in (self.ended, self.lost, self.new):
+            marks.discard(env)
+        if observation[LIFETIME] == 0:
+            self.maybe_lost.discard(env)
+
+    def reset(self, envs, unknown_steps=0):
+        seeds = {env: self.random.randrange(1000) for env in envs}
+        for env, observation in self.front.reset(seeds).items():
+            if env in seeds:
+                self.see_reset(env, observation, seeds[env], unknown_steps)
+            else:
+                self.see(env, observation, self.last[env])
+
+    def reset_some(self):
+        self.reset(self.some(self.front.resets_some))
+
+    def draw_actions(self):
+        if self.front.mode == "Disabled" and self.ended:
+            self.reset(sorted(self.ended))
+        return {env: self.random.randrange(10) for env in self.some(self.front.steps_some)}
+
+    def step(self, actions=None):
+        actions = actions or self.draw_actions()
+        rows = self.front.step(actions, impatient=self.random.random() < 0.2)
+        assert rows.keys() == actions.keys()
+        for env, row in rows.items():
+            self.check(env, actions[env], row)
+        self.done["step"] += 1
+
+    def check(self, env, action, row):
+        if row.restarted or env in self.lost:
+            assert row.restarted and env in self.lost | self.maybe_lost
+            expected = self.last[env], 0, False, True
+            self.lost.discard(env), self.maybe_lost.discard(env), self.new.add(env)
+        elif env in self.ended:
+            assert (row.reward, row.done) == (0, False)
+            return self.see_reset(env, row.observation)
+        else:
+            expected = self.twins[env].step(action)
+        self.see(env, row.observation, expected[0])
+        assert (row.reward, row.done) == (expected[1], expected[2] or expected[3])
+        if row.done:
+            self.ended.add(env)
+            if self.front.mode == "SameStep":
+                self.see_reset(env, row.after_reset)
+
+    def plan_fault(self, actions):
+        """Makes one env's action a fault. Returns whether it could."""
+        env = self.random.choice(list(actions))
+        if env in self.ended | self.lost | self.maybe_lost:
+            return None
+        faults, neighbours = ["raise"], self.neighbours(env)
+        if self.restarts and neighbours:
+            faults += ["exit"] + ["block"] * self.may_block
+        actions[env] = FAULT_ACTIONS[fault := self.random.choice(faults)]
+        self.blocks += fault == "block"
+        self.maybe_lost |= {env} if fault == "raise" else neighbours
+        self.done["fault"] += 1
+        return env
+
+    def fault(self):
+        if (env := self.plan_fault(actions := self.draw_actions())) is None:
+            return
+        if self.restarts:
+            self.lost.add(env)
+            return self.step(actions)
+        try:
+            self.front.step(actions, impatient=False)
+        except KeyError:
+            self.reset(range(ENVS), unknown_steps=1)
+            self.maybe_lost.clear()
+        else:
+            raise AssertionError("the env's exception was not raised")
+
+    def kill(self):
+        env = self.random.randrange(ENVS)
+        if self.restarts and (neighbours := self.neighbours(env)):
+            if gone(pid := self.front.envs.worker_pids[env]):
+                return
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda: gone(pid))
+            self.lost |= neighbours
+            self.done["kill"] += 1
+
+    def set_gain(self, gain=None):
+        self.front.set_gain(gain := gain or self.random.randint(1, 9))
+        for twin in self.twins:
+            twin.gain = gain
+
+    def get_gain(self):
+        assert self.front.gains() == [twin.gain for twin in self.twins]
+
+    def interrupt(self):
+        """Whatever Ctrl-C lands in, a reset works next."""
+        actions = self.draw_actions()
+        if self.restarts and self.random.random() < 0.5:
+            self.plan_fault(actions)
+        moves = [partial(self.front.step, actions, False)] * 3
+        moves += [partial(self.front.reset, dict.fromkeys(range(ENVS), 1))]
+        moves += [self.front.gains] if self.front.calls else []
+        try:
+            with ctrl_c_after(int(400 ** self.random.random())):
+                self.random.choice(moves)()
+        except KeyboardInterrupt:
+            self.done["ctrl-c"] += 1
+        self.reset(range(ENVS), unknown_steps=1)
+        self.maybe_lost.clear()
+
+
+def walk(front, request, restarts, **options):
+    with contextlib.closing((opened := front(restarts, **options)).envs):
+        Walk(opened, restarts, seed=request.node.name).run(request.config.getoption("walk"))
