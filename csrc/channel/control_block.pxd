@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from shmvec.native.memory cimport Memory
@@ -58,9 +59,11 @@ cdef class ControlBlock:
     cdef Py_ssize_t queue_length
     cdef char* mailboxes
 
+    @cython.final
     cdef inline Mailbox* mailbox(self, Py_ssize_t env) noexcept:
         return <Mailbox*>(self.mailboxes + env * MAILBOX_BYTES)
 
+    @cython.final
     cdef inline uint32_t* queue_entry(self, Py_ssize_t worker, uint32_t position) noexcept:
         return self.queues + worker * self.queue_length + (position & (self.queue_length - 1))
 

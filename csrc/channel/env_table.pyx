@@ -25,6 +25,10 @@ from shmvec.native.slots cimport FIRST_BACKUP, SlotRing
 from shmvec.native.wait cimport load_acquire, now_ns
 from shmvec.native.worker_loop cimport DISABLED, Autoreset, WorkerLoop
 
+
+cdef extern from "Python.h":
+    Py_ssize_t PyDict_GET_SIZE(dict mapping)
+
 cdef enum:
     CHECK_NS = 25_000_000  # how often a wait returns, so that timeouts and liveness are checked
 
@@ -339,7 +343,7 @@ cdef bint are_idle(EnvTable self, ControlBlock block, list envs) except -1:
 cdef inline int begin_command(EnvTable self, Py_ssize_t env, Mailbox* mailbox, Op op,
                               dict plans) except -1:
     mailbox.op = op
-    mailbox.has_plan = len(plans) != 0 and env in plans
+    mailbox.has_plan = PyDict_GET_SIZE(plans) != 0 and env in plans
     begin_message(mailbox, self.writer)
     if mailbox.has_plan:
         self.writer.put(plans[env], f"env {env}: the factory")
@@ -449,6 +453,16 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     cdef EnvRecord* record = self.records + env
     cdef Mailbox* mailbox = block.mailbox(env)
     record.ended = mailbox.ended
+    if record.has_plan or mailbox.failed or record.op == CALL:
+        note_side_effects(self, env, mailbox)
+    if record.state == CANCELLED:
+        return release(self, block, env)
+    move(self, env, FAILED if mailbox.failed else READY)
+    return 0
+
+
+cdef int note_side_effects(EnvTable self, Py_ssize_t env, Mailbox* mailbox) except -1:
+    cdef EnvRecord* record = self.records + env
     if record.has_plan and not mailbox.has_plan:
         del self.plans[env]
     if mailbox.failed:
@@ -459,9 +473,6 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
         replays = self.replays.setdefault(env, {})
         replays.pop(command.replay_key, None)
         replays[command.replay_key] = command.argument
-    if record.state == CANCELLED:
-        return release(self, block, env)
-    move(self, env, FAILED if mailbox.failed else READY)
     return 0
 
 
@@ -470,15 +481,17 @@ cdef inline int mark_taken(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     if record.op != CALL:
         record.backup = block.mailbox(env).backup
         record.broken &= record.op != RESET
+    if record.op == STEP and not PyDict_GET_SIZE(self.commands):  # the hot path
+        move(self, env, IDLE)
+        return 0
     return release(self, block, env)
 
 
-cdef inline int release(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
+cdef int release(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
     move(self, env, IDLE)
-    if self.commands or self.reports:
-        self.commands.pop(env, None)
-        self.reports.pop(env, None)
-        self.delayed.pop(env, None)
-        if self.records[env].op == CALL:
-            block.free_stretch(block.mailbox(env))
+    self.commands.pop(env, None)
+    self.reports.pop(env, None)
+    self.delayed.pop(env, None)
+    if self.records[env].op == CALL:
+        block.free_stretch(block.mailbox(env))
     return 0

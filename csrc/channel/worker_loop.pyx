@@ -170,8 +170,8 @@ cdef int step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbo
     leave_env(self)
     holder.observation, reward, terminated, truncated, info = checked(
         result, 5, "step() must return (observation, reward, terminated, truncated, info)")
-    mailbox.terminated = as_flag(terminated, TERMINATED)
-    mailbox.truncated = as_flag(truncated, TRUNCATED)
+    mailbox.terminated = terminated is not False and as_flag(terminated, TERMINATED)
+    mailbox.truncated = truncated is not False and as_flag(truncated, TRUNCATED)
     mailbox.ended = mailbox.terminated or mailbox.truncated
     mailbox.reward = as_reward(reward)
     if not (mailbox.ended and self.output.autoreset == SAME_STEP):
@@ -291,7 +291,7 @@ cdef inline double as_reward(value) except? -1:
     return REWARD.conform(value).item()
 
 
-cdef inline bint as_flag(value, Leaf leaf) except -1:
-    if value is False or value is NUMPY_FALSE:
+cdef bint as_flag(value, Leaf leaf) except -1:
+    if value is NUMPY_FALSE:
         return False
     return value is True or value is NUMPY_TRUE or leaf.conform(value).item() != 0

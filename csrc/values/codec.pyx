@@ -18,8 +18,8 @@ from shmvec.native.arrays cimport MAX_AXES, PyArray_Scalar, PyInt64ScalarObject,
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.memory cimport Memory
 from shmvec.native.node cimport ARRAY, CUSTOM, DICT, PACKED, ONE_OF, TEXT, TUPLE, CodecNode
-from shmvec.native.copies cimport (PendingCopies, close_copies, commit_copies, detach_array,
-                                   open_copies, plan_array, plan_integer)
+from shmvec.native.copies cimport (PendingCopies, close_copies, commit_copies, copy_array,
+                                   detach_array, open_copies, plan_array, plan_integer)
 
 cnp.import_array()
 
@@ -48,6 +48,8 @@ cdef class Codec:
 
     cdef int write_row(self, char* batch, Py_ssize_t row, value, list packed) except -1:
         cdef PendingCopies copies
+        if self.root.kind == ARRAY and self.root.leaf.fits(value):  # nothing is left to go wrong
+            return copy_array(address(self.root, batch, row), <cnp.ndarray>value, self.stream)
         open_copies(&copies)
         try:
             plan_row(&copies, self.root, batch, row, value, packed)
@@ -89,7 +91,6 @@ cdef inline char* address(CodecNode node, char* batch, Py_ssize_t row) noexcept:
 
 cdef int plan_row(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t row, value,
                   list packed) except -1:
-    cdef Py_ssize_t planned, i
     if node.kind == ARRAY:
         return plan_leaf(copies, node.leaf, address(node, batch, row), value)
     if node.kind == DICT or node.kind == TUPLE:
@@ -106,12 +107,17 @@ cdef int plan_row(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t
         plan_integer(copies, address(node, batch, row), choice)
         plan_row(copies, <CodecNode>node.children[choice], batch, row, value[1], packed)
     else:
-        planned = copies.count
-        stored = node.layout_node.encode(value)
-        plan_row(copies, <CodecNode>node.children[0], batch, row, stored, packed)
-        for i in range(planned, copies.count):  # the encoder may fill the same array next time
-            if copies.items[i].array != NULL:
-                detach_array(copies.items + i)
+        plan_encoded(copies, node, batch, row, value)
+    return 0
+
+
+cdef int plan_encoded(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t row,
+                      value) except -1:
+    cdef Py_ssize_t i, first = copies.count
+    plan_row(copies, <CodecNode>node.children[0], batch, row, node.layout_node.encode(value), None)
+    for i in range(first, copies.count):  # the encoder may fill the same array next time
+        if copies.items[i].array != NULL:
+            detach_array(copies.items + i)
     return 0
 
 

@@ -70,13 +70,17 @@ cdef extern from "copy.h":
     void stream_bytes(char* target, const char* source, size_t size)
 
 
+cdef inline int copy_strided(char* target, cnp.ndarray array) except -1:
+    view = new_view(array.descr, cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array), target, None)
+    return cnp.PyArray_CopyInto(view, array)
+
+
 cdef inline int copy_array(char* target, cnp.ndarray array, bint stream) except -1:
     """Stores `array` in C order. With `stream`, a large one bypasses the caches."""
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
     cdef int axis, ndim = cnp.PyArray_NDIM(array)
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
-        return cnp.PyArray_CopyInto(
-            new_view(array.descr, ndim, cnp.PyArray_DIMS(array), target, None), array)
+        return copy_strided(target, array)
     for axis in range(ndim):
         size *= cnp.PyArray_DIM(array, axis)
     if stream and size >= 16384:

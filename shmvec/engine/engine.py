@@ -124,6 +124,15 @@ class Engine:
         while not self._table.send_steps(actions, envs):
             self._supervised(self._table.wait_for_cancelled, None)
 
+    def step_and_take(self, actions: Any) -> Batch:
+        """`step`, `wait` and `take` for all envs. Their three frames would cost a cheap step 3%."""
+        table = self._table
+        if not table.send_steps(actions, None):
+            self.step(actions)
+        if not table.wait(MAX_ENVS, math.inf):
+            self.wait()
+        return table.take_batch(None)
+
     def step_each(self, actions: Mapping[int, Any]) -> None:
         self._send({env: Command(Op.STEP, each, "the action") for env, each in actions.items()})
 

@@ -148,10 +148,7 @@ class ShmVectorEnv(VectorEnv):
         Returns observations, rewards, terminations, truncations and infos. Actions of the wrong
         length, shape or structure are a ValueError, and no env steps.
         """
-        engine = self._engine
-        engine.step(actions)
-        engine.wait()
-        batch = engine.take()
+        batch = self._engine.step_and_take(actions)
         self._observations = batch[0]
         return batch
 
