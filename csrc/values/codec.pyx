@@ -12,14 +12,14 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 
 from shmvec.native.arrays cimport MAX_AXES, PyArray_Scalar, PyInt64ScalarObject, new_array, new_view
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.memory cimport Memory
 from shmvec.native.node cimport ARRAY, CUSTOM, DICT, PACKED, ONE_OF, TEXT, TUPLE, CodecNode
-from shmvec.native.copies cimport (PendingCopies, close_copies, commit_copies, copy_array,
-                                   detach_array, open_copies, plan_array, plan_integer)
+from shmvec.native.copies cimport (PendingCopies, close_copies, commit_copies, detach_array,
+                                   open_copies, plan_array, plan_integer)
 
 cnp.import_array()
 
@@ -48,8 +48,11 @@ cdef class Codec:
 
     cdef int write_row(self, char* batch, Py_ssize_t row, value, list packed) except -1:
         cdef PendingCopies copies
-        if self.root.kind == ARRAY and self.root.leaf.fits(value):  # nothing is left to go wrong
-            return copy_array(address(self.root, batch, row), <cnp.ndarray>value, self.stream)
+        if (self.root.kind == ARRAY and not self.stream and self.root.leaf.fits(value)
+                and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>value)):  # nothing can go wrong
+            memmove(address(self.root, batch, row), cnp.PyArray_DATA(<cnp.ndarray>value),
+                    self.root.leaf.nbytes)
+            return 0
         open_copies(&copies)
         try:
             plan_row(&copies, self.root, batch, row, value, packed)
