@@ -1,4 +1,4 @@
-"""Importing this registers EnvManager as DI-engine's manager type "shmvec"."""
+"""Importing this registers EnvManager as DI-engine's manager types "shmvec" and "shmvec_v2"."""
 
 import math
 from collections.abc import Callable
@@ -15,21 +15,27 @@ from shmvec.spaces.tree import Part, SpaceTree, Subspaces
 
 with needs_extra("ding"):
     import gym
+    import treetensor.numpy as tnp
     from ding.envs import BaseEnvTimestep
-    from ding.envs.env_manager.base_env_manager import BaseEnvManager, EnvState
-    from ding.utils import ENV_MANAGER_REGISTRY, render
+    from ding.envs.env_manager.base_env_manager import BaseEnvManager, BaseEnvManagerV2, EnvState
+    from ding.utils import ENV_MANAGER_REGISTRY, make_key_as_identifier, remove_illegal_item, render
 
-__all__ = ["ShmvecEnvManager"]
+__all__ = ["ShmvecEnvManager", "ShmvecEnvManagerV2"]
 
 # EnvManager's keyword options and their defaults. DI-engine's own managers wait for infinity.
 _OPTIONS = {**(EnvManager.__init__.__kwdefaults__ or {}), "wait_num": math.inf}
 
+_UNCHECKED = spaces.Sequence(spaces.Discrete(1))  # it has no fixed size, so values pass as they are
+
 
 @ENV_MANAGER_REGISTRY.register("shmvec")
 class ShmvecEnvManager(BaseEnvManager):
-    """Its config holds EnvManager's options. Those of other manager types are ignored."""
+    """Its config holds EnvManager's options and `shared_memory`; others are ignored.
 
-    config: ClassVar[dict[str, Any]] = _OPTIONS
+    Without `shared_memory`, observations need not fit their space. The methods are DI-engine's.
+    """
+
+    config: ClassVar[dict[str, Any]] = {**_OPTIONS, "shared_memory": True}
 
     def __init__(self, env_fn: list[Callable[[], Any]], cfg: Any = None) -> None:
         config = self.default_config()
@@ -38,7 +44,7 @@ class ShmvecEnvManager(BaseEnvManager):
         super().__init__(env_fn, config)
         self._env_dynamic_seed = None
         self._reset_param: dict[int, Any] = {}
-        space = _converted(self._observation_space)
+        space = _converted(self._observation_space) if config.shared_memory else _UNCHECKED
         self._manager = EnvManager(
             [partial(_Adapted, make, space) for make in env_fn],
             **{name: config[name] for name in _OPTIONS},
@@ -60,11 +66,11 @@ class ShmvecEnvManager(BaseEnvManager):
 
     @property
     def ready_obs_id(self) -> list[int]:
-        return list(self.ready_obs)
+        return list(self._manager.ready_obs)
 
     @property
     def ready_imgs(self) -> dict[int, Any]:
-        return {env: self._manager.call(env, "image") for env in self.ready_obs}
+        return {env: self._manager.call(env, "image") for env in self._manager.ready_obs}
 
     def launch(self, reset_param: dict[int, Any] | None = None) -> None:
         self._reset_param = dict.fromkeys(range(self.env_num)) | (reset_param or {})
@@ -118,10 +124,49 @@ class ShmvecEnvManager(BaseEnvManager):
         self._manager.close()
 
 
+@ENV_MANAGER_REGISTRY.register("shmvec_v2")
+class ShmvecEnvManagerV2(ShmvecEnvManager, BaseEnvManagerV2):
+    """For the task pipeline: observations come stacked, and actions and timesteps are sequences."""
+
+    _offered: list[int] | None = None  # a reset may end before the actions for these come
+
+    @property
+    def ready_obs(self) -> Any:
+        """The observations of the envs that await an action, stacked."""
+        ready = self._manager.ready_obs
+        self._offered = list(ready)
+        return tnp.stack([tnp.array(obs) for obs in ready.values()])
+
+    @property
+    def ready_obs_id(self) -> list[int]:
+        """The envs of the last `ready_obs`."""
+        return super().ready_obs_id if self._offered is None else self._offered
+
+    def step(self, actions: Any) -> Any:
+        """Takes an action for each row of `ready_obs`. Each timestep has its `env_id`."""
+        if isinstance(actions, tnp.ndarray):
+            actions = [row.squeeze(0) for row in tnp.split(actions, actions.shape[0])]
+        envs, self._offered = self.ready_obs_id, None
+        timesteps = super().step(dict(zip(envs, actions, strict=True)))
+        return [
+            tnp.array({**step._asdict(), "info": _as_attributes(step.info), "env_id": env})
+            for env, step in timesteps.items()
+        ]
+
+    def reset(self, reset_param: dict[int, Any] | None = None) -> None:
+        """Resets the envs in `reset_param`, or all."""
+        self._offered = None
+        super().reset(reset_param)
+
+
+def _as_attributes(info: dict[str, Any]) -> Any:
+    return remove_illegal_item(make_key_as_identifier(info))
+
+
 class _Adapted(gymnasium.Env):
     """One of DI-engine's envs. Its reward, done and info pass through unchanged, in the info."""
 
-    action_space: gymnasium.Space = spaces.Sequence(spaces.Discrete(1))  # that is, unchecked
+    action_space: gymnasium.Space = _UNCHECKED
 
     def __init__(self, make: Callable[[], Any], observation_space: gymnasium.Space) -> None:
         self.observation_space = observation_space
@@ -141,6 +186,10 @@ class _Adapted(gymnasium.Env):
         infos = info if isinstance(info, list | tuple) else [info]
         abnormal = any(each.get("abnormal", False) for each in infos)
         return observation, 0.0, done, False, {"result": (reward, done, info), "abnormal": abnormal}
+
+    @property
+    def unwrapped(self) -> Any:
+        return self._env
 
     def image(self) -> Any:
         return render(self._env, "rgb_array")
@@ -181,4 +230,4 @@ def _converted_part(part: Part, children: dict[Any, gymnasium.Space]) -> gymnasi
         return spaces.MultiDiscrete(space.nvec, space.dtype)
     if isinstance(space, gym.spaces.MultiBinary):
         return spaces.MultiBinary(space.n)
-    return spaces.Sequence(spaces.Discrete(1))  # any space without a fixed size: it is pickled
+    return _UNCHECKED

@@ -1,7 +1,9 @@
 """With the real DI-engine, in a venv of its own: see .ci/run."""
 
 import copy
+import sys
 from functools import partial
+from types import ModuleType
 
 import gym
 import numpy as np
@@ -158,3 +160,45 @@ def test_abnormal_steps_parameters_and_attributes():
     assert list(envs.ready_obs) == [0, 1]
     envs.close()
     assert envs.closed
+
+
+def test_the_task_pipeline_gathers_the_same_samples(config, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", ModuleType("wandb"))  # imported, but never used
+    from ding.framework import OnlineRLContext, task
+    from ding.framework.middleware import StepCollector, eps_greedy_handler
+
+    runs = []
+    for kind in ("shmvec_v2", "subprocess_v2"):
+        envs, policy, rows = manager(kind, cartpole, n=1), make_policy(config), []
+        config.seed = 0
+        np.random.seed(0)
+        with task.start(async_mode=False, ctx=OnlineRLContext()):
+            task.use(eps_greedy_handler(config))
+            task.use(StepCollector(config, policy.collect_mode, envs))
+            task.use(lambda ctx, rows=rows: rows.extend(ctx.trajectories))
+            envs.seed(0, dynamic_seed=False)
+            task.run(max_step=2)
+        envs.close()
+        runs.append([[np.asarray(row[key]) for key in ("obs", "action", "done")] for row in rows])
+    assert_same(*runs)
+    assert len(runs[0]) >= 128
+
+
+class Sloppy(Moody):
+    observation_space = gym.spaces.Box(0, 1, (1,))
+
+    def reset(self):
+        return {"view": np.ones(3), "mask": None}
+
+    def step(self, action):
+        return BaseEnvTimestep({"view": np.ones(4), "mask": "all"}, np.ones(1), False, {})
+
+
+def test_without_shared_memory_observations_need_not_fit():
+    runs = []
+    for kind in ("shmvec", "subprocess"):
+        envs = manager(kind, partial(Sloppy, 0), n=2, shared_memory=False)
+        envs.launch()
+        runs.append([envs.ready_obs, envs.step({0: np.ones(1), 1: np.ones(1)})])
+        envs.close()
+    assert_same(*runs)
