@@ -121,6 +121,7 @@ FAULTS = {
     "block": lambda: time.sleep(1000),
     "block in C": lambda: ctypes.PyDLL(None).pthread_mutex_lock(_locked_mutex()),
     "slow": lambda: time.sleep(0.5),
+    "block in C without the GIL": lambda: ctypes.CDLL(None).pthread_mutex_lock(_locked_mutex()),
 }
 
 

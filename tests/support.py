@@ -129,11 +129,16 @@ def gone(pid):
         return True
 
 
-@contextmanager
-def start_script(folder, source, *arguments, prefix=(), **options):
+def write_script(folder, source):
     script = folder / "script.py"
     prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
     script.write_text(prelude + textwrap.dedent(source))
+    return script
+
+
+@contextmanager
+def start_script(folder, source, *arguments, prefix=(), **options):
+    script = write_script(folder, source)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [*prefix, sys.executable, script, *map(str, arguments)]
     with subprocess.Popen(command, **pipes, **options) as process:

@@ -21,6 +21,7 @@ cdef struct EnvRecord:
     uint8_t has_plan   # its command carries a restart plan
     uint8_t backup     # the slot with its last good observation; 0 if there is none
     uint32_t failures  # so far, which tells one from the next
+    uint32_t resets    # that have been taken
     int32_t worker
     int32_t previous, next  # in the list of READY envs, which is in order of arrival
 

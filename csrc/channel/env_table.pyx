@@ -186,6 +186,9 @@ cdef class EnvTable:
             self.reports[env] = unpack(open_message(block, block.mailbox(env), keep))
         return self.records[env].failures, self.reports[env]
 
+    def resets_of(self, Py_ssize_t env):
+        return self.records[env].resets
+
     def command_of(self, Py_ssize_t env):
         """None for a row of `send_steps`."""
         return self.commands.get(env)
@@ -480,7 +483,9 @@ cdef inline int mark_taken(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     cdef EnvRecord* record = self.records + env
     if record.op != CALL:
         record.backup = block.mailbox(env).backup
-        record.broken &= record.op != RESET
+    if record.op == RESET:
+        record.broken = False
+        record.resets += 1
     if record.op == STEP and not PyDict_GET_SIZE(self.commands):  # the hot path
         move(self, env, IDLE)
         return 0

@@ -1,6 +1,7 @@
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from shmvec.native.memory cimport Memory
+from shmvec.native.signals cimport signal_words
 from shmvec.native.wait cimport LINE, bell_t
 
 
@@ -8,10 +9,14 @@ cdef struct TableHeader:
     uint32_t alarms    # counts failures and deaths, to end the caller's wait early
     uint32_t stopping  # every worker is to close what it holds and exit
     uint32_t swept     # the keeper has ended every process that it answers for
-    double close_timeout
+    char after_hot[LINE - 12]
+    double close_timeout          # for each part of a worker
+    double close_bound            # for all of the closing
+    uint32_t ticks                # of the keeper's clock, which stands while the job is suspended
+    int64_t keeper_signalled[32]  # see signals.h
 
-# A worker's processes are numbered from 1, and each field has one writer. So a request can be
-# repeated, and a status is never taken for that of the process before.
+# A worker's processes are numbered from 1, so a request can be repeated, and a status is never
+# taken for that of the process before.
 cdef struct ProcessRecord:
     uint32_t restarts  # by the caller: process number `restarts` + 1 should run
     uint32_t doomed    # by the caller: this one should be killed
@@ -20,7 +25,11 @@ cdef struct ProcessRecord:
     uint32_t pid
     int32_t exit_code
     uint32_t note_size
-    char padding[LINE - 28]
+    int32_t task       # by the worker, like the next: see shmvec.processes.closing
+    uint32_t paused    # it waits for the user, at a debugger's prompt
+    uint32_t urgency   # by the keeper, and cleared by the worker
+    float overran      # by the keeper: the seconds that it had when its time ran out
+    char padding[LINE - 44]
 
 
 cdef class ProcessTable:
@@ -31,6 +40,7 @@ cdef class ProcessTable:
     cdef ProcessRecord* records  # one more than there are workers: the keeper's
     cdef uint32_t* cpus          # where each process runs: see placement.h
     cdef char* notes
+    cdef signal_words* signals
     cdef bell_t caller_bell
     cdef bell_t* worker_bells    # one for every BELL_SEATS workers
 

@@ -1,14 +1,20 @@
 """What a caller, its keeper and its workers know about each other, and the bells that wake them."""
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint32_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from shmvec.native.memory cimport Memory
+from shmvec.native.signals cimport (become_worker, handle_crash, handle_job_signal,
+                                    handle_stack_request, signal_words)
 from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, LINE, bell_ring, bell_t, bell_words,
-                                 increment, load_acquire, open_bell, store_release)
+                                 increment, load_acquire, now_ns, open_bell, store_release)
 
 cdef enum:
-    NOTE_BYTES = 16384
+    NOTE_BYTES = 8192
+    HEADER_BYTES = 4 * LINE
+
+cdef object take_over = None
 
 
 cdef Py_ssize_t bell_count(Py_ssize_t workers) noexcept:
@@ -16,11 +22,18 @@ cdef Py_ssize_t bell_count(Py_ssize_t workers) noexcept:
 
 
 cdef tuple measure(Py_ssize_t workers):
-    """The offsets of the records, CPUs, notes and end. The header and the bells come first."""
-    records = LINE * (2 + bell_count(workers))
+    """The offsets of the records, CPUs, notes, signals and end. Header and bells come first."""
+    records = HEADER_BYTES + LINE * (1 + bell_count(workers))
     cpus = records + (workers + 1) * sizeof(ProcessRecord)
     notes = cpus + LINE * (1 + workers * sizeof(uint32_t) // LINE)
-    return records, cpus, notes, notes + (workers + 1) * NOTE_BYTES
+    signals = notes + (workers + 1) * NOTE_BYTES
+    return records, cpus, notes, signals, signals + workers * sizeof(signal_words)
+
+
+cdef void* run_take_over(void* unused) noexcept nogil:
+    with gil:
+        take_over()
+    return NULL
 
 
 cdef class ProcessTable:
@@ -28,11 +41,11 @@ cdef class ProcessTable:
 
     @staticmethod
     def nbytes(workers):
-        return measure(workers)[3]
+        return measure(workers)[4]
 
     def __init__(self, Memory memory not None, Py_ssize_t workers, pipes):
-        cdef Py_ssize_t records, cpus, notes, i
-        records, cpus, notes, _ = measure(workers)
+        cdef Py_ssize_t records, cpus, notes, signals, i
+        records, cpus, notes, signals, _ = measure(workers)
         self.memory = memory
         self.pipes = pipes
         self.workers = workers
@@ -40,12 +53,13 @@ cdef class ProcessTable:
         self.records = <ProcessRecord*>(memory.start + records)
         self.cpus = <uint32_t*>(memory.start + cpus)
         self.notes = memory.start + notes
+        self.signals = <signal_words*>(memory.start + signals)
         self.worker_bells = <bell_t*>PyMem_Calloc(bell_count(workers), sizeof(bell_t))
         if self.worker_bells == NULL:
             raise MemoryError()
-        open_bell(&self.caller_bell, <bell_words*>(memory.start + LINE), pipes[:1])
+        open_bell(&self.caller_bell, <bell_words*>(memory.start + HEADER_BYTES), pipes[:1])
         for i in range(bell_count(workers)):
-            open_bell(self.worker_bells + i, <bell_words*>(memory.start + LINE * (2 + i)),
+            open_bell(self.worker_bells + i, self.caller_bell.words + 1 + i,
                       pipes[1 + i * BELL_SEATS:1 + (i + 1) * BELL_SEATS])
 
     def __dealloc__(self):
@@ -60,14 +74,19 @@ cdef class ProcessTable:
     def request_restart(self, Py_ssize_t worker):
         cdef ProcessRecord* record = self.records + worker
         if load_acquire(&record.ended) > record.restarts:
-            record.note_size = 0
+            record.note_size = record.task = record.paused = record.urgency = record.overran = 0
+            memset(self.signals + worker, 0, sizeof(signal_words))
             store_release(&record.restarts, record.ended)
 
     def request_kill(self, Py_ssize_t worker):
         store_release(&self.records[worker].doomed, self.records[worker].restarts + 1)
 
-    def request_stop(self, double close_timeout):
+    def expect_termination(self, Py_ssize_t worker):
+        store_release(&self.signals[worker].terminated, True)
+
+    def request_stop(self, double close_timeout, double close_bound):
         self.header.close_timeout = close_timeout
+        self.header.close_bound = close_bound
         store_release(&self.header.stopping, True)
         for i in range(bell_count(self.workers)):
             bell_ring(self.worker_bells + <Py_ssize_t>i, ALL_SEATS)
@@ -97,7 +116,68 @@ cdef class ProcessTable:
     def record_sweep(self):
         store_release(&self.header.swept, True)
 
+    def record_signal(self, int number):
+        self.header.keeper_signalled[number % 32] = now_ns()
+
+    def tick(self):
+        increment(&self.header.ticks)
+
+    def urge(self, Py_ssize_t worker, uint32_t urgency, float overran):
+        self.records[worker].overran = overran
+        store_release(&self.records[worker].urgency, urgency)
+
+    def request_take_over(self, Py_ssize_t worker):
+        """Whether the worker has ignored the last urging."""
+        store_release(&self.signals[worker].take_over, self.records[worker].urgency != 0)
+        return self.records[worker].urgency != 0
+
+    # A worker tells.
+
+    def handle_signals(self, Py_ssize_t worker, int stack_pipe, job, crash, int stack_request,
+                       on_take_over):
+        """Installs the handlers of signals.h, for as long as the process lives."""
+        global take_over
+        take_over = on_take_over
+        Py_INCREF(self)
+        become_worker(self.signals + worker, self.header.keeper_signalled, stack_pipe,
+                      run_take_over)
+        for number in job:
+            handle_job_signal(number)
+        for number in crash:
+            handle_crash(number)
+        handle_stack_request(stack_request)
+
+    def begin_task(self, Py_ssize_t worker, int task):
+        store_release(<uint32_t*>&self.records[worker].task, task)
+
+    def take_urgency(self, Py_ssize_t worker):
+        urgency = load_acquire(&self.records[worker].urgency)
+        store_release(&self.records[worker].urgency, 0)
+        return urgency
+
+    def pause(self, Py_ssize_t worker, bint paused):
+        store_release(&self.records[worker].paused, paused)
+
     # Anyone looks.
+
+    def tasks(self):
+        """By worker, of those whose process runs and has a task."""
+        cdef Py_ssize_t worker
+        return {worker: self.records[worker].task for worker in range(self.workers)
+                if self.records[worker].task
+                and self.records[worker].ended != self.records[worker].started}
+
+    def is_paused(self, Py_ssize_t worker):
+        return load_acquire(&self.records[worker].paused) != 0
+
+    def overran(self, Py_ssize_t worker):
+        return self.records[worker].overran
+
+    def stack(self, Py_ssize_t worker):
+        """How many the worker has written, whether the last is that of a crash, and its text."""
+        cdef signal_words* words = self.signals + worker
+        stacks = load_acquire(&words.stacks)
+        return stacks, words.fatal != 0, words.stack[:words.size].decode("utf-8", "replace")
 
     def status(self, Py_ssize_t worker):
         """The restarts so far, the pid (0 until it starts) and the exit code (None until then)."""
@@ -118,6 +198,14 @@ cdef class ProcessTable:
     @property
     def close_timeout(self):
         return self.header.close_timeout
+
+    @property
+    def close_bound(self):
+        return self.header.close_bound
+
+    @property
+    def ticks(self):
+        return load_acquire(&self.header.ticks)
 
     @property
     def swept(self):

@@ -6,6 +6,7 @@ from cpython.pythread cimport PyThread_start_new_thread
 from libc.errno cimport errno
 from libc.signal cimport SIGKILL
 from libc.stdint cimport int64_t
+from libc.stdio cimport fflush
 from posix.fcntl cimport O_CREAT, O_EXCL, O_RDWR
 from posix.mman cimport shm_open, shm_unlink
 from posix.signal cimport kill
@@ -84,6 +85,11 @@ def read_at(int descriptor, int64_t start, Py_ssize_t size):
 def free_pages(int descriptor, int64_t start, int64_t size):
     """Gives back the memory behind a part of a file, where the system can. Returns whether."""
     return punch_hole(descriptor, start, size) == 0
+
+
+def flush_c_streams():
+    with nogil:
+        fflush(NULL)
 
 
 def open_memfd(bytes name):

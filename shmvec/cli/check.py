@@ -74,7 +74,9 @@ def _advice(error: Exception) -> str:
 def _examine(target: common.Target, options: Any, findings: Findings, out: IO[str]) -> None:
     def vector(make: Callable[[], Any], seed: int, **more: Any) -> Any:
         np.random.seed(seed)  # so that each run's workers get other global generators
-        timeouts = {"step_timeout": options.timeout, "reset_timeout": options.timeout}
+        timeouts = dict.fromkeys(
+            ("step_timeout", "reset_timeout", "close_timeout"), options.timeout
+        )
         return contextlib.closing(ShmVectorEnv([make] * _ENVS, **timeouts, **more))
 
     with vector(partial(_Probe, target.make), 0) as envs:

@@ -5,7 +5,14 @@ These names are all that a front may use.
 
 from shmvec.engine.commands import Call, Reset
 from shmvec.engine.engine import Batch, Engine
-from shmvec.engine.options import NumWorkers, Options, check_count, check_seconds, checked_seed
+from shmvec.engine.options import (
+    NumWorkers,
+    Options,
+    WithoutMain,
+    check_count,
+    check_seconds,
+    checked_seed,
+)
 from shmvec.engine.policies import RetryLimit
 from shmvec.native.control_block import Op
 from shmvec.native.replies import Reply
@@ -22,6 +29,7 @@ __all__ = [
     "Reply",
     "Reset",
     "RetryLimit",
+    "WithoutMain",
     "check_count",
     "check_seconds",
     "checked_seed",

@@ -74,13 +74,13 @@ class Engine:
         try:
             started = time.monotonic()
             with naming_limits("start the workers"):
-                for group in self._workers.groups:
-                    group.start()
+                self._workers.start()
             factories = map(self._workers.pickled_factory, range(self.num_envs))
             pickled = self._run(dict(enumerate(Build(Recipe(factory)) for factory in factories)))
             timeout = max(self._options.step_timeout or 0, self._options.reset_timeout or 0)
-            if timeout and self._supervisor.build_timeout is None:
-                self._supervisor.build_timeout = timeout + max(2, 3 * (time.monotonic() - started))
+            watchdog = self._supervisor.watchdog
+            if timeout and watchdog.build_timeout is None:
+                watchdog.build_timeout = timeout + max(2, 3 * (time.monotonic() - started))
             descriptions = {each: pickle.loads(each) for each in set(pickled)}
             yield [descriptions[each] for each in pickled]
         except BaseException:
@@ -178,11 +178,11 @@ class Engine:
         self._table.cancel(envs)
 
     def close(self, timeout: float | None = None) -> None:
-        """`timeout` replaces the option close_timeout."""
+        """`timeout` replaces the option close_timeout, and bounds the whole too."""
         if not self._table.closed:
             _engines.discard(self)
             if timeout is not None:
-                self._workers.close_timeout = max(0.0, timeout)
+                self._workers.close_timeout = self._workers.close_bound = max(0.0, timeout)
             self._finalize()
 
     # The table knows the rest, and these only ask it.

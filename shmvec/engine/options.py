@@ -14,6 +14,13 @@ MAX_ENVS = 65536
 NumWorkers = int | Literal["auto"] | None
 
 
+class WithoutMain:
+    """A context for forkserver whose workers skip the main module, so it needs no guard."""
+
+    def get_start_method(self, allow_none: bool = False) -> str:
+        return "forkserver"
+
+
 @dataclass(frozen=True)
 class Options:
     """A front spells out those that it takes, with `Options.name` as each default."""
@@ -24,7 +31,7 @@ class Options:
     step_timeout: float | None = None
     reset_timeout: float | None = None
     build_timeout: float | None = None
-    close_timeout: float = 5.0
+    close_timeout: float = 60.0
     max_restarts: int = 0
     max_concurrency: int | None = None
 

@@ -18,26 +18,26 @@ GIVE_UP = Verdict([], rebuild=False)
 class Policy(Protocol):
     may_resume: bool  # a running episode, which needs a backup of each observation
     may_rebuild: bool
-    # A patient policy builds a new env only for its reset, waits before it tries a reset again,
-    # and tries no call again. The other kind completes the batch in hand.
+    # A patient policy builds a new env only for its reset, keeps that reset's seed until it has
+    # succeeded, and tries no call again. The other kind completes the batch in hand.
     patient: bool
-    delay: float
+    delay: float  # before a reset is tried again
 
     def judge(self, failure: Failure) -> Verdict: ...
 
 
 class FailureCounts:
-    """By env. Counting the same failure twice changes nothing."""
+    """By env. Counting the same key twice in a row changes nothing."""
 
     def __init__(self) -> None:
         self._counts: dict[int, tuple[Hashable, int]] = {}
 
-    def before(self, env: int, failure: Failure) -> int:
+    def before(self, env: int, key: Hashable) -> int:
         last, count = self._counts.get(env, (None, 0))
-        return count - (last == failure.key)
+        return count - (last == key)
 
-    def add(self, env: int, failure: Failure) -> int:
-        self._counts[env] = failure.key, (count := self.before(env, failure) + 1)
+    def add(self, env: int, key: Hashable) -> int:
+        self._counts[env] = key, (count := self.before(env, key) + 1)
         return count
 
     def clear(self, env: int) -> None:
@@ -59,11 +59,11 @@ class RestartLimit:
         envs = list(failure.statuses)
         payers = envs if failure.culprit is None else [failure.culprit]
         never_reset = any(s.op == Op.STEP and not s.has_backup for s in failure.statuses.values())
-        spent = any(self._charges.before(env, failure) >= self._limit for env in payers)
+        spent = any(self._charges.before(env, failure.key) >= self._limit for env in payers)
         if spent or never_reset or not failure.curable:
             return GIVE_UP
         for env in payers:
-            self._charges.add(env, failure)
+            self._charges.add(env, failure.key)
         return Verdict(envs, rebuild=True)
 
 
@@ -101,4 +101,4 @@ class RetryLimit:
             return False
         counts = self.resets if op == Op.RESET else self.steps
         count = counts.add if failure.culprit in (env, None) else counts.before
-        return count(env, failure) < self._attempts and failure.curable
+        return count(env, failure.key) < self._attempts and failure.curable

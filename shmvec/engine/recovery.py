@@ -70,7 +70,8 @@ class Recovery:
         return RestartPlan(lost, recipe, not self._policy.patient, self.attach)
 
     def _next_seed(self, env: int, failure: Failure) -> int | None:
-        rebuilds = self._rebuilds.add(env, failure)
+        occasion = self._table.resets_of(env) if self._policy.patient else failure.key
+        rebuilds = self._rebuilds.add(env, occasion)
         if env not in self.first_seeds:
             return None
         sequence = np.random.SeedSequence(self.first_seeds[env], spawn_key=[rebuilds])

@@ -37,6 +37,7 @@ class Record:
     obs: Any = None
     episodes: int = 0  # whose last timestep the user has had
     seed: int | None = None  # for the next reset that succeeds
+    seed_sent: bool = False  # the reset under way has it
     params: dict[str, Any] = field(default_factory=dict)
 
 
@@ -104,14 +105,16 @@ class Episodes:
         self.engine.reset({env: self._reset_of(env) for env in envs})
 
     def _reset_of(self, env: int) -> Reset:
-        return Reset(self._records[env].seed, self._records[env].params)
+        record = self._records[env]
+        record.seed_sent = True
+        return Reset(record.seed, record.params)
 
     def _on_reply(self, reply: Reply) -> None:
         env, record = reply.env, self._records[reply.env]
         if reply.op == Op.STEP:
             self._on_step(env, record, reply)
         elif reply.op == Op.RESET:
-            record.obs, record.seed = reply.value, None
+            record.obs, record.seed = reply.value, None if record.seed_sent else record.seed
             self._retries.resets.clear(env)
         else:
             self.results[env] = reply.value

@@ -94,7 +94,11 @@ class EnvManager:
         self._launched: Episodes | None = None  # it outlives close(), for `env_states`
 
     def launch(self, reset_param: ResetParams | None = None) -> None:
-        """Builds and resets every env, as `reset` does. If that fails, the manager is closed."""
+        """Builds and resets every env, those in `reset_param` with their keywords for `reset`.
+
+        `observation_space` and `action_space` exist from here on. A constructor that fails is not
+        tried again, and any failure closes the manager.
+        """
         if not self.closed:
             raise RuntimeError("the manager is already launched")
         self._launched = None
@@ -190,7 +194,8 @@ class EnvManager:
         """Resets the envs in `reset_param`, or all, and waits. Steps in flight are dropped.
 
         The parameters, by env, are keyword arguments for the env's reset. Later resets use them
-        again, except for `seed`.
+        again, except for `seed`. None keeps the earlier ones, and {} clears them. This is the way
+        back from ERROR and from Ctrl-C. Without arguments it starts every count of episodes again.
         """
         episodes = self._episodes
         episodes.empty_inbox()
@@ -209,13 +214,14 @@ class EnvManager:
             episodes.pump(len(resetting))
 
     def seed(self, seed: int | Sequence[int] | Mapping[int, int]) -> None:
-        """Seeds each env's next reset. An integer gives env i the seed `seed + i`."""
+        """Seeds each env's next reset, which is not one that has begun in the background.
+
+        An integer gives env i the seed `seed + i`.
+        """
         if not isinstance(seed, Mapping):
             seed = dict(enumerate(conventions.seeds(seed, range(self.env_num))))
         for env, value in {self._id(e): checked_seed(e, s) for e, s in seed.items()}.items():
-            if not self.closed:
-                self._episodes.await_idle(env)  # or the reset in flight would use it up
-            self._records[env].seed = value
+            self._records[env].seed, self._records[env].seed_sent = value, False
 
     def get_attr(self, env_id: int, name: str) -> Any:
         """An attribute of one env, from whichever wrapper has it, once the env is idle."""

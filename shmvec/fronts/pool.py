@@ -18,7 +18,8 @@ class AsyncPool:
 
     Start with `async_reset`, then take turns at `recv` and `send`. `observation_space` and
     `action_space` are batches of `batch_size`. The other arguments and the errors are
-    ShmVectorEnv's, but an env that fails costs the others no result.
+    ShmVectorEnv's, but an env that fails costs the others no result, and is idle again.
+    After an error or Ctrl-C, `async_reset()` starts all anew.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """make_vec: a ShmVectorEnv from a registered id."""
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -37,10 +38,19 @@ def make_vec(
     wrappers = list(kwargs.pop("wrappers", wrappers) or [])
     spec.kwargs = {}
 
-    envs = ShmVectorEnv(
-        [partial(_make, spec, kwargs, wrappers)] * num_envs,
-        **{"num_workers": "auto", **vector_kwargs},
-    )
+    try:
+        envs = ShmVectorEnv(
+            [partial(_make, spec, kwargs, wrappers)] * num_envs,
+            **{"num_workers": "auto", **vector_kwargs},
+        )
+    except TypeError as error:
+        for name in kwargs.keys() & inspect.signature(ShmVectorEnv).parameters:
+            if f"unexpected keyword argument {name!r}" in str(error):
+                raise TypeError(
+                    f"{spec.id} takes no argument {name!r}. For the vector env's option, pass "
+                    f"vector_kwargs={ {name: kwargs[name]} }"
+                ) from error
+        raise
     recorded = {"num_envs": num_envs != 1 and num_envs, "vector_kwargs": vector_kwargs}
     envs.spec = copy.copy(spec)
     envs.spec.kwargs = kwargs | {k: v for k, v in (recorded | {"wrappers": wrappers}).items() if v}

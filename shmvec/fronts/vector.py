@@ -33,7 +33,7 @@ class ShmVectorEnv(VectorEnv):
             CPU, 0 for none.
         caller_steps: Whether this process also takes a share of the envs.
         step_timeout, reset_timeout: Seconds for one env, after which its worker is killed.
-        close_timeout: Seconds that the workers get to close their envs.
+        close_timeout: Seconds for each env's own `close()`.
         max_restarts: How often each env may be built anew after it raises, dies or times out.
             Its episode is then truncated, with `infos["restarted"]`.
 
@@ -214,12 +214,12 @@ class ShmVectorEnv(VectorEnv):
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """What `close(timeout=None, terminate=False)` does: closes the envs and ends the workers.
 
-        `timeout` replaces `close_timeout`. `terminate` kills the workers without waiting.
+        `timeout` replaces `close_timeout`, and also bounds the whole. `terminate` kills the
+        workers without waiting, and so does Ctrl-C.
         """
         pending = None if self._engine.closed else self._engine.pending
-        self._observations = None
+        self._observations, self.closed = None, True
         self._engine.close(0 if terminate else timeout)
-        self.closed = True
         if pending is not None:
             warnings.warn(f"close() was called while a call to {pending} was pending", stacklevel=3)
 

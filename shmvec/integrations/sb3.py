@@ -100,8 +100,8 @@ class ShmVecEnv(VecEnv):
 
     def close(self) -> None:
         """Closes the envs and ends the workers."""
-        self._engine.close()
         self.closed = True
+        self._engine.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         """Each env's frame; None, with a warning, unless the render mode is rgb_array."""

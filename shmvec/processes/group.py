@@ -1,7 +1,6 @@
 """The seam to the operating system: all that the engine asks of whatever holds its envs."""
 
 import signal
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 
@@ -26,19 +25,36 @@ class WorkerGroup(Protocol):
     def last_words(self, worker: int) -> str:
         """What a worker has said about its end, if anything."""
 
+    def stack(self, worker: int) -> str:
+        """Where a worker is now, and what may have put it there. Empty if it cannot say."""
+
+    def is_paused(self, worker: int) -> bool:
+        """Whether it waits for the user, which is no reason for a timeout."""
+
+    def uptime(self) -> float:
+        """A clock that may be half a second behind, but stands while the job is suspended."""
+
     def kill(self, worker: int) -> None: ...
 
     def restart(self, worker: int) -> None:
         """Gives a worker that has ended a new process."""
 
-    def stop(self, timeout: float) -> None:
-        """Tells the workers to close their envs and exit."""
+    def stop(self, timeout: float, bound: float) -> None:
+        """Tells the workers to exit, with `timeout` seconds for each part and `bound` for all."""
 
-    def join(self, name: Callable[[int], str]) -> None:
-        """After `stop`, returns when nothing is left. Logs how each worker ended, by `name`."""
+    def join(self, names: "Names") -> None:
+        """After `stop`, returns when nothing is left. Logs how each worker ended."""
 
     def disown(self) -> None:
-        """In a forked copy of the caller, which must keep nothing of the group alive."""
+        """Lets go without waiting, as a forked copy of the caller must."""
+
+
+class Names(Protocol):
+    """For the log."""
+
+    def name(self, worker: int) -> str: ...
+
+    def name_part(self, part: int) -> str: ...
 
 
 class Program(Protocol):
@@ -54,6 +70,9 @@ class Program(Protocol):
 
     def close_part(self, part: int) -> str | None:
         """Closes it if nobody has yet. Returns what went wrong, if anything."""
+
+    def let_go(self) -> None:
+        """Drops every reference to the parts that are closed."""
 
 
 def describe_exit(code: int) -> str:

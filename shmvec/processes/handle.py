@@ -1,7 +1,5 @@
 """The handles in `ShmVectorEnv.processes`."""
 
-import contextlib
-import os
 import signal
 import time
 
@@ -44,13 +42,8 @@ class WorkerProcess:
 
     def terminate(self) -> None:
         """Ends the process with SIGTERM. Its envs are not closed."""
-        self._signal(signal.SIGTERM)
+        self._group.send_signal(self._worker, signal.SIGTERM)
 
     def kill(self) -> None:
         """Ends the process with SIGKILL."""
-        self._signal(signal.SIGKILL)
-
-    def _signal(self, number: int) -> None:
-        if (pid := self.pid) and self.is_alive():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+        self._group.send_signal(self._worker, signal.SIGKILL)

@@ -11,30 +11,26 @@ a direct child when a job runner ends the caller.
 
 import contextlib
 import gc
+import math
 import os
 import select
 import signal
-import sys
 import time
 from typing import NoReturn, Protocol
 
 import psutil
-import threadpoolctl
 
 from shmvec.native.syscalls import adopt_orphans
 from shmvec.processes import sweep
-from shmvec.processes.child import (
-    HANDLED_BY_KEEPER,
-    HURRY,
-    ProcessConfig,
-    cause_of_failure,
-    run_worker,
-)
+from shmvec.processes.child import ProcessConfig, cause_of_failure, run_worker
+from shmvec.processes.closing import Deadlines
+from shmvec.processes.signals import JOB_SIGNALS
 from shmvec.system.platform import PORTABLE
 from shmvec.system.segment import Descriptor, pipe, reserve_standard_streams
 from shmvec.system.stdlib import start_unmanaged
 
-_WATCH_INTERVAL = 0.25
+TICK = 0.25  # how often the keeper looks at the caller, and moves its clock on
+_CLOSING_TICK = 0.02
 
 
 class Guard(Protocol):
@@ -50,8 +46,8 @@ def guard(config: ProcessConfig, listener: Descriptor) -> NoReturn:
     signal.set_wakeup_fd(-1)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    for number in HANDLED_BY_KEEPER:
-        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to the envs' programs
+    for number in (*JOB_SIGNALS, signal.SIGCHLD):
+        signal.signal(number, lambda number, _: config.table.record_signal(number))
     gc.freeze()  # collecting the caller's objects would copy their pages and run their finalizers
     adopting = not PORTABLE and adopt_orphans()
     table, own_pid = config.table, os.getpid()
@@ -80,22 +76,19 @@ class _Keeper:
         self._guard = guard_pid
         self._workers: dict[int, int] = {}  # by pid
         self._leftover_groups: list[int] = []
-        self._terminated = False
+        self._deadlines = Deadlines(config.table, config.close_timeout)
+        self._last_round = self._last_tick = time.monotonic()
         self._signals, self._signal_writer = pipe()
         os.set_blocking(self._signal_writer.number, False)
         signal.set_wakeup_fd(self._signal_writer.number, warn_on_full_buffer=False)
-        signal.signal(signal.SIGTERM, self._terminate)
         self._adopting = not PORTABLE and adopt_orphans()
 
     def run(self) -> None:
         try:
-            _limit_threads(self._config.threads)
+            self._config.threads.apply()
             self._serve()
         finally:
             self._shut_down()
-
-    def _terminate(self, *_: object) -> None:
-        self._terminated = True
 
     def _serve(self) -> None:
         """Does what the table asks for, until it is time to shut down."""
@@ -103,17 +96,17 @@ class _Keeper:
         # The pipe alone is not enough: a child that the caller forked in C keeps it open.
         with contextlib.suppress(psutil.NoSuchProcess):
             caller = psutil.Process(self._config.caller)
-            while not (self._table.stopping or self._terminated) and os.getppid() == self._guard:
+            while not self._table.stopping and os.getppid() == self._guard:
                 for worker in self._table.to_start(self._config.count):
                     self._start(worker)
                 doomed = self._table.to_kill()
                 self._kill([pid for pid, worker in self._workers.items() if worker in doomed])
-                if listener in self._sleep(_WATCH_INTERVAL, listener):
+                if listener in self._sleep(TICK, listener):
                     if not os.read(listener, 4096):
                         break
                 elif caller.status() == psutil.STATUS_ZOMBIE:
                     break
-                self._reap()
+                self._make_round()
 
     def _sleep(self, seconds: float, *descriptors: int) -> list[int]:
         """Until a signal, SIGCHLD above all, or until a descriptor is readable."""
@@ -152,6 +145,7 @@ class _Keeper:
                 if pid not in self._workers:
                     continue  # an adopted orphan
                 worker = self._workers.pop(pid)
+                self._deadlines.forget(pid)
                 self._table.record_end(worker, os.waitstatus_to_exitcode(status))
                 if not self._table.stopping:
                     sweep.kill_group(pid)
@@ -159,38 +153,23 @@ class _Keeper:
                 elif sweep.kill_group(pid, 0):
                     self._leftover_groups.append(pid)
 
+    def _make_round(self) -> None:
+        self._reap()
+        now = time.monotonic()
+        if now - self._last_tick >= TICK:
+            self._last_tick = now
+            self._table.tick()
+        # A longer gap means that the job was suspended.
+        self._deadlines.enforce(self._workers, min(now - self._last_round, 2 * TICK))
+        self._last_round = now
+
     def _shut_down(self) -> None:
-        start = time.monotonic()
         if not self._table.stopping:
-            self._table.request_stop(self._config.close_timeout)
-        timeout = self._table.close_timeout
-        for fraction in (0.5, 0.9):
-            self._await_workers(start + fraction * timeout)
-            for pid in self._workers:
-                os.kill(pid, HURRY)
-        self._await_workers(start + timeout)
-        self._kill(list(self._workers))
-        self._await_workers(time.monotonic() + 0.5)
+            self._table.request_stop(self._config.close_timeout, math.inf)
+        self._last_round = time.monotonic()
+        self._make_round()
+        while self._workers and not self._deadlines.has_given_up(self._workers):
+            self._sleep(_CLOSING_TICK)
+            self._make_round()
         sweep.sweep_descendants(self._config.marker, self._leftover_groups, self._adopting)
         self._table.record_sweep()
-
-    def _await_workers(self, deadline: float) -> None:
-        self._reap()
-        while self._workers and (left := deadline - time.monotonic()) > 0:
-            self._sleep(min(left, _WATCH_INTERVAL))
-            self._reap()
-
-
-def _limit_threads(threads: int) -> None:
-    """Workers inherit these limits. Whatever the user has set stays."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return
-    limits = {"openmp": threads}
-    if not {"OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
-        limits["blas"] = threads
-    # The variables are for libraries that are loaded later. OpenBLAS and MKL follow the first.
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    os.environ.setdefault("VECLIB_MAXIMUM_THREADS", str(threads))
-    threadpoolctl.threadpool_limits(limits)
-    if (torch := sys.modules.get("torch")) and "MKL_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(threads)

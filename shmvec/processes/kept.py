@@ -2,28 +2,38 @@
 
 import contextlib
 import logging
+import math
 import os
+import re
 import secrets
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 from gymnasium.vector.utils import clear_mpi_env_vars
 
 from shmvec.errors import WorkerDiedError
+from shmvec.native.syscalls import flush_c_streams
 from shmvec.processes import keeper, sweep
 from shmvec.processes.child import ProcessConfig
-from shmvec.processes.group import Program, WorkerStatus, describe_exit
+from shmvec.processes.closing import STUCK_SECONDS
+from shmvec.processes.group import Names, Program, WorkerStatus, describe_exit
+from shmvec.processes.signals import STACK_REQUEST, tidy_stack
 from shmvec.processes.table import SharedProcessTable
-from shmvec.system.resources import usable_cpus
+from shmvec.processes.threads import ThreadLimits
+from shmvec.system.resources import mapped_files
 from shmvec.system.segment import Descriptor, pipe
 from shmvec.system.stdlib import start_unmanaged
 
 logger = logging.getLogger("shmvec")
 
-_KEEPER_GRACE = 1.5  # beyond the close timeout, for killing and sweeping
+_KEEPER_GRACE = 1.5  # for killing and sweeping
+_SLOW_CLOSE = 5.0
+_STACK_WAIT = 0.3
+# Their state does not survive a fork, and using it can hang.
+_FRAGILE_LIBRARIES = {"CUDA": "/libcuda.so", "OpenGL": "/lib(GL|GLX|EGL|OSMesa|OpenGL)[.]so"}
 
 
 class KeptProcesses:
@@ -49,15 +59,20 @@ class KeptProcesses:
             spawn=method == "spawn",
             marker=self._marker,
             caller=os.getpid(),
-            threads=max(1, usable_cpus() // table.workers),
+            threads=ThreadLimits(table.workers),
             close_timeout=close_timeout,
         )
         self._guard: keeper.Guard | None = None
+        self._forked_beside_threads = False
         self._running_at_stop: list[int] = []
         self._last_statuses: list[WorkerStatus] = []
 
     def start(self) -> None:
         config, self._config = self._config, None
+        assert config is not None
+        if self._method == "fork":
+            config.threads.before_fork()
+            flush_c_streams()  # or each worker would write what is in them again
         # A byte in this pipe has the keeper look at the table, and its end shows that it is gone.
         listener, self._line = pipe()
         os.set_blocking(self._line.number, False)
@@ -65,6 +80,8 @@ class KeptProcesses:
             self._guard = start_unmanaged(
                 self._method, "shmvec-keeper", keeper.guard, config, listener
             )
+        # Only now, since OpenMP and OpenBLAS end their threads for a fork.
+        self._forked_beside_threads = self._method == "fork" and psutil.Process().num_threads() > 1
 
     def status(self, worker: int) -> WorkerStatus:
         if self._last_statuses:
@@ -75,7 +92,7 @@ class KeptProcesses:
         if not self._table.stopping and self.has_keeper():
             return self._table.ended_workers()
         if cause := self._table.note(self._table.workers):
-            raise WorkerDiedError(f"the workers have no keeper: {cause}")
+            raise WorkerDiedError(f"the workers have no keeper. {cause}")
         if self._method != "fork" and not self.status(0).pid:
             raise WorkerDiedError(
                 "the workers could not start; their error is printed above. Under spawn and "
@@ -93,7 +110,50 @@ class KeptProcesses:
         return not poll.poll(0)
 
     def last_words(self, worker: int) -> str:
-        return self._table.note(worker)
+        _, crashed, stack = self._table.stack(worker)
+        return tidy_stack(stack) if crashed else self._table.note(worker)
+
+    def stack(self, worker: int) -> str:
+        before, stack = self._table.stack(worker)[0], ""
+        if self.send_signal(worker, STACK_REQUEST):
+            for _ in _polling(lambda: self._table.stack(worker)[0] == before, _STACK_WAIT):
+                pass
+            count, _, text = self._table.stack(worker)
+            stack = tidy_stack(text) if count != before else ""
+        return "\n".join(filter(None, (stack, self._advice_on_fork())))
+
+    def _advice_on_fork(self) -> str:
+        if self._method != "fork" or self._guard is None:
+            return ""
+        inherited = mapped_files(self._guard.pid)  # the guard is the caller as it was at the fork
+        suspects = [name for name, file in _FRAGILE_LIBRARIES.items() if re.search(file, inherited)]
+        suspects += ["other threads"] * self._forked_beside_threads
+        return (
+            ""
+            if not suspects
+            else (
+                f"The workers were forked from a process that had {' and '.join(suspects)} going, "
+                'which can hang them. The remedy is context="forkserver"; in ShmVecEnv, '
+                'start_method="forkserver".'
+            )
+        )
+
+    def is_paused(self, worker: int) -> bool:
+        return self._table.is_paused(worker)
+
+    def uptime(self) -> float:
+        return self._table.ticks * keeper.TICK
+
+    def send_signal(self, worker: int, number: int) -> bool:
+        """To this worker alone. Returns whether it has a process."""
+        _, pid, exit_code = self.status(worker)
+        if not pid or exit_code is not None:
+            return False
+        if number == signal.SIGTERM:
+            self._table.expect_termination(worker)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+        return True
 
     def kill(self, worker: int) -> None:
         self._table.request_kill(worker)
@@ -107,19 +167,19 @@ class KeptProcesses:
         with contextlib.suppress(OSError):  # it has been woken already, or is gone
             os.write(self._line.number, b"\0")
 
-    def stop(self, timeout: float) -> None:
-        self._running_at_stop = [w for w in self.workers if self.status(w).exit_code is None]
-        self._deadline = time.monotonic() + timeout + _KEEPER_GRACE
-        self._table.request_stop(timeout)
+    def stop(self, timeout: float, bound: float) -> None:
+        if self._last_statuses:
+            return
+        if not self._table.stopping:
+            self._running_at_stop = [w for w in self.workers if self.status(w).exit_code is None]
+        self._table.request_stop(timeout, bound)
         self._wake_keeper()
 
-    def join(self, name: Callable[[int], str]) -> None:
-        try:
-            if self._guard is not None:
-                self._await_helpers(self._guard)
-                self._log_endings(name)
-        finally:
-            self.disown()
+    def join(self, names: Names) -> None:
+        if not self._last_statuses and self._guard is not None:
+            self._await_helpers(self._guard, names)
+            self._log_endings(names)
+        self.disown()
 
     def disown(self) -> None:
         if not self._last_statuses:
@@ -130,19 +190,36 @@ class KeptProcesses:
             self._line.close()
             del self._table, self._config, self._guard
 
-    def _await_helpers(self, guard: keeper.Guard) -> None:
+    def _await_helpers(self, guard: keeper.Guard, names: Names) -> None:
+        """The keeper holds the workers to their limits. This only gives up on the keeper itself."""
+
         def guard_runs() -> bool:
             return guard.poll() is None and psutil.pid_exists(guard.pid)
 
-        if not _await(lambda: guard_runs() or self.has_keeper(), self._deadline):
-            sweep.kill_group(guard.pid)  # the keeper is in it
-            if guard_runs():  # it has not got as far as leading a group
-                os.kill(guard.pid, signal.SIGKILL)
-            _await(guard_runs, time.monotonic() + 0.2)
-        if not self._table.swept:
+        table, warned = self._table, False
+        patience = min(STUCK_SECONDS, table.close_timeout) + _KEEPER_GRACE
+        ticks, last_tick = table.ticks, 0.0
+        for waited in _polling(lambda: guard_runs() or self.has_keeper()):
+            if waited > _SLOW_CLOSE and not warned and (tasks := table.tasks()):
+                warned = True
+                slow = [
+                    names.name_part(t - 1) if t > 0 else names.name(w) for w, t in tasks.items()
+                ]
+                message = "close() is waiting for %s, up to %g s each; Ctrl-C kills at once"
+                logger.warning(message, ", ".join(slow[:16]), table.close_timeout)
+            if table.ticks != ticks:
+                ticks, last_tick = table.ticks, waited
+            elif waited - last_tick > patience:
+                sweep.kill_group(guard.pid)  # the keeper is in it
+                if guard_runs():  # it may not have got as far as leading a group
+                    os.kill(guard.pid, signal.SIGKILL)
+                for _ in _polling(guard_runs, 0.2):
+                    pass
+                break
+        if not table.swept:
             sweep.sweep_marked(self._marker)
 
-    def _log_endings(self, name: Callable[[int], str]) -> None:
+    def _log_endings(self, names: Names) -> None:
         for worker in self._running_at_stop:
             _, pid, code = self.status(worker)
             if not pid:
@@ -150,21 +227,20 @@ class KeptProcesses:
             if complaints := self.last_words(worker):
                 logger.warning("%s", complaints)
             if code is None:
-                logger.warning("%s was ended along with its keeper", name(worker))
+                logger.warning("%s was ended along with its keeper", names.name(worker))
             elif code == -signal.SIGKILL:
                 message = "%s did not exit within %g s and was killed by SIGKILL"
-                logger.warning(message, name(worker), self._table.close_timeout)
+                logger.warning(message, names.name(worker), self._table.overran(worker))
             else:
                 level = logging.WARNING if code else logging.INFO
-                logger.log(level, "%s %s", name(worker), describe_exit(code))
+                logger.log(level, "%s %s", names.name(worker), describe_exit(code))
 
 
-def _await(busy: Callable[[], bool], deadline: float) -> bool:
-    """Whether it stopped being busy in time."""
-    pause = 0.0005
-    while busy():
-        if time.monotonic() >= deadline:
-            return False
+def _polling(busy: Callable[[], bool], limit: float = math.inf) -> Iterator[float]:
+    """Sleeps while `busy()`, and yields the seconds so far. A suspension of the job is left out."""
+    waited, pause = 0.0, 0.0005
+    while waited < limit and busy():
+        start = time.monotonic()
         time.sleep(pause)
         pause = min(1.5 * pause, 0.02)
-    return True
+        yield (waited := waited + min(time.monotonic() - start, 0.1))

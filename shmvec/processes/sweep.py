@@ -1,19 +1,33 @@
 """Ends the programs that envs started and left behind, detached or not.
 
 A worker puts its number in an environment variable whose name is unique to its engine: the marker.
-Programs inherit it, so they can be told apart after their parent is gone.
+Programs inherit it, so they can be told apart after their parent is gone. Others can only see the
+variable after an exec, so for a helper that is merely forked, it also names a mapping.
 """
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable, Sequence
 
 import psutil
 
+from shmvec.native.syscalls import open_memfd
+from shmvec.system.resources import mapped_files
+from shmvec.system.segment import Segment
+
 _GRACE = 0.2
 _GIVE_UP = 0.5  # a process in an uninterruptible system call outlasts SIGKILL
+
+_mappings: list[object] = []
+
+
+def mark_this_process(marker: str, worker: int) -> None:
+    os.environ[marker] = str(worker)
+    with contextlib.suppress(OSError):  # there is no memfd_create
+        _mappings.append(Segment(open_memfd(f"{marker}={worker};".encode())).map(1))
 
 
 def kill_group(leader: int, number: int = signal.SIGKILL) -> bool:
@@ -79,7 +93,8 @@ def _marked(marker: str) -> list[psutil.Process]:
 
 def _mark(process: psutil.Process, marker: str) -> str | None:
     try:
-        return process.environ().get(marker)
+        mapped = re.search(rf"{marker}=(\d+);", mapped_files(process.pid))
+        return mapped[1] if mapped else process.environ().get(marker)
     except (psutil.Error, OSError):
         return None
 

@@ -39,6 +39,11 @@ def task_limit() -> int | None:
     return min((n for group in _groups("pids") for n in _numbers(group, "pids.max")), default=None)
 
 
+def mapped_files(pid: int) -> str:
+    """The kernel's list of a process's mappings. Empty where there is none to be had."""
+    return _text(Path(f"/proc/{pid}/maps"))
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its visible ancestors, in version 1 or 2."""
     paths: dict[str, PurePosixPath] = {}  # by controller; version 2 has the empty name
@@ -75,5 +80,5 @@ def _reclaimable(group: Path) -> int:
 def _text(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError, ProcessLookupError):
         return ""

@@ -12,6 +12,9 @@ import multiprocessing.reduction
 import multiprocessing.resource_sharer
 import multiprocessing.util
 import os
+import socket
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +24,7 @@ import psutil
 _atexit: Any = atexit
 _finalize: Any = weakref.finalize
 _multiprocessing: Any = multiprocessing
+_threading: Any = threading
 
 # A forkserver has the same limit, and needs room for its own and for those that it is sent.
 _DESCRIPTORS_TO_START = {"fork": 2, "spawn": 7, "forkserver": 14}
@@ -50,6 +54,28 @@ class _Forked(multiprocessing.popen_fork.Popen):
                 os._exit(code)
 
 
+class _NameWithEnvironment(str):
+    """A forkserver's child has the server's environment. Unpickling this name gives it ours.
+
+    The name is all that the child loads before it sets its path and imports the main module.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        code = "(own := __import__('os').environ).clear() or own.update(ours) or name"
+        return eval, (code, {"name": str(self), "ours": dict(os.environ)})
+
+
+@contextlib.contextmanager
+def main_module_hidden() -> Iterator[None]:
+    """A process that is spawned meanwhile does not import the main module."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = type(main)("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
 def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: Any) -> Any:
     """Starts a process that multiprocessing will neither reap nor wait for at exit.
 
@@ -63,6 +89,7 @@ def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: A
             probes.callback(os.close, os.open(os.devnull, os.O_RDONLY))
     if method == "forkserver":
         _forget_foreign_forkserver()
+        process.name = _NameWithEnvironment(name)
     return _Forked(process) if method == "fork" else process._Popen(process)
 
 
@@ -101,6 +128,11 @@ def forget_exit_handlers() -> None:
     _finalize._registered_with_atexit = False
 
 
+def join_threads() -> None:
+    """Ends thread pools and waits for the threads that are not daemons, as at exit."""
+    _threading._shutdown()
+
+
 def run_exit_handlers() -> None:
     """Those of atexit, weakref and multiprocessing, for a process that ends in `os._exit`."""
     _atexit._run_exitfuncs()
@@ -115,6 +147,17 @@ def shared_memory_descriptor(memory: Any) -> int:
 def duplicate_for_pickle(descriptor: int) -> Any:
     """A picklable ticket, whose `detach()` gives the receiving process a copy of `descriptor`."""
     return multiprocessing.reduction.DupFd(descriptor)
+
+
+def reducer_for(value: Any) -> Callable[[Any], Any] | None:
+    """How multiprocessing passes a connection, a socket or a shared Value, if `value` is one."""
+    reducer = _multiprocessing.reduction.ForkingPickler._extra_reducers.get(type(value))
+    module = getattr(reducer, "__module__", "")
+    if module == "multiprocessing.sharedctypes":
+        return reducer if hasattr(value, "_wrapper") else None  # or it is a plain ctypes object
+    # Not those of methods and partials, nor torch's, which would move a tensor to shared memory.
+    own = module.startswith("multiprocessing.") and module != "multiprocessing.reduction"
+    return reducer if own or isinstance(value, socket.socket) else None
 
 
 class _StartingProcess:

@@ -34,9 +34,11 @@ class Build:
     def __call__(self, hosted: HostedEnv) -> bytes:
         hosted.discard(self.recipe)
         env = hosted.target = hosted.built()
-        spaces = env.observation_space, env.action_space
+        description = Description(
+            env.observation_space, env.action_space, env.metadata or {}, env.render_mode
+        )
         # Twice, so that the caller can unpickle those that are equal only once.
-        return dumps_reply(dumps_description(Description(*spaces, env.metadata, env.render_mode)))
+        return dumps_reply(dumps_description(description))
 
 
 @dataclass

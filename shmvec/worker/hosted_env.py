@@ -32,20 +32,30 @@ class LostEpisode:
 
 
 class HostedEnv(EnvHolder):
-    def __init__(self, index: int, env_fn: EnvFn | None, slots: Segment, output: Output) -> None:
+    def __init__(
+        self,
+        index: int,
+        env_fn: EnvFn | None,
+        slots: Segment,
+        output: Output,
+        owners: dict[int, int],
+    ) -> None:
+        """`owners` is the worker's, and has the index of each unwrapped env by its id."""
         self.index = index
         self.slots = slots
         self.output = output
         self.env: Any = None  # until it is built, and once it is closed
         self._env_fn = env_fn
         self._recipe = Recipe(None)
+        self._owners = owners
+        self._innermost: Any = None
 
     def discard(self, recipe: Recipe) -> None:
         """Has the env built anew when it is next needed."""
         self._recipe = recipe
-        self.target = None
         phase = self.enter(Phase.BUILDING)
         self.close()  # it is being replaced because it is broken, so it may well complain
+        self.let_go()
         self.enter(phase)
 
     def built(self) -> Any:
@@ -55,14 +65,23 @@ class HostedEnv(EnvHolder):
             env = (self._env_fn or pickle.loads(self._recipe.factory or b""))()
             if not all(hasattr(env, name) for name in ("observation_space", "reset", "step")):
                 raise TypeError(f"the factory returned a {type(env).__name__}, not an env")
+            self._check_unshared(innermost := getattr(env, "unwrapped", env))
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_close, self.index, env)
                 for function, arguments in map(pickle.loads, self._recipe.replays):
                     function(env, *arguments)
                 on_error.pop_all()
+            self._owners[id(innermost)], self._innermost = self.index, innermost
             self.env = env  # last, so that Ctrl-C leaves no env that is half set up
             self.enter(phase)
         return self.env
+
+    def _check_unshared(self, innermost: Any) -> None:
+        if (other := self._owners.get(id(innermost), self.index)) != self.index:
+            raise ValueError(
+                f"env {other} and env {self.index} are the same {type(innermost).__name__}, and "
+                "they share a process. Each factory must make an instance of its own"
+            )
 
     def lose_episode(self, lost: LostEpisode) -> None:
         self.target = _AfterFailure(self, lost)
@@ -72,6 +91,12 @@ class HostedEnv(EnvHolder):
         """Closes the env if nobody has yet. Returns what went wrong, if anything."""
         env, self.env = self.env, None
         return None if env is None else _close(self.index, env)
+
+    def let_go(self) -> None:
+        """Of an env that has been closed."""
+        if self.env is None:
+            self._owners.pop(id(self._innermost), None)
+            self.target = self.observation = self._innermost = None
 
 
 def _close(index: int, env: Any) -> str | None:

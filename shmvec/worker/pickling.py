@@ -13,9 +13,11 @@ import cloudpickle
 
 from shmvec.errors import EnvError
 from shmvec.native.control_block import Phase
-from shmvec.system.stdlib import as_if_starting_a_process
+from shmvec.system.stdlib import as_if_starting_a_process, reducer_for
 
 Dumps = Callable[[Any], bytes]
+
+_USE_BREAKPOINT = "In a worker, only breakpoint() gets the terminal. Or debug with num_workers=0."
 
 
 def _from_main(name: str) -> Any:
@@ -60,9 +62,17 @@ def command_dumps(shares_main: bool) -> Dumps:
     return functools.partial(_dumps, cloudpickle.Pickler) if shares_main else cloudpickle.dumps
 
 
+class _FactoryPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        reducer = reducer_for(value)
+        return super().reducer_override(value) if reducer is None else reducer(value)
+
+
 def dumps_factory(factory: Any) -> bytes:
-    with as_if_starting_a_process():
-        return cloudpickle.dumps(factory)
+    """The result can be loaded once, since it may hold tickets for descriptors."""
+    with as_if_starting_a_process(), io.BytesIO() as file:
+        _FactoryPickler(file).dump(factory)
+        return file.getvalue()
 
 
 class RemoteTraceback(Exception):
@@ -79,6 +89,7 @@ class ErrorReport:
     traceback: str
     pickled: bytes | None
     unbuilt: bool  # building the env is what failed
+    original: Exception | None = None  # with its frames, if the env is in the caller
 
     @classmethod
     def of(cls, env: int, error: BaseException, raised_by_env: bool, phase: int) -> "ErrorReport":
@@ -92,16 +103,30 @@ class ErrorReport:
             env, raised_by_env, summary, "".join(lines.format()), pickled, phase == Phase.BUILDING
         )
 
-    def exception(self, original: BaseException | None = None) -> Exception:
-        """The exception to raise. `original` is at hand when the env ran in this process."""
-        error = original if isinstance(original, Exception) else None
+    @classmethod
+    def in_caller(
+        cls, env: int, error: BaseException, raised_by_env: bool, phase: int
+    ) -> "ErrorReport":
+        """Formats nothing, since the traceback module would swallow a Ctrl-C."""
+        if not isinstance(error, Exception):  # wherever it struck, the env's state is unknown
+            raised_by_env, error = (
+                True,
+                EnvError(f"env {env} was interrupted by {type(error).__name__}"),
+            )
+        return cls(env, raised_by_env, "", "", None, phase == Phase.BUILDING, error)
+
+    def exception(self) -> Exception:
+        """The one to raise."""
+        error = self.original
         if error is None:
             error = self._unpickled()
             if error is None:
                 error = EnvError(f"env {self.env}: {self.summary}")
             error.__cause__ = RemoteTraceback(f"in env {self.env}:\n{self.traceback}")
         if self.raised_by_env:
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"in env {self.env}"]
+            notes = [*getattr(error, "__notes__", []), f"in env {self.env}"]
+            debugged = self.original is None and type(error).__name__ == "BdbQuit"
+            vars(error)["__notes__"] = notes + [_USE_BREAKPOINT] * debugged
         elif isinstance(error, OSError) and error.strerror:
             error.strerror = f"env {self.env}: {error.strerror}"
         elif not isinstance(error, EnvError):

@@ -7,14 +7,13 @@ import pickle
 import random
 import sys
 import warnings
-from collections.abc import Callable
 
 import cloudpickle
 import gymnasium
 import numpy as np
 
 from shmvec.native.worker_loop import Output, WorkerLoop
-from shmvec.processes.group import WorkerStatus
+from shmvec.processes.group import Names, WorkerStatus
 from shmvec.worker.config import WorkerConfig
 from shmvec.worker.hosted_env import HostedEnv
 from shmvec.worker.pickling import ErrorReport, dumps_reply
@@ -27,8 +26,9 @@ class WorkerProgram:
 
     def __init__(self, config: WorkerConfig, worker: int, in_caller: bool = False) -> None:
         share, output, env_fns = config.shares[worker], Output(), config.env_fns
+        owners: dict[int, int] = {}
         self._hosted = {
-            env: HostedEnv(env, env_fns[env] if env_fns else None, config.slots, output)
+            env: HostedEnv(env, env_fns[env] if env_fns else None, config.slots, output, owners)
             for env in share
         }
         report = None if in_caller else ErrorReport.of
@@ -47,9 +47,11 @@ class WorkerProgram:
         return None if self.loop.current < 0 else self.loop.current
 
     def close_part(self, part: int) -> str | None:
-        complaint = self._hosted[part].close()
-        self._hosted[part].target = None
-        return complaint
+        return self._hosted[part].close()
+
+    def let_go(self) -> None:
+        for hosted in self._hosted.values():
+            hosted.let_go()
 
 
 def in_new_process(config: WorkerConfig, worker: int) -> WorkerProgram:
@@ -99,21 +101,30 @@ class CallerWorker:
     def last_words(self, worker: int) -> str:
         return ""
 
+    def stack(self, worker: int) -> str:
+        return ""
+
+    def is_paused(self, worker: int) -> bool:
+        return False
+
+    def uptime(self) -> float:
+        return 0.0
+
     def kill(self, worker: int) -> None:
         """It is never seen at work, so it has no timeouts."""
 
     def restart(self, worker: int) -> None:
         """It never ends."""
 
-    def stop(self, timeout: float) -> None:
+    def stop(self, timeout: float, bound: float) -> None:
         """Closing takes this thread, so it waits for `join`."""
 
-    def join(self, name: Callable[[int], str]) -> None:
-        program = self.program
-        del self.program
-        for env in program.open_parts():
-            if complaint := program.close_part(env):
-                logger.warning("%s", complaint)
+    def join(self, names: Names) -> None:
+        if program := vars(self).pop("program", None):
+            for env in program.open_parts():
+                if complaint := program.close_part(env):
+                    logger.warning("%s", complaint)
+            program.let_go()
 
     def disown(self) -> None:
         """The envs stay, since freeing them here could remove the files of the originals."""

@@ -165,3 +165,27 @@ def test_connect_timeout():
     manager = EnvManager(counters(faults={"build": "block"}), connect_timeout=0.3)
     with pytest.raises(shmvec.EnvTimeoutError, match="env 2: building"):
         manager.launch()
+
+
+def test_a_seed_waits_for_no_env_and_spares_the_reset_under_way():
+    with launched(counters(2, faulty=None, length=1), wait_num=1, close_timeout=0.1) as manager:
+        assert list(manager.step({0: ACTION["block"], 1: 0})) == [1]
+        manager.seed(50)
+        for seed in (1, 51):
+            eventually(lambda: 1 in manager.ready_obs)
+            assert manager.step({1: 0})[1].obs[0] == seed
+
+
+class Unlucky(Counter):
+    def reset(self, *, seed=None, options=None):
+        self.note(f"seed={seed}")
+        if len([event for event in self.events() if "=" in event]) in (2, 3):
+            raise OSError
+        return super().reset(seed=seed)
+
+
+def test_a_renewed_env_keeps_its_seed_until_a_reset_succeeds(tmp_path):
+    with launched([partial(Unlucky, 0, tmp_path)], max_retry=3, retry_type="renew") as manager:
+        manager.reset()
+    first, second, third, fourth = (event for event in events(tmp_path, 0) if "=" in event)
+    assert (first, second) == ("seed=0", "seed=None") and second != third == fourth

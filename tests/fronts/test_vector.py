@@ -284,3 +284,27 @@ def test_classes_and_ids_defined_in_the_script(tmp_path, context):
                 print(error)
     """
     assert run_script(tmp_path, source, context) == "True\n"
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, gymnasium.Wrapper], ids=["same", "wrapped"])
+def test_factories_that_share_an_instance(wrap):
+    env = Counter()
+    for num_workers in (0, 1):
+        with pytest.raises(ValueError, match="env 0 and env 1 are the same Counter"):
+            vector([lambda: wrap(env)] * 2, num_workers=num_workers, context="fork")
+    with vector([lambda: wrap(env)] * 2, context="fork") as envs:
+        assert envs.reset(seed=3)[0][:, 0].tolist() == [3, 4]
+
+
+class Bare(Counter):
+    metadata = None
+
+
+def test_an_env_without_metadata():
+    with vector([Bare]) as envs:
+        assert envs.metadata == {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
+
+def test_make_vec_points_to_vector_kwargs():
+    with pytest.raises(TypeError, match=r"vector_kwargs=\{'num_workers': 2\}"):
+        shmvec.make_vec("CartPole-v1", 2, num_workers=2)

@@ -1,5 +1,7 @@
 """The standard library's private names still do what shmvec counts on."""
 
+import ctypes
+import functools
 import multiprocessing
 import os
 import pickle
@@ -118,3 +120,40 @@ def test_no_other_module_uses_private_names():
     )
     for file in Path(shmvec.__file__).parent.rglob("*.py"):
         assert file.samefile(stdlib.__file__) or not re.search(private, file.read_text()), file
+
+
+def test_threads_are_joined_as_at_exit(tmp_path):
+    source = """
+        import concurrent.futures, os, time
+        from shmvec.system import stdlib
+        pool = concurrent.futures.ThreadPoolExecutor()
+        pool.submit(lambda: time.sleep(0.1) or print("done", flush=True))
+        stdlib.join_threads()
+        os._exit(0)
+    """
+    assert run_script(tmp_path, source) == "done\n"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_the_main_module_can_be_hidden_and_sees_our_environment(method, tmp_path):
+    source = """
+        import os, time
+        from shmvec.system import stdlib
+        from support import eventually
+        def run():
+            process = stdlib.start_unmanaged(sys.argv[1], "child", time.sleep, 0)
+            eventually(lambda: process.poll() == 0, 30)
+        print(os.environ.get("LEVEL"), flush=True)
+        if __name__ == "__main__":
+            with stdlib.main_module_hidden():
+                run()
+            os.environ["LEVEL"] = "2"
+            run()
+    """
+    assert run_script(tmp_path, source, method) == "None\n2\n"
+
+
+def test_reducers_are_those_for_what_processes_share():
+    shared = [*multiprocessing.Pipe(), multiprocessing.RawValue("i")]
+    assert all(map(stdlib.reducer_for, shared))
+    assert not any(map(stdlib.reducer_for, [ctypes.c_int(), functools.partial(print), 1]))

@@ -1,0 +1,111 @@
+/* A worker's signal handlers. They are in C because the worker may be stuck outside Python.
+ *
+ * Stacks. faulthandler writes the Python stack into a pipe, and then passes the signal on to the
+ * handler here, which moves the text into shared memory. So it outlives a crash.
+ *
+ * Job signals. A scheduler warns a job by signalling all of its processes. That is meant for the
+ * trainer, which will close its envs. A signal to this worker alone is meant to end it. The two
+ * differ in whether the keeper gets the signal too.
+ */
+#ifndef SHMVEC_SIGNALS_H
+#define SHMVEC_SIGNALS_H
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+
+#include "wait.h"
+
+#define STACK_BYTES 8192
+#define JOB_SIGNAL_NS 1000000000 /* the most by which the keeper's signal may come later */
+
+/* In shared memory, one per worker. All zeros is a valid state. */
+typedef struct {
+    uint32_t terminated; /* by the caller: the next job signal is for this worker alone */
+    uint32_t take_over;  /* by the keeper: the next request for the stack also starts a thread */
+    uint32_t stacks;     /* counts those that were written */
+    uint32_t fatal;      /* the last one is that of a crash */
+    uint32_t size;
+    char stack[STACK_BYTES];
+} signal_words;
+
+static struct {
+    pid_t pid; /* an env's forked child inherits the handlers, but is no worker */
+    signal_words *words;
+    const int64_t *keeper_signalled; /* when, by signal number */
+    int64_t accounted[32];           /* those times that have explained a signal already */
+    int stack_pipe;
+    void *(*take_over)(void *);
+} this_worker;
+
+static inline void die_by(int number) {
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+static inline void on_job_signal(int number, siginfo_t *info, void *context) {
+    int saved = errno;
+    int64_t arrival = now_ns();
+    pid_t pid = getpid();
+    while (pid == this_worker.pid && info->si_pid != pid && now_ns() < arrival + JOB_SIGNAL_NS &&
+           !load_acquire(&this_worker.words->terminated)) {
+        int64_t when = __atomic_load_n(this_worker.keeper_signalled + number, __ATOMIC_ACQUIRE);
+        if (when != this_worker.accounted[number] || (when && when > arrival - JOB_SIGNAL_NS)) {
+            this_worker.accounted[number] = when;
+            errno = saved;
+            return;
+        }
+        poll(NULL, 0, 2);
+    }
+    die_by(number);
+}
+
+static inline void publish_stack(int fatal) {
+    signal_words *words = this_worker.words;
+    char rest[512];
+    if (getpid() == this_worker.pid) {
+        ssize_t size = read(this_worker.stack_pipe, words->stack, STACK_BYTES);
+        words->size = size > 0 ? size : 0;
+        words->fatal = fatal;
+        increment(&words->stacks);
+    }
+    while (read(this_worker.stack_pipe, rest, sizeof rest) > 0) continue;
+}
+
+static inline void on_crash(int number, siginfo_t *info, void *context) {
+    publish_stack(1);
+    die_by(number);
+}
+
+static inline void on_stack_request(int number, siginfo_t *info, void *context) {
+    int saved = errno;
+    pthread_t thread;
+    publish_stack(0);
+    /* Not safe in a handler, but SIGKILL is all that would come otherwise. */
+    if (__atomic_exchange_n(&this_worker.words->take_over, 0, __ATOMIC_SEQ_CST))
+        pthread_create(&thread, NULL, this_worker.take_over, NULL);
+    errno = saved;
+}
+
+static inline void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
+    struct sigaction action = {.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK};
+    action.sa_sigaction = handler;
+    sigaction(number, &action, NULL);
+}
+
+static inline void become_worker(signal_words *words, const int64_t *keeper_signalled,
+                                 int stack_pipe, void *(*take_over)(void *)) {
+    this_worker.pid = getpid();
+    this_worker.words = words;
+    this_worker.keeper_signalled = keeper_signalled;
+    for (int number = 0; number < 32; number++)
+        this_worker.accounted[number] = keeper_signalled[number];
+    this_worker.stack_pipe = stack_pipe;
+    this_worker.take_over = take_over;
+}
+
+#define handle_job_signal(number) handle(number, on_job_signal)
+#define handle_crash(number) handle(number, on_crash)
+#define handle_stack_request(number) handle(number, on_stack_request)
+
+#endif

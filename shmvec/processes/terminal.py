@@ -1,0 +1,89 @@
+"""Lets `breakpoint()` in a worker use the caller's terminal."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+from types import FrameType
+from typing import Any
+
+from shmvec.processes.table import SharedProcessTable
+
+
+def offer_debugger(table: SharedProcessTable, worker: int, caller: int) -> None:
+    """Unless the user has chosen another debugger, or none."""
+
+    turns: list[_Turn] = []
+
+    def hook(*_: Any, **__: Any) -> None:
+        if chosen := os.environ.get("PYTHONBREAKPOINT"):
+            if chosen != "0":
+                sys.__breakpointhook__()
+            return
+        while turns:  # the user has stepped onto another breakpoint()
+            turns.pop().end()
+        turns.append(_Turn(table, worker, caller))
+        _debugger(turns[0]).set_trace(sys._getframe(1))
+
+    if sys.breakpointhook is sys.__breakpointhook__:
+        sys.breakpointhook = hook
+
+
+class _Turn:
+    """One worker's use of the terminal. The others wait for theirs, and no timeout runs."""
+
+    def __init__(self, table: SharedProcessTable, worker: int, caller: int) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                self.input = stack.enter_context(open("/dev/tty"))
+                self.output = stack.enter_context(open("/dev/tty", "w", buffering=1))
+                job = os.getpgid(caller)
+                if os.tcgetpgrp(self.input.fileno()) != job:
+                    raise OSError("the job runs in the background")
+            except OSError as error:
+                raise RuntimeError(
+                    "breakpoint() in a worker needs a terminal, and this job has none. With "
+                    "num_workers=0 the envs run in your own process, under any debugger"
+                ) from error
+            table.pause(worker, True)
+            stack.callback(table.pause, worker, False)
+            fcntl.lockf(table.segment.number, fcntl.LOCK_EX)  # the kernel drops it if we die
+            stack.callback(fcntl.lockf, table.segment.number, fcntl.LOCK_UN)
+            # Only the foreground group may read. Ctrl-C reaches all of it, and is the caller's.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(_unblock_without_delivering, mask)
+            os.setpgid(0, job)
+            stack.callback(os.setpgid, 0, 0)
+            self.end = stack.pop_all().close
+
+
+def _unblock_without_delivering(mask: Any) -> None:
+    if signal.SIGINT in signal.sigpending():
+        signal.sigwait([signal.SIGINT])
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _debugger(turn: _Turn) -> Any:
+    import pdb
+
+    class Debugger(pdb.Pdb):
+        """Gives the terminal back once it no longer traces."""
+
+        def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+            try:
+                super().interaction(frame, traceback)
+            finally:
+                if self.quitting or (self.stoplineno == -1 and not self.breaks):
+                    turn.end()
+
+        def dispatch_return(self, frame: FrameType, value: Any) -> Any:
+            """A worker that has left the env's code must not keep the others waiting."""
+            result = super().dispatch_return(frame, value)
+            if frame.f_back and frame.f_back.f_globals.get("__package__") == "shmvec.worker":
+                self.clear_all_breaks()
+                self.set_continue()
+                turn.end()
+            return result
+
+    return Debugger(stdin=turn.input, stdout=turn.output, nosigint=True)
