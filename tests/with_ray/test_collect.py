@@ -1,4 +1,5 @@
 import gc
+import os
 from functools import partial
 
 import gymnasium
@@ -120,3 +121,28 @@ def test_the_record_command(tmp_path):
         main(["record", "CartPole-v1", str(tmp_path), "--steps", "777", "--ray-actors", "2"]) == 0
     )
     assert sum(map(len, read_episodes(tmp_path))) == 777
+
+
+def test_an_actors_workers_share_its_threads():
+    class Threaded(Counter):
+        def step(self, action):
+            return self.observe(), int(os.environ["OMP_NUM_THREADS"]), False, False, {}
+
+    options = {"cpus_per_actor": 4, "vector_kwargs": {"num_workers": 2}}
+    with collect(Threaded, None, envs_per_actor=2, fragment_length=1, **options) as fragments:
+        assert next(fragments).rewards.tolist() == [[2, 2]]
+
+
+def test_an_actor_that_the_memory_monitor_kills_is_a_lost_actor(monkeypatch):
+    """The monitor watches the whole machine, so here only its kill and its error are imitated."""
+    make = partial(gymnasium.make, "CartPole-v1")
+    with collect(make, None, envs_per_actor=2, fragment_length=5, total_steps=100) as fragments:
+        steps, get = next(fragments).steps, ray.get
+
+        def killed(reference):
+            monkeypatch.setattr(ray, "get", get)
+            ray.kill(fragments._posts[0].actor, no_restart=False)
+            raise ray.exceptions.OutOfMemoryError("the node was running low on memory")
+
+        monkeypatch.setattr(ray, "get", killed)
+        assert steps + sum(fragment.steps for fragment in fragments) == 100

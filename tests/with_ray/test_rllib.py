@@ -8,6 +8,7 @@ import msgpack
 import msgpack_numpy
 import numpy as np
 import pytest
+import ray
 from envs import Counter, Sampler, program_pids
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
@@ -15,7 +16,7 @@ from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.offline.offline_data import OfflineData
-from support import eventually, gone
+from support import eventually, gone, run_script
 
 from shmvec.cli import main
 from shmvec.integrations.ray import register_env
@@ -117,3 +118,27 @@ def test_bc_trains_on_a_recording_with_unfinished_episodes(layout, tmp_path):
     result = algorithm.train()
     algorithm.stop()
     assert result["learners"]["default_policy"]["policy_loss"] > 0
+
+
+def test_a_script_needs_no_guard_and_envs_know_their_place(tmp_path):
+    source = """
+        import gymnasium, pathlib, ray
+        from ray.rllib.algorithms.ppo import PPOConfig
+        from shmvec.integrations.ray import register_env
+        print("the script runs", flush=True)
+        def creator(config):
+            name = f"place {config.worker_index} {config.vector_index}"
+            pathlib.Path(config["folder"], name).touch()
+            return gymnasium.make("CartPole-v1")
+        ray.init(address=sys.argv[2])
+        register_env("placed", creator, num_workers=1)
+        config = PPOConfig().environment("placed", env_config={"folder": sys.argv[1]})
+        config.env_runners(
+            num_env_runners=1, num_envs_per_env_runner=2, create_env_on_local_worker=True,
+            gym_env_vectorize_mode="vector_entry_point",
+        ).build_algo().stop()
+    """
+    out = run_script(tmp_path, source, tmp_path, ray.get_runtime_context().gcs_address)
+    assert out.count("the script runs") == 1
+    places = sorted(file.name for file in tmp_path.glob("place *"))
+    assert places == ["place 0 0", "place 0 1", "place 1 0", "place 1 1"]

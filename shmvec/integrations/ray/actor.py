@@ -12,11 +12,13 @@ import numpy as np
 import ray
 from gymnasium.vector import AutoresetMode
 
+from shmvec.engine import WithoutMain
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.spaces.tree import SpaceTree
 
-# A Ray worker is full of threads and sockets, which a plain fork would inherit.
-START_METHOD = "forkserver"
+# A Ray worker is full of threads and sockets, which a plain fork would inherit. Nor do its envs
+# need the main module, since Ray has brought them here without it.
+CONTEXT = WithoutMain()
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Actor:
         if self._envs is not None:
             return
         plan = self._plan
-        options: dict[str, Any] = {"num_workers": plan.cpus, "context": START_METHOD}
+        options: dict[str, Any] = {"num_workers": plan.cpus, "context": CONTEXT}
         options |= plan.vector_kwargs | {"autoreset_mode": AutoresetMode.SAME_STEP}
         self._envs = ShmVectorEnv([plan.env_fn] * plan.envs, **options)
         if plan.record_to is not None:

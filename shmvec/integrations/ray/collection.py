@@ -28,6 +28,13 @@ _ACTOR_RESTARTS = 10
 _COMPLAIN_EVERY = 15
 _WAIT_FOR_A_NODE = 60
 _CLOSE_TIMEOUT = 10
+_LOSSES = (
+    exceptions.RayActorError,
+    exceptions.ObjectLostError,
+    exceptions.OutOfMemoryError,  # Ray's memory monitor has killed the actor
+    exceptions.NodeDiedError,
+    exceptions.WorkerCrashedError,
+)
 
 
 def collect(
@@ -47,6 +54,9 @@ def collect(
     """Rollout fragments from `num_actors` Ray actors; endless without `total_steps`.
 
     `policy_fn()` runs in each actor and returns the policy. None means random actions.
+    Each actor has `cpus_per_actor` CPUs and a ShmVectorEnv of `envs_per_actor` envs, made with
+    `vector_kwargs`. A fragment is `fragment_length` steps of each. With `record_to`, the actors
+    write through a Recorder with `record_options`, and fragments carry no observations.
     """
     check_count("num_actors", num_actors, 1)
     check_count("envs_per_actor", envs_per_actor, 1)
@@ -182,7 +192,7 @@ class Collection:
         except exceptions.RayTaskError as error:
             vars(error)["__notes__"] = [*getattr(error, "__notes__", []), f"in actor {post.index}"]
             raise
-        except (exceptions.RayActorError, exceptions.ObjectLostError) as error:
+        except _LOSSES as error:
             if not post.running:
                 raise WorkerDiedError(f"actor {post.index} cannot be started: {error}") from error
             logger.warning("actor %d was lost, and Ray is starting it again", post.index)
@@ -199,6 +209,7 @@ class Collection:
         return sum(int(node["Resources"].get("CPU", 0) // self._cpus) for node in nodes)
 
     def close(self) -> None:
+        """Closes the envs, and ends the actors and a cluster that `collect` started."""
         self._finalize()
 
     def __enter__(self) -> "Collection":
