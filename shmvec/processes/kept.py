@@ -128,14 +128,12 @@ class KeptProcesses:
         inherited = mapped_files(self._guard.pid)  # the guard is the caller as it was at the fork
         suspects = [name for name, file in _FRAGILE_LIBRARIES.items() if re.search(file, inherited)]
         suspects += ["other threads"] * self._forked_beside_threads
+        if not suspects:
+            return ""
         return (
-            ""
-            if not suspects
-            else (
-                f"The workers were forked from a process that had {' and '.join(suspects)} going, "
-                'which can hang them. The remedy is context="forkserver"; in ShmVecEnv, '
-                'start_method="forkserver".'
-            )
+            f"The workers were forked from a process that had {' and '.join(suspects)} going, "
+            'which can hang them. The remedy is context="forkserver"; in ShmVecEnv, '
+            'start_method="forkserver".'
         )
 
     def is_paused(self, worker: int) -> bool:
@@ -228,7 +226,7 @@ class KeptProcesses:
                 logger.warning("%s", complaints)
             if code is None:
                 logger.warning("%s was ended along with its keeper", names.name(worker))
-            elif code == -signal.SIGKILL:
+            elif code == -signal.SIGKILL and self._table.overran(worker):
                 message = "%s did not exit within %g s and was killed by SIGKILL"
                 logger.warning(message, names.name(worker), self._table.overran(worker))
             else:
