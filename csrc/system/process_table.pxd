@@ -29,7 +29,8 @@ cdef struct ProcessRecord:
     uint32_t paused    # it waits for the user, at a debugger's prompt
     uint32_t urgency   # by the keeper, and cleared by the worker
     float overran      # by the keeper: the seconds that it had when its time ran out
-    char padding[LINE - 44]
+    int32_t overran_in  # that task
+    char padding[LINE - 48]
 
 
 cdef class ProcessTable:

@@ -124,6 +124,7 @@ cdef class ProcessTable:
 
     def urge(self, Py_ssize_t worker, uint32_t urgency, float overran):
         self.records[worker].overran = overran
+        self.records[worker].overran_in = self.records[worker].task
         store_release(&self.records[worker].urgency, urgency)
 
     def request_take_over(self, Py_ssize_t worker):
@@ -168,10 +169,12 @@ cdef class ProcessTable:
                 and self.records[worker].ended != self.records[worker].started}
 
     def is_paused(self, Py_ssize_t worker):
-        return load_acquire(&self.records[worker].paused) != 0
+        return (load_acquire(&self.records[worker].paused) != 0
+                or load_acquire(&self.signals[worker].undecided) != 0)
 
     def overran(self, Py_ssize_t worker):
-        return self.records[worker].overran
+        """The limit in seconds, or 0, and the task."""
+        return self.records[worker].overran, self.records[worker].overran_in
 
     def stack(self, Py_ssize_t worker):
         """How many the worker has written, whether the last is that of a crash, and its text."""

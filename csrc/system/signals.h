@@ -23,6 +23,7 @@
 typedef struct {
     uint32_t terminated; /* by the caller: the next job signal is for this worker alone */
     uint32_t take_over;  /* by the keeper: the next request for the stack also starts a thread */
+    uint32_t undecided;  /* it waits to see whom a signal was for, which is no time of the env's */
     uint32_t stacks;     /* counts those that were written */
     uint32_t fatal;      /* the last one is that of a crash */
     uint32_t size;
@@ -50,7 +51,9 @@ static inline void on_job_signal(int number, siginfo_t *info, void *context) {
     while (pid == this_worker.pid && info->si_pid != pid && now_ns() < arrival + JOB_SIGNAL_NS &&
            !load_acquire(&this_worker.words->terminated)) {
         int64_t when = __atomic_load_n(this_worker.keeper_signalled + number, __ATOMIC_ACQUIRE);
-        if (when != this_worker.accounted[number] || (when && when > arrival - JOB_SIGNAL_NS)) {
+        int shared = when != this_worker.accounted[number] || when > arrival - JOB_SIGNAL_NS;
+        store_release(&this_worker.words->undecided, !shared);
+        if (shared) {
             this_worker.accounted[number] = when;
             errno = saved;
             return;

@@ -224,11 +224,13 @@ class KeptProcesses:
                 continue
             if complaints := self.last_words(worker):
                 logger.warning("%s", complaints)
+            limit, task = self._table.overran(worker)
             if code is None:
                 logger.warning("%s was ended along with its keeper", names.name(worker))
-            elif code == -signal.SIGKILL and self._table.overran(worker):
-                message = "%s did not exit within %g s and was killed by SIGKILL"
-                logger.warning(message, names.name(worker), self._table.overran(worker))
+            elif code == -signal.SIGKILL and limit:
+                message = "%s did not exit within %g s and was killed by SIGKILL%s"
+                closing = f", while closing {names.name_part(task - 1)}" if task > 0 else ""
+                logger.warning(message, names.name(worker), limit, closing)
             else:
                 level = logging.WARNING if code else logging.INFO
                 logger.log(level, "%s %s", names.name(worker), describe_exit(code))

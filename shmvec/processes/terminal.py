@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import select
 import signal
 import sys
 from types import FrameType
@@ -34,12 +35,13 @@ class _Turn:
     """One worker's use of the terminal. The others wait for theirs, and no timeout runs."""
 
     def __init__(self, table: SharedProcessTable, worker: int, caller: int) -> None:
+        self._table = table
         with contextlib.ExitStack() as stack:
             try:
-                self.input = stack.enter_context(open("/dev/tty"))
+                self._input = stack.enter_context(open("/dev/tty"))
                 self.output = stack.enter_context(open("/dev/tty", "w", buffering=1))
                 job = os.getpgid(caller)
-                if os.tcgetpgrp(self.input.fileno()) != job:
+                if os.tcgetpgrp(self._input.fileno()) != job:
                     raise OSError("the job runs in the background")
             except OSError as error:
                 raise RuntimeError(
@@ -57,6 +59,16 @@ class _Turn:
             stack.callback(os.setpgid, 0, 0)
             self.end = stack.pop_all().close
 
+    def readline(self) -> str:
+        """What the user types, or "continue" once the envs are being closed."""
+        while not self._table.stopping:
+            if select.select([self._input], [], [], 0.1)[0]:
+                return self._input.readline()
+        return "continue\n"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._input, name)
+
 
 def _unblock_without_delivering(mask: Any) -> None:
     if signal.SIGINT in signal.sigpending():
@@ -64,7 +76,7 @@ def _unblock_without_delivering(mask: Any) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _debugger(turn: _Turn) -> Any:
+def _debugger(turn: Any) -> Any:
     import pdb
 
     class Debugger(pdb.Pdb):
@@ -86,4 +98,4 @@ def _debugger(turn: _Turn) -> Any:
                 turn.end()
             return result
 
-    return Debugger(stdin=turn.input, stdout=turn.output, nosigint=True)
+    return Debugger(stdin=turn, stdout=turn.output, nosigint=True)

@@ -17,7 +17,7 @@ from shmvec.system.stdlib import as_if_starting_a_process, reducer_for
 
 Dumps = Callable[[Any], bytes]
 
-_USE_BREAKPOINT = "In a worker, only breakpoint() gets the terminal. Or debug with num_workers=0."
+_USE_BREAKPOINT = "If you did not quit pdb: a worker only gets the terminal through breakpoint()."
 
 
 def _from_main(name: str) -> Any:

@@ -73,8 +73,9 @@ def test_a_timeout_for_close_bounds_the_whole(tmp_path):
         assert 1 <= time.monotonic() - start < 4 and gone(envs.worker_pids[0])
 
 
-def test_within_that_bound_a_blocked_env_costs_the_others_nothing(tmp_path):
+def test_within_that_bound_a_blocked_env_costs_the_others_nothing(tmp_path, caplog):
     vector(counters(2, tmp_path, 0, {"close": "block"}), num_workers=1).close(timeout=1)
+    assert "while closing env 0" in caplog.text
     assert events(tmp_path, 1) == ["build", "close", "atexit"]
 
 

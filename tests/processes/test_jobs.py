@@ -14,6 +14,8 @@ import pytest
 from envs import Counter, counters, events
 from support import start_script, vector, write_script
 
+import shmvec
+
 
 def family(pid):
     return [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
@@ -176,3 +178,20 @@ def test_vector_envs_that_are_open_at_once_draw_different_numbers():
             runs.append(training.get_attr("draw") + evaluation.get_attr("draw"))
     assert runs[0] == runs[1] and len(set(runs[0])) == 4
     assert runs[0][:2] == (0.9368950188590753, 0.8943541122466715)  # as every release draws
+
+
+@pytest.mark.parametrize("keys", ["quit\ny\n", "\x03"], ids=["quit", "Ctrl-C"])
+def test_leaving_the_debugger_kills_no_worker(keys, tmp_path):
+    command = [str(write_script(tmp_path, DEBUGGED)), "fork"]
+    with pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=40) as terminal:
+        terminal.expect_exact("(Pdb) ")
+        terminal.send(keys)
+        assert "SIGKILL" not in terminal.read()
+
+
+def test_a_signal_to_one_worker_is_no_timeout():
+    with vector(counters(1), step_timeout=0.3) as envs:
+        envs.reset()
+        os.kill(envs.worker_pids[0], signal.SIGTERM)
+        with pytest.raises(shmvec.WorkerDiedError, match="SIGTERM"):
+            envs.step([0])
