@@ -35,6 +35,8 @@ def test_a_lost_node(spare_cpus, node_options):
             partial(Anywhere, length=10**6), policy_fn, total_steps=20 * 120, seed=0, **sizes
         )
         seen = [next(fragments) for _ in range(8)]
+        while len({fragment.actions[0, 0] for fragment in seen}) < 2 and len(seen) < 100:
+            seen.append(next(fragments))  # under load, one actor starts later
         assert len({fragment.actions[0, 0] for fragment in seen}) == 2  # they have spread
         cluster.remove_node(other)
         seen += fragments
