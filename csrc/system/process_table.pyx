@@ -123,8 +123,9 @@ cdef class ProcessTable:
         increment(&self.header.ticks)
 
     def urge(self, Py_ssize_t worker, uint32_t urgency, float overran):
-        self.records[worker].overran = overran
-        self.records[worker].overran_in = self.records[worker].task
+        if not self.records[worker].overran:  # later tasks only run out of what is left
+            self.records[worker].overran = overran
+            self.records[worker].overran_in = self.records[worker].task
         store_release(&self.records[worker].urgency, urgency)
 
     def request_take_over(self, Py_ssize_t worker):

@@ -29,7 +29,7 @@ STUCK_SECONDS = 5.0  # for whatever is not closing anything: a step, or a thread
 _GRACE = 0.6  # for an overdue worker to turn to its next task
 
 # Task k + 1 is closing part k.
-RUNNING, JOINING_THREADS, FINALIZING = 0, -1, -2
+RUNNING, JOINING_THREADS, FINALIZING, _ALL = 0, -1, -2, -3
 
 
 class Urgency(IntEnum):
@@ -178,6 +178,8 @@ class Deadlines:
             os.kill(pid, signal.SIGKILL)
             self._killed.setdefault(pid, self._total)
             return
+        if self._total >= bound:
+            task = _ALL  # urged once, since urging each task that follows would cut it short
         before = self._urged[pid].get(task, Urgency.NONE)
         if before == Urgency.OVERDUE and late >= grace / 3:
             self._urged[pid][task] = Urgency.IGNORED

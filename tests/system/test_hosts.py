@@ -174,10 +174,11 @@ def test_a_limit_on_descriptors(context, tmp_path):
 def test_a_limit_on_processes(tmp_path):
     source = """
     import ctypes
-    assert attempt() == "works"  # everything is imported while it can be read
+    assert attempt() == "works"  # the fork ends OpenBLAS's threads
     # The limit counts all processes of a user, and does not apply to root.
     if os.getuid() == 0:
-        os.setuid(1_000_000 + os.getpid())
+        os.setresuid(user := 1_000_000 + os.getpid(), user, 0)
+        ctypes.CDLL(None).setfsuid(0)  # Python's own files stay readable
     else:
         CLONE_NEWUSER = 0x10000000
         assert ctypes.CDLL(None).unshare(CLONE_NEWUSER) == 0
