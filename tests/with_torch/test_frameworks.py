@@ -80,7 +80,8 @@ def test_a_jupyter_kernel_with_an_env_defined_in_a_cell(tmp_path):
         """)
         for context in ("fork", "forkserver", "spawn"):
             cell(f"envs = shmvec.ShmVectorEnv([Cell] * 2, context={context!r}); _ = envs.reset()")
-            client.execute("envs.step([4, 0])")
+            # By default, a kernel drops the requests that come just after a failed one.
+            client.execute("envs.step([4, 0])", stop_on_error=False)
             eventually(stepping.exists, 30)  # between cells, a kernel ignores SIGINT
             manager.interrupt_kernel()
             assert client.get_shell_msg(timeout=30)["content"]["ename"] == "KeyboardInterrupt"
