@@ -25,8 +25,6 @@ with needs_extra("sb3"):
     )
     from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-__all__ = ["ShmVecEnv"]
-
 
 class ShmVecEnv(VecEnv):
     """In place of SubprocVecEnv or DummyVecEnv. Its results are DummyVecEnv's.
