@@ -19,15 +19,17 @@ for declaration in [*SOURCES.glob("*/*.pxd"), *HEADERS]:
 
 # An optimisation level in CFLAGS wins. Without one, CFLAGS would replace Python's own level.
 OPTIMISE = [] if re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")) else ["-O2"]
+# The wrappers' loops are vectorised, and round after every operation, as NumPy's do.
+ARITHMETIC = ["-ftree-vectorize", "-fno-math-errno", "-ffp-contract=off"]
 
 extensions = [
     Extension(
         f"shmvec.native.{source.stem}",
         [str(source)],
         depends=[str(header) for header in HEADERS],
-        include_dirs=[str(SOURCES / "system"), numpy.get_include()],
+        include_dirs=[str(SOURCES / "system"), str(source.parent), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=[*OPTIMISE, "-g0"],
+        extra_compile_args=[*OPTIMISE, "-g0", *ARITHMETIC * (source.parent.name == "wrappers")],
         libraries=["rt"] if sys.platform == "linux" else [],  # shm_open before glibc 2.34
     )
     for source in sorted(SOURCES.glob("*/*.pyx"))

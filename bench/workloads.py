@@ -10,6 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+import shmvec
+
 EPISODE = 200
 
 
@@ -63,11 +65,43 @@ def nested() -> spaces.Dict:
     )
 
 
+def cheetah_ppo(wrappers: Any) -> gymnasium.Env:
+    """As CleanRL's PPO for continuous control wraps it."""
+    env = wrappers.FlattenObservation(gymnasium.make("HalfCheetah-v5"))
+    env = wrappers.ClipAction(gymnasium.wrappers.RecordEpisodeStatistics(env))
+    env = clip_observation(wrappers, wrappers.NormalizeObservation(env))
+    return wrappers.ClipReward(wrappers.NormalizeReward(env), -10, 10)
+
+
+def clip_observation(wrappers: Any, env: gymnasium.Env) -> gymnasium.Env:
+    if wrappers is shmvec.wrappers:
+        return wrappers.ClipObservation(env, -10, 10)
+    space = spaces.Box(-10, 10, env.observation_space.shape)
+    return wrappers.TransformObservation(env, lambda each: np.clip(each, -10, 10), space)
+
+
+def pong_stack(wrappers: Any) -> gymnasium.Env:
+    env = wrappers.GrayscaleObservation(gymnasium.make("ale_py:ALE/Pong-v5"))
+    return wrappers.FrameStackObservation(wrappers.ResizeObservation(env, (84, 84)), 4)
+
+
+def atari(wrappers: Any) -> gymnasium.Env:
+    env = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1)
+    return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)
+
+
 @dataclass
 class Workload:
     label: str
     make: Callable[[], gymnasium.Env]
     envpool: dict[str, Any] | None = None  # the arguments that make EnvPool do the same work
+    plain: Callable[[], gymnasium.Env] | None = None  # `make`, with Gymnasium's wrappers
+    bare: str | None = None  # the workload without wrappers
+
+
+def wrapped(label: str, stack: Callable[[Any], gymnasium.Env], **more: Any) -> Workload:
+    ours, theirs = partial(stack, shmvec.wrappers), partial(stack, gymnasium.wrappers)
+    return Workload(label, ours, plain=theirs, **more)
 
 
 _RAW_PONG = {
@@ -92,4 +126,14 @@ WORKLOADS = {
         "HalfCheetah-v5", partial(gymnasium.make, "HalfCheetah-v5"), {"task_id": "HalfCheetah-v5"}
     ),
     "pong": Workload("ALE/Pong-v5", partial(gymnasium.make, "ale_py:ALE/Pong-v5"), _RAW_PONG),
+}
+
+WRAPPED = {
+    "cheetah_ppo": wrapped("HalfCheetah-v5, as for PPO", cheetah_ppo, bare="cheetah"),
+    "pong_stack": wrapped("Pong: gray, 84x84, stack of 4", pong_stack, bare="pong"),
+    "atari": wrapped(
+        "Pong: AtariPreprocessing, stack of 4",
+        atari,
+        envpool={"task_id": "Pong-v5", "repeat_action_probability": 0.25},
+    ),
 }

@@ -2,7 +2,7 @@
 
 import sys
 
-from shmvec import legacy
+from shmvec import legacy, wrappers
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
 from shmvec.fronts.episodes import EnvState, Timestep
 from shmvec.fronts.manager import EnvManager
@@ -36,6 +36,7 @@ __all__ = [
     "make_vec",
     "read_from_shared_memory",
     "register_space",
+    "wrappers",
     "write_to_shared_memory",
 ]
 

@@ -47,6 +47,24 @@ def assert_same(got, want, path="result"):
         assert got == want, path
 
 
+def assert_identical(got, want):
+    """As `assert_same`, and floats have the same bits, those of NaN and -0.0 included."""
+
+    def bits(value):
+        if isinstance(value, dict):
+            return type(value), {key: bits(item) for key, item in value.items()}
+        if isinstance(value, tuple | list):
+            return type(value), [bits(item) for item in value]
+        if not isinstance(value, np.ndarray | np.generic | float):
+            return value
+        array = np.asarray(value)
+        if array.dtype in (object, np.longdouble):  # the latter has bytes of padding
+            return type(value), array.shape, repr(array.tolist())
+        return type(value), str(array.dtype), array.shape, array.tobytes()
+
+    assert_same(bits(got), bits(want))
+
+
 def vector(env_fns, **options):
     return shmvec.ShmVectorEnv(env_fns, **options)
 

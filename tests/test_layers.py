@@ -22,10 +22,11 @@ BELOW = {
     "engine": {"system", "values", "channel", "spaces", "processes", "worker"},
     "fronts": {"engine"},
     "recording": {"system", "values", "spaces", "engine", "fronts"},
-    "integrations": {"system", "spaces", "engine", "fronts", "recording"},
-    "cli": {"system", "values", "spaces", "fronts", "recording", "integrations"},
+    "wrappers": {"values"},
+    "integrations": {"system", "spaces", "engine", "fronts", "recording", "wrappers"},
+    "cli": {"system", "values", "spaces", "fronts", "recording", "wrappers", "integrations"},
     "__main__": {"cli"},
-    "__init__": {"system", "spaces", "legacy", "fronts"},
+    "__init__": {"system", "spaces", "legacy", "fronts", "wrappers"},
 }
 ABOVE_ENGINE = {"fronts", "recording", "integrations", "cli"}
 NATIVE = {file.stem: file.parent.name for file in ROOT.glob("csrc/*/*.p*")}

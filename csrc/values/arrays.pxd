@@ -37,3 +37,23 @@ cdef inline cnp.ndarray new_view(cnp.dtype dtype, int ndim, const cnp.npy_intp* 
         &PyArray_Type, dtype, ndim, shape, NULL, data, cnp.NPY_ARRAY_CARRAY, NULL)
     cnp.set_array_base(view, owner)
     return view
+
+
+cdef inline bint is_float(value) noexcept:
+    """Whether it is a plain array of float32 or float64."""
+    return (cnp.PyArray_CheckExact(value) and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>value)
+            and cnp.NPY_FLOAT <= cnp.PyArray_TYPE(<cnp.ndarray>value) <= cnp.NPY_DOUBLE
+            and cnp.PyArray_NDIM(<cnp.ndarray>value) > 0)
+
+
+cdef inline bint is_like(value, other) noexcept:
+    """Whether both are plain arrays of one shape."""
+    return (cnp.PyArray_CheckExact(value) and cnp.PyArray_CheckExact(other)
+            and cnp.PyArray_SAMESHAPE(<cnp.ndarray>value, <cnp.ndarray>other))
+
+
+cdef inline cnp.ndarray as_contiguous(cnp.ndarray array, int type_num):
+    """The array itself if it has this type and C order, and otherwise a cast."""
+    if cnp.PyArray_TYPE(array) == type_num and cnp.PyArray_ISCARRAY_RO(array):
+        return array
+    return cnp.PyArray_FROM_OTF(array, type_num, cnp.NPY_ARRAY_CARRAY_RO | cnp.NPY_ARRAY_FORCECAST)

@@ -12,7 +12,8 @@ from shmvec.integrations.cleanrl import LegacyInfos
 from shmvec.processes.handle import WorkerProcess
 
 PUBLIC = [
-    *(getattr(shmvec, name) for name in shmvec.__all__ if name != "legacy"),
+    *(getattr(shmvec, name) for name in shmvec.__all__ if name not in ("legacy", "wrappers")),
+    *(getattr(shmvec.wrappers, name) for name in shmvec.wrappers.__all__),
     *(getattr(shmvec.legacy, name) for name in shmvec.legacy.__all__),
     LegacyInfos,
     WorkerProcess,

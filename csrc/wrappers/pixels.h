@@ -1,0 +1,112 @@
+/* Grayscale and shrinking, rounded exactly as NumPy and OpenCV do it.
+ *
+ * Neither fuses a multiplication with an addition on x86-64, so this needs -ffp-contract=off.
+ */
+#ifndef SHMVEC_PIXELS_H
+#define SHMVEC_PIXELS_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+static inline uint8_t gray_of(uint8_t red, uint8_t green, uint8_t blue) {
+    return (uint8_t)(int32_t)(red * 0.2125 + green * 0.7154 + blue * 0.0721);
+}
+
+/* One term of eight neighbouring sums along a row. Each half picks its four bytes from a window. */
+#define WINDOW_BYTES 16
+typedef struct {
+    uint8_t picks[8][4]; /* a place in the window, then three times 0x80, which picks zero */
+    float weights[8];
+    int32_t windows[2];
+} column_term;
+
+/* One source row's part in one target row. The terms are in the order of their rows. */
+typedef struct {
+    int32_t source, target;
+    float weight;
+} row_term;
+
+typedef struct {
+    const column_term *columns; /* `terms` for each of `groups` */
+    const row_term *rows;
+    ptrdiff_t groups, terms, row_terms, source_width, target_width; /* widths are in bytes */
+} shrink_plan;
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2")))
+#define has_avx2() __builtin_cpu_supports("avx2")
+
+AVX2 static inline __m256d weigh(__m128i pixels, int channel, double weight) {
+    __m128i picks = _mm_add_epi32(_mm_setr_epi32(0, 3, 6, 9), _mm_set1_epi32(channel - 256));
+    __m256d values = _mm256_cvtepi32_pd(_mm_shuffle_epi8(pixels, picks));
+    return _mm256_mul_pd(values, _mm256_set1_pd(weight));
+}
+
+AVX2 static inline __m128i gray_of_four(const uint8_t *rgb) {
+    __m128i pixels = _mm_loadu_si128((const __m128i *)rgb);
+    __m256d sum = _mm256_add_pd(weigh(pixels, 0, 0.2125), weigh(pixels, 1, 0.7154));
+    return _mm256_cvttpd_epi32(_mm256_add_pd(sum, weigh(pixels, 2, 0.0721)));
+}
+
+AVX2 static inline void store_eight(uint8_t *target, __m128i low, __m128i high) {
+    __m128i shorts = _mm_packs_epi32(low, high);
+    _mm_storel_epi64((__m128i *)target, _mm_packus_epi16(shorts, shorts));
+}
+
+/* Returns how many pixels it has done. It stops short, because each load takes 4 bytes more. */
+AVX2 static ptrdiff_t gray_in_eights(const uint8_t *rgb, ptrdiff_t count, uint8_t *gray) {
+    ptrdiff_t done = 0;
+    for (; done + 10 <= count; done += 8)
+        store_eight(gray + done, gray_of_four(rgb + 3 * done), gray_of_four(rgb + 3 * done + 12));
+    return done;
+}
+
+AVX2 static inline void shrink_row(const shrink_plan *plan, const uint8_t *row, float *shrunk) {
+    const column_term *term = plan->columns;
+    for (ptrdiff_t group = 0; group < plan->groups; group++) {
+        __m256 sum = _mm256_setzero_ps();
+        for (const column_term *end = term + plan->terms; term < end; term++) {
+            __m256i bytes = _mm256_set_m128i(_mm_loadu_si128((void *)(row + term->windows[1])),
+                                             _mm_loadu_si128((void *)(row + term->windows[0])));
+            bytes = _mm256_shuffle_epi8(bytes, _mm256_loadu_si256((void *)term->picks));
+            sum = _mm256_add_ps(
+                sum, _mm256_mul_ps(_mm256_cvtepi32_ps(bytes), _mm256_loadu_ps(term->weights)));
+        }
+        _mm256_storeu_ps(shrunk + 8 * group, sum);
+    }
+}
+
+/* `scratch` has room for 18 floats per group. */
+AVX2 static inline void shrink(const shrink_plan *plan, const uint8_t *source, uint8_t *target,
+                               float *scratch) {
+    ptrdiff_t width = 8 * plan->groups;
+    float *shrunk = scratch, *sums = shrunk + width;
+    uint8_t *rounded = (uint8_t *)(sums + width);
+    memset(sums, 0, width * sizeof(float));
+    for (const row_term *term = plan->rows, *end = term + plan->row_terms; term < end; term++) {
+        if (term == plan->rows || term[-1].source != term->source)
+            shrink_row(plan, source + term->source * plan->source_width, shrunk);
+        int last = term + 1 == end || term[1].target != term->target;
+        __m256 weight = _mm256_set1_ps(term->weight);
+        for (ptrdiff_t i = 0; i < width; i += 8) {
+            __m256 sum = _mm256_add_ps(_mm256_loadu_ps(sums + i),
+                                       _mm256_mul_ps(weight, _mm256_loadu_ps(shrunk + i)));
+            _mm256_storeu_ps(sums + i, last ? _mm256_setzero_ps() : sum);
+            if (last) {
+                __m256i whole = _mm256_cvtps_epi32(sum);
+                store_eight(rounded + i, _mm256_castsi256_si128(whole),
+                            _mm256_extracti128_si256(whole, 1));
+            }
+        }
+        if (last) memcpy(target + term->target * plan->target_width, rounded, plan->target_width);
+    }
+}
+
+#else
+#define has_avx2() 0
+#define gray_in_eights(rgb, count, gray) 0
+#define shrink(plan, source, target, scratch) ((void)0)
+#endif
+#endif

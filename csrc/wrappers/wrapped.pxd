@@ -1,0 +1,2 @@
+cdef observation_space_of(env)
+cdef action_space_of(env)

@@ -1,0 +1,6 @@
+from typing import Any
+
+import numpy as np
+
+def normalize_observation(wrapper: Any, observation: Any) -> np.ndarray | None: ...
+def normalize_reward(wrapper: Any, result: Any) -> tuple[Any, Any, Any, Any, Any] | None: ...

@@ -1,0 +1,119 @@
+"""The wrappers of images: grayscale, resizing, stacking and Atari's preprocessing."""
+
+from functools import cache, partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.core import ActType, ObsType, WrapperObsType
+
+from shmvec.native.images import Shrinker, grayscale, plan_shrinker
+from shmvec.native.rearrange import stack_frames
+from shmvec.wrappers.replay import Step, replay
+
+# These pass observations on without a look. The checker looks at the first two.
+_BLIND_WRAPPERS = {
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.TimeLimit,
+}
+_CHECKED_STEPS = 2
+_RESIZE_KEEPS_ONE_CHANNEL = gymnasium.__version__ >= "1.4"
+
+
+class GrayscaleObservation(wrappers.GrayscaleObservation[WrapperObsType, ActType, ObsType]):
+    """Turns RGB frames gray. With `keep_dim` they keep an axis for their one channel."""
+
+    def __init__(self, env: gymnasium.Env, keep_dim: bool = False) -> None:
+        super().__init__(env, keep_dim)
+        self.func: Any = partial(grayscale, keep_dim, self.func)
+
+
+class ResizeObservation(wrappers.ResizeObservation[WrapperObsType, ActType, ObsType]):
+    """Resizes frames to `shape`, which is (height, width). It needs OpenCV."""
+
+    def __init__(self, env: gymnasium.Env, shape: tuple[int, int]) -> None:
+        super().__init__(env, shape)
+        source: Any = env.observation_space.shape
+        self.func: Any = partial(_resize, source, self.shape, self.func)
+
+
+class FrameStackObservation(wrappers.FrameStackObservation[WrapperObsType, ActType, ObsType]):
+    """Stacks the last `stack_size` observations along a new first axis.
+
+    At an episode's start, `padding_type` fills the stack: "reset", "zero" or an observation.
+    """
+
+    def step(self, action: Any) -> Step:
+        """Steps the env, and stacks its observation."""
+        result = self.env.step(action)
+        return stack_frames(self, result) or replay(self, super().step, result)
+
+
+class AtariPreprocessing(wrappers.AtariPreprocessing):
+    """Random starts, frame skipping, the maximum of two frames, grayscale and resizing.
+
+    It needs OpenCV, and an ALE env with `frameskip=1`. Put it directly on `gymnasium.make`'s env:
+    that then draws none of the colour frames which this wrapper would throw away.
+    """
+
+    _steps = 0
+
+    def step(self, action: Any) -> Step:
+        """Repeats the action for `frame_skip` frames."""
+        game = self._unwatched_game() if self._steps >= _CHECKED_STEPS else None
+        if game is None:
+            result = super().step(action)
+            self._steps += 1
+            return result
+        kind = game._obs_type
+        try:
+            game._obs_type = "ram"
+            return super().step(action)
+        finally:
+            game._obs_type = kind
+
+    def _unwatched_game(self) -> Any:
+        """ALE's env, if nothing between it and this wrapper uses its observations."""
+        env: Any = self.env
+        while type(env) in _BLIND_WRAPPERS:
+            env = env.env
+        return env if type(env).__module__ == "ale_py.env" and hasattr(env, "_obs_type") else None
+
+    def _get_obs(self) -> np.ndarray:
+        latest, earlier = self.obs_buffer
+        shrinker = _shrinker(latest.shape, self.screen_size[::-1])
+        if shrinker is None:
+            return super()._get_obs()
+        if self.frame_skip > 1:
+            np.maximum(latest, earlier, out=latest)
+        frame: Any = shrinker(latest)
+        if self.scale_obs:
+            frame = frame.astype(np.float32) / 255.0
+        return frame[..., None] if self.grayscale_obs and self.grayscale_newaxis else frame
+
+
+def _resize(source: tuple[int, ...], target: tuple[int, int], otherwise: Any, frame: Any) -> Any:
+    shrinker = _shrinker(source, target)
+    if shrinker is None or (shrunk := shrinker(frame)) is None:
+        return otherwise(frame)
+    return shrunk if _RESIZE_KEEPS_ONE_CHANNEL or source[2:] != (1,) else shrunk[..., 0]
+
+
+@cache
+def _shrinker(source: tuple[int, ...], target: tuple[int, int]) -> Shrinker | None:
+    """None unless it agrees with this OpenCV, whose rounding depends on how it was compiled.
+
+    It is first asked for at a frame, so that a process that only builds an env and then forks has
+    not started OpenCV's threads.
+    """
+    import cv2
+
+    if (shrinker := plan_shrinker(source, (int(target[0]), int(target[1])))) is not None:
+        for noise in np.random.default_rng(0).integers(0, 256, (4, *source), np.uint8):
+            expected = cv2.resize(noise, target[::-1], interpolation=cv2.INTER_AREA)
+            if np.asarray(shrinker(noise)).tobytes() != expected.tobytes():
+                return None
+    return shrinker

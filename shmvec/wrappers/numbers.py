@@ -1,0 +1,98 @@
+"""The wrappers of continuous control: flattening, normalising and clipping."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.core import ActType, ObsType, WrapperActType, WrapperObsType
+from gymnasium.error import InvalidBound
+from gymnasium.spaces import Box
+
+from shmvec.native.clip import clip, clip_action
+from shmvec.native.normalize import normalize_observation, normalize_reward
+from shmvec.native.rearrange import flatten
+from shmvec.wrappers.replay import Step, replay
+
+
+class FlattenObservation(wrappers.FlattenObservation[WrapperObsType, ActType, ObsType]):
+    """Makes each observation one flat array, with discrete parts one-hot."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.func: Any = partial(flatten, env, self.func)
+
+
+class NormalizeObservation(wrappers.NormalizeObservation[WrapperObsType, ActType, ObsType]):
+    """Scales observations to float32 with a running mean of 0 and a variance of 1.
+
+    `obs_rms` holds the statistics, and `update_running_mean = False` freezes them.
+    """
+
+    def observation(self, observation: Any) -> Any:
+        """The scaled observation. It counts in the statistics, unless they are frozen."""
+        scaled = normalize_observation(self, observation)
+        return super().observation(observation) if scaled is None else scaled
+
+
+class NormalizeReward(wrappers.NormalizeReward[ObsType, ActType]):
+    """Divides rewards by the running deviation of their sum, discounted by `gamma`.
+
+    `return_rms` holds the statistics, and `update_running_mean = False` freezes them.
+    """
+
+    def step(self, action: Any) -> Step:
+        """Steps the env, and scales its reward."""
+        result = self.env.step(action)
+        return normalize_reward(self, result) or replay(self, super().step, result)
+
+
+class ClipAction(wrappers.ClipAction[ObsType, WrapperActType, ActType]):
+    """Clips each action to the bounds of the env's Box."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.func: Any = partial(clip_action, env, self.func)
+
+
+class ClipReward(wrappers.ClipReward[ObsType, ActType]):
+    """Clips each reward. One of the two bounds may be None."""
+
+    def __init__(self, env: gymnasium.Env, min_reward: Any = None, max_reward: Any = None) -> None:
+        super().__init__(env, min_reward, max_reward)
+        self.func: Any = partial(clip, min_reward, max_reward, self.func)
+
+
+class ClipObservation(wrappers.TransformObservation[WrapperObsType, ActType, ObsType]):
+    """Gives `numpy.clip(observation, low, high)`, for an env whose observations are a Box.
+
+    A bound is a number, an array that broadcasts to the Box's shape, or None. The observation
+    space is that Box, clipped in the same way. Bounds that are NaN, crossed, misshapen or both
+    None raise InvalidBound.
+    """
+
+    def __init__(self, env: gymnasium.Env, low: Any, high: Any) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, low=low, high=high)
+        otherwise = partial(np.clip, a_min=low, a_max=high)
+        super().__init__(env, partial(clip, low, high, otherwise), None)
+        if not isinstance(space := env.observation_space, Box):
+            raise TypeError(f"ClipObservation needs a Box of observations, not {space}")
+        _check_bounds(low, high, space.shape)
+        lows, highs = np.asarray(otherwise(space.low)), np.asarray(otherwise(space.high))
+        self.observation_space: Any = Box(lows, highs, space.shape, lows.dtype.type)
+
+
+def _check_bounds(low: Any, high: Any, shape: tuple[int, ...]) -> None:
+    given = {name: bound for name, bound in (("low", low), ("high", high)) if bound is not None}
+    if not given:
+        raise InvalidBound("low and high cannot both be None")
+    for name, bound in given.items():
+        try:
+            invalid = np.isnan(np.broadcast_to(bound, shape)).any()
+        except (TypeError, ValueError):
+            invalid = True
+        if invalid:
+            raise InvalidBound(f"{name} must be numbers that broadcast to {shape}, not {bound!r}")
+    if len(given) == 2 and np.greater(low, high).any():
+        raise InvalidBound(f"low must not be above high: {low!r} and {high!r}")
