@@ -1,5 +1,9 @@
 """Stable-Baselines3's vector envs and wrappers."""
 
-from shmvec.integrations.sb3.vec_env import ShmVecEnv
+from shmvec.errors import needs_extra
 
-__all__ = ["ShmVecEnv"]
+with needs_extra("sb3"):
+    from shmvec.integrations.sb3.frame_stack import VecFrameStack
+    from shmvec.integrations.sb3.vec_env import ShmVecEnv
+
+__all__ = ["ShmVecEnv", "VecFrameStack"]

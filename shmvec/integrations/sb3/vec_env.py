@@ -10,20 +10,17 @@ import gymnasium
 import numpy as np
 from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.vec_env.base_vec_env import (
+    VecEnv,
+    VecEnvIndices,
+    VecEnvObs,
+    VecEnvStepReturn,
+)
+from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from shmvec.engine import Call, Engine, NumWorkers, Options, Reset
-from shmvec.errors import needs_extra
 from shmvec.fronts import conventions
-
-with needs_extra("sb3"):
-    from stable_baselines3.common.env_util import is_wrapped
-    from stable_baselines3.common.vec_env.base_vec_env import (
-        VecEnv,
-        VecEnvIndices,
-        VecEnvObs,
-        VecEnvStepReturn,
-    )
-    from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 
 class ShmVecEnv(VecEnv):

@@ -1,0 +1,55 @@
+"""Stable-Baselines3's VecFrameStack, with a compiled kernel."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common import vec_env
+
+from shmvec.native.rearrange import push_frames
+
+
+class VecFrameStack(vec_env.VecFrameStack):
+    """In place of Stable-Baselines3's, with the same results, over any VecEnv.
+
+    It stacks the last `n_stack` observations of a Box, or of each Box in a Dict. `channels_order`
+    is "first", "last", a dict of those by key, or None to tell from the shape of an image.
+    """
+
+    def __init__(
+        self,
+        venv: vec_env.VecEnv,
+        n_stack: int,
+        channels_order: str | Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(venv, n_stack, channels_order)
+        stacks = self.stacked_obs
+        for leaf in getattr(stacks, "sub_stacked_observations", {None: stacks}).values():
+            if hasattr(leaf, "stacked_obs"):
+                leaf.__class__ = _Stacks
+
+
+class _Stacks(vec_env.StackedObservations):
+    """Those of one Box."""
+
+    stacked_obs: np.ndarray
+
+    def reset(self, observation: Any) -> Any:
+        self.stacked_obs = np.empty_like(self.stacked_obs)  # the parent would wipe the last result
+        return super().reset(observation)
+
+    def update(self, observations: Any, dones: Any, infos: list[dict[str, Any]]) -> Any:
+        ended = np.asarray(dones).nonzero()[0].tolist()
+        stacks = None
+        if all("terminal_observation" in infos[env] for env in ended):
+            stacks = push_frames(self.stacked_obs, observations, self.stack_dimension, self.n_stack)
+        if stacks is None:
+            return super().update(observations, dones, infos)
+        self.stacked_obs = stacks
+        for env in ended:
+            newest = -observations.shape[self.stack_dimension]
+            older = stacks[env, :newest] if self.channels_first else stacks[env, ..., :newest]
+            frames = older, infos[env]["terminal_observation"]
+            infos[env]["terminal_observation"] = np.concatenate(frames, self.repeat_axis)
+            older[...] = 0
+        return stacks, infos
