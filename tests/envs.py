@@ -14,6 +14,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+import shmvec
+
 
 class Colour(gymnasium.Space):
     """A space that neither Gymnasium nor shmvec knows."""
@@ -251,3 +253,11 @@ misshapen = partial(Steady, spaces.Box(0, 1, (1,)), [0, 0])
 chatty = partial(Steady, info={"a": {"tags": {"x"}}})
 raising = partial(Counter, faults={"reset": "raise"})
 hanging = partial(Counter, faults={"reset": "block"})
+
+
+def layered(start=0):
+    time.sleep(start)
+    env = shmvec.wrappers.NormalizeObservation(Sampler(spaces.Box(-1, 1, (2,))))
+    env = gymnasium.wrappers.NormalizeReward(env)
+    env = gymnasium.wrappers.TransformReward(env, lambda reward: time.sleep(0.02) or reward)
+    return gymnasium.wrappers.TransformObservation(env, lambda each: np.clip(each, -1, 1), None)

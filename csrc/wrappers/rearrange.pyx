@@ -167,7 +167,7 @@ cdef cnp.ndarray stack_leaves(list frames, cnp.ndarray template):
 
 
 def push_frames(stacks, frames, int axis, int depth):
-    """New stacks of `depth` frames along `axis`, with `frames` last and the oldest gone; or None."""
+    """New stacks of `depth` frames along `axis`, with `frames` in and the oldest out; or None."""
     if not (cnp.PyArray_CheckExact(stacks) and cnp.PyArray_CheckExact(frames)):
         return None
     cdef cnp.ndarray old = stacks, newest = frames

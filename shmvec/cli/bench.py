@@ -1,70 +1,102 @@
-"""Find the fastest way to step an env on this machine."""
+"""Find where an env's time goes, and the fastest way to step it on this machine."""
 
 import argparse
 import contextlib
+import dataclasses
 import json
+import math
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from rich.table import Table
 
-from shmvec.cli import common, timing
+from shmvec.cli import common, layers, timing
 from shmvec.fronts.vector import ShmVectorEnv
-from shmvec.system.resources import usable_cpus
+from shmvec.system.resources import idle_cpus, usable_cpus
 
 SYNC, ASYNC = "SyncVectorEnv", "AsyncVectorEnv"
 
-_SETTINGS: list[dict[str, Any]] = [
-    {"num_workers": None},
-    {"num_workers": "auto"},
-    {"num_workers": "auto", "caller_steps": True},
-    {"num_workers": 0},
-]
+_SECONDS = 10
+_UNSTEADY = 0.2  # a spread at which settings cannot be told apart
+_STEPS_NEEDED = 3  # the first, one to warm up, and one to time
+
+
+@dataclasses.dataclass
+class _Contender:
+    name: str
+    make: Callable[[list[Any]], Any]
+    processes: int  # that step envs side by side
+    options: dict[str, Any] | None = None  # for ours
+    rate: timing.Rate | None = None
+    error: str | None = None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-envs", type=common.positive(int), default=16, help="default: 16")
     parser.add_argument(
-        "--seconds", type=common.positive(float), default=10, help="for all subjects; default: 10"
+        "--seconds",
+        type=common.positive(float),
+        help=f"for the whole run; default: {_SECONDS}, or what it takes to start every setting",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
-    target = common.find_env(arguments.env)
-    settings = {f"shmvec {_keywords(options)}": options for options in _SETTINGS}
-    # Gymnasium's come last, so that ours are not forked with a copy of SyncVectorEnv's envs.
-    makers: dict[str, Any] = {name: partial(ShmVectorEnv, **s) for name, s in settings.items()}
-    makers |= {ASYNC: _async_vector_env, SYNC: SyncVectorEnv}
-    rates, errors = _measure(target, makers, arguments.num_envs, arguments.seconds)
-    if not settings.keys() & rates.keys():
-        raise common.UsageError(f"cannot step {target.name}: {next(iter(errors.values()))}")
+    began, n, seconds = time.monotonic(), arguments.num_envs, arguments.seconds or _SECONDS
+    target = common.find_env(arguments.env, arguments.env_kwargs)
+    taken = usable_cpus() - idle_cpus(min(0.2, seconds / 10))
+    try:
+        profile = layers.profile(target.make, min(0.5, seconds / 10))
+        contenders = _contenders(n)
+        needs = [_seconds_needed(profile, n, each.processes) for each in contenders]
+        if arguments.seconds is None:
+            seconds = max(seconds, _seconds_for(needs))
+        else:
+            _leave_out(contenders, needs, began + seconds - time.monotonic())
+        _measure(target, contenders, n, began + 0.95 * seconds, seconds / 10)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise common.UsageError(f"cannot step {target.name}: {cause}") from None
 
-    fastest = max(settings.keys() & rates.keys(), key=rates.__getitem__)
-    rows = [
-        {
-            "name": name,
-            "steps_per_second": rates.get(name),
-            "vs_sync": rates[name] / rates[SYNC] if {name, SYNC} <= rates.keys() else None,
-            "vs_async": rates[name] / rates[ASYNC] if {name, ASYNC} <= rates.keys() else None,
-            "error": errors.get(name),
-        }
-        for name in (SYNC, ASYNC, *settings)
-    ]
+    rates = {each.name: each.rate.median for each in contenders if each.rate}
+    fastest = max((each for each in contenders if each.options), key=lambda c: rates.get(c.name, 0))
     report = {
         "env": target.name,
-        "num_envs": arguments.num_envs,
+        "num_envs": n,
         "cpus": usable_cpus(),
-        "results": rows,
-        "fastest": _call(target, arguments.num_envs, settings[fastest]),
+        "layers": [dataclasses.asdict(layer) for layer in profile.layers],
+        "results": [_row(each, rates) for each in sorted(contenders, key=_place_in_table)],
+        "warning": _warning(contenders, taken),
+        "fastest": _call(target, n, fastest.options or {}),
     }
     if arguments.json:
         print(json.dumps(report, indent=2), file=out)
     else:
         _show(report, out)
     return 0
+
+
+def _contenders(envs: int) -> list[_Contender]:
+    """The most telling come first."""
+    cpus = usable_cpus()
+
+    def ours(processes: int, **options: Any) -> _Contender:
+        name = f"shmvec {_keywords(options)}"
+        return _Contender(name, partial(ShmVectorEnv, **options), min(processes, envs), options)
+
+    counts = {count for count in (cpus // 4, cpus // 2, 2 * cpus, 4 * cpus) if 1 < count < envs}
+    return [
+        ours(cpus, num_workers="auto"),
+        _Contender(ASYNC, _async_vector_env, envs),
+        _Contender(SYNC, SyncVectorEnv, 1),
+        ours(envs, num_workers=None),
+        ours(cpus, num_workers="auto", caller_steps=True),
+        ours(1, num_workers=0),
+        *(ours(count, num_workers=count) for count in sorted(counts)),
+    ]
 
 
 def _async_vector_env(env_fns: list[Any]) -> AsyncVectorEnv:
@@ -74,36 +106,91 @@ def _async_vector_env(env_fns: list[Any]) -> AsyncVectorEnv:
         return AsyncVectorEnv(env_fns, shared_memory=False)
 
 
+def _seconds_needed(profile: layers.Profile, envs: int, processes: int) -> float:
+    each = profile.imports + math.ceil(envs / processes) * (
+        profile.start + _STEPS_NEEDED * profile.step
+    )
+    return each * max(1, profile.computing * processes / usable_cpus())
+
+
+def _seconds_for(needs: list[float]) -> int:
+    """With room to time each several times."""
+    return math.ceil(1.5 * sum(needs) + 1)
+
+
+def _leave_out(contenders: list[_Contender], needs: list[float], seconds: float) -> None:
+    """Those that the envs are too slow for. The first always stays."""
+    left = 0.8 * seconds - needs[0]
+    for contender, need in zip(contenders[1:], needs[1:], strict=True):
+        if need <= max(left, 0.1):
+            left -= need
+        else:
+            contender.error = f"no time for it; --seconds {_seconds_for(needs)} has room for all"
+
+
 def _measure(
-    target: common.Target, makers: dict[str, Any], num_envs: int, seconds: float
-) -> tuple[dict[str, float], dict[str, str]]:
-    """Makes all of the vector envs, then times them in turn. Start-up counts against `seconds`."""
-    subjects, errors = {}, {}
+    target: common.Target, contenders: list[_Contender], envs: int, deadline: float, least: float
+) -> None:
+    """Makes all of the vector envs, then times them in turn, for `least` seconds or more."""
+    chosen = [each for each in contenders if not each.error]
+    subjects = {}
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(common.progress())
-        starting = progress.add_task("starting", total=len(makers))
-        start = time.monotonic()
-        for name, make in makers.items():
+        starting = progress.add_task("starting", total=len(chosen))
+        for each in sorted(chosen, key=_builds_here):
             try:
-                envs = make([target.make] * num_envs)
-                stack.callback(envs.close, terminate=name == ASYNC)  # its close() can hang
-                subjects[name] = timing.stepping(envs)
-                subjects[name](1e-9)
+                made = each.make([target.make] * envs)
+                stack.callback(made.close, terminate=each.name == ASYNC)  # its close() can hang
+                subject = timing.stepping(made)
+                subject(1e-9)
+                subjects[each.name] = subject
             except Exception as error:
-                subjects.pop(name, None)
-                errors[name] = f"{type(error).__name__}: {error}"
-                if not subjects:
-                    return {}, errors
+                if each is chosen[0]:
+                    raise
+                each.error = f"{type(error).__name__}: {error}"
             progress.update(starting, advance=1, refresh=True)
         task = progress.add_task("stepping", total=1)
-        left = max(seconds - (time.monotonic() - start), seconds / 3)
-        try:
-            rates = timing.compare(
-                subjects, left, lambda used: progress.update(task, completed=used, refresh=True)
-            )
-        except Exception as error:
-            return {}, {"": f"{type(error).__name__}: {error}"}
-    return rates, errors
+        rates = timing.measure(
+            subjects,
+            max(deadline - time.monotonic(), least),
+            lambda used: progress.update(task, completed=used, refresh=True),
+        )
+    for each in chosen:
+        each.rate = rates.get(each.name)
+
+
+def _builds_here(contender: _Contender) -> tuple[bool, bool]:
+    """Those come last, so that the others are not forked with a copy of their envs."""
+    options = contender.options or {}
+    return not options, contender.name == SYNC or "caller_steps" in options or 0 in options.values()
+
+
+def _place_in_table(contender: _Contender) -> int:
+    first = SYNC, ASYNC, "shmvec num_workers=None"
+    return first.index(contender.name) if contender.name in first else len(first)
+
+
+def _row(contender: _Contender, rates: dict[str, float]) -> dict[str, Any]:
+    rate = contender.rate
+    return {
+        "name": contender.name,
+        "steps_per_second": rate and rate.median,
+        "spread": rate and rate.spread,
+        "vs_sync": rate.median / rates[SYNC] if rate and SYNC in rates else None,
+        "vs_async": rate.median / rates[ASYNC] if rate and ASYNC in rates else None,
+        "error": contender.error,
+    }
+
+
+def _warning(contenders: list[_Contender], taken: float) -> str | None:
+    spreads = sorted(each.rate.spread or 0 for each in contenders if each.rate)
+    if taken >= max(0.5, usable_cpus() / 8):
+        cause = f"others were using {taken:.1f} of its CPUs"
+    elif (typical := spreads[len(spreads) // 2]) > _UNSTEADY:
+        cause = f"the figures spread by {typical:.0%}"
+    else:
+        return None
+    return f"this machine is too busy to tell close figures apart: {cause}"
 
 
 def _keywords(options: dict[str, Any]) -> str:
@@ -111,28 +198,51 @@ def _keywords(options: dict[str, Any]) -> str:
 
 
 def _call(target: common.Target, num_envs: int, options: dict[str, Any]) -> str:
+    env_kwargs = [f"{key}={value!r}" for key, value in target.kwargs.items()]
     if target.env_id is None:
         factory = target.name.replace(":", ".")
+        if env_kwargs:
+            factory = f"lambda: {factory}({', '.join(env_kwargs)})"
         return f"shmvec.ShmVectorEnv([{factory}] * {num_envs}, {_keywords(options)})"
-    extra = (
-        "" if options == {"num_workers": "auto"} else f", vector_kwargs=dict({_keywords(options)})"
-    )
-    return f"shmvec.make_vec({json.dumps(target.env_id)}, num_envs={num_envs}{extra})"
+    arguments = [json.dumps(target.env_id), f"num_envs={num_envs}", *env_kwargs]
+    if options != {"num_workers": "auto"}:
+        arguments.append(f"vector_kwargs=dict({_keywords(options)})")
+    return f"shmvec.make_vec({', '.join(arguments)})"
 
 
 def _show(report: dict[str, Any], out: IO[str]) -> None:
-    table = Table(title=f"{report['env']}: {report['num_envs']} envs on {report['cpus']} CPUs")
-    table.add_column("")
-    columns = {"steps_per_second": "{:,.0f}", "vs_sync": "{:.2f}", "vs_async": "{:.2f}"}
-    for heading in ("steps/s", "x Sync", "x Async"):
-        table.add_column(heading, justify="right")
-    for row in report["results"]:
-        cells = [
-            "-" if row[key] is None else form.format(row[key]) for key, form in columns.items()
-        ]
-        table.add_row(row["name"], *cells)
-    common.console(out).print(table)
+    total = sum(layer["microseconds"] for layer in report["layers"])
+    rows = [layer | {"share": layer["microseconds"] / total} for layer in report["layers"]]
+    columns = {
+        "microseconds": ("us", "{:,.1f}"),
+        "share": ("share", "{:.0%}"),
+        "compiled": ("faster, with equal results", "{}"),
+    }
+    _print_table(f"{report['env']}: one step of one env, in microseconds", columns, rows, out)
+    columns = {
+        "steps_per_second": ("steps/s", "{:,.0f}"),
+        "spread": ("spread", "{:.0%}"),
+        "vs_sync": ("x Sync", "{:.2f}"),
+        "vs_async": ("x Async", "{:.2f}"),
+    }
+    title = f"{report['env']}: {report['num_envs']} envs on {report['cpus']} CPUs"
+    _print_table(title, columns, report["results"], out)
     for row in report["results"]:
         if row["error"]:
-            print(f"{row['name']} failed: {row['error']}", file=out)
+            print(f"{row['name']} is not measured: {row['error']}", file=out)
+    if report["warning"]:
+        print(f"Warning: {report['warning']}.", file=out)
     print(f"Fastest:\n{report['fastest']}", file=out)
+
+
+def _print_table(
+    title: str, columns: dict[str, tuple[str, str]], rows: list[dict[str, Any]], out: IO[str]
+) -> None:
+    table = Table(title=title)
+    table.add_column("", overflow="fold")
+    for heading, _ in columns.values():
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        cells = ["" if row[key] is None else f.format(row[key]) for key, (_, f) in columns.items()]
+        table.add_row(row["name"], *cells)
+    common.console(out).print(table)

@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
-    target = common.find_env(arguments.env)
+    target = common.find_env(arguments.env, arguments.env_kwargs)
     findings: Findings = {}
     try:
         _examine(target, arguments, findings, out)

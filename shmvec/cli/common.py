@@ -1,14 +1,18 @@
 """What the subcommands share: finding the env that the user named, and the terminal."""
 
 import argparse
+import ast
+import contextlib
 import functools
 import importlib
 import importlib.util
+import json
 import math
 import os
+import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -30,12 +34,15 @@ class Target:
     make: Callable[[], gymnasium.Env]
     env_id: str | None  # as `gymnasium.make` takes it; None for a factory
     name: str
+    kwargs: dict[str, Any]  # those that `make` passes on
 
 
-def find_env(name: str) -> Target:
+def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
+    """Of `kwargs`, the later win."""
+    merged = {key: value for each in kwargs for key, value in each.items()}
     module, _, rest = name.rpartition(":")
     if module and callable(factory := _attribute(module, rest)):
-        return Target(factory, None, name)
+        return Target(functools.partial(factory, **merged), None, name, merged)
     for prefix, package in _PACKAGES.items():
         if not module and rest.lower().startswith(prefix) and importlib.util.find_spec(package):
             module = package
@@ -45,7 +52,7 @@ def find_env(name: str) -> Target:
     except gymnasium.error.Error as error:
         hint = f" Nor has {module} a function {rest}." if ":" in name else ""
         raise UsageError(f"{error}{hint}") from None
-    return Target(functools.partial(gymnasium.make, spec), env_id, spec.id)
+    return Target(functools.partial(gymnasium.make, spec, **merged), env_id, spec.id, merged)
 
 
 def find_callable(name: str) -> Callable[..., Any]:
@@ -72,6 +79,29 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
         return value
 
     return number
+
+
+def keywords(text: str) -> dict[str, Any]:
+    """From a JSON object, a Python dict, or `name=value, ...`, where text needs no quotes."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if text.lstrip().startswith("{"):
+            return dict(**ast.literal_eval(text.strip()))
+        call: Any = ast.parse(f"f({text})", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args and all(k.arg for k in call.keywords):
+            return {str(each.arg): _value(each.value) for each in call.keywords}
+    if plain := re.fullmatch(r"(\w+)=([^=,\[({'\"]*)", text):  # a path or a name such as 8x8
+        return {plain[1]: plain[2]}
+    raise argparse.ArgumentTypeError(f"{text} is neither a JSON object nor name=value")
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name):
+        words = {"true": True, "false": False, "null": None, "inf": math.inf}
+        return words.get(node.id.lower(), node.id)
+    return ast.literal_eval(node)
 
 
 def console(file: IO[str]) -> Console:

@@ -44,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
-    target = common.find_env(arguments.env)
+    target = common.find_env(arguments.env, arguments.env_kwargs)
     policy = common.find_callable(arguments.policy) if arguments.policy else None
     if arguments.ray_actors and arguments.episodes:
         raise common.UsageError("--ray-actors works with --steps, not --episodes")

@@ -4,7 +4,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -37,23 +37,41 @@ def stepping(envs: Any, seed: int = 0) -> Subject:
     return repeating(lambda: step(draw()), envs.num_envs)
 
 
-def compare(
+class Rate(NamedTuple):
+    median: float  # env steps per second
+    spread: float | None  # between the windows' quartiles, as a share of it; None for one window
+
+
+def measure(
     subjects: Mapping[Key, Subject], seconds: float, report: Callable[[float], Any] = float
-) -> dict[Key, float]:
-    """Each subject's env steps per second. `report` is told the fraction of `seconds` used."""
+) -> dict[Key, Rate]:
+    """Times each subject at least once. `report` is told the fraction of `seconds` used."""
     windows: dict[Key, list[tuple[float, float]]] = {key: [] for key in subjects}
-    window = min(WINDOW, seconds / (3 * len(subjects)))
-    start = time.monotonic()
+    window = min(WINDOW, seconds / (5 * len(subjects)))
+    start, lengths = time.monotonic(), dict.fromkeys(subjects, 0.0)
     for subject in subjects.values():
         subject(window / 4)  # touches the pages and fills the caches
-    while True:
-        for key, subject in subjects.items():
-            stolen = _stolen()
-            rate = subject(window)
-            windows[key].append((_stolen() - stolen, rate))
-            report(used := (time.monotonic() - start) / seconds)
-        if used >= 1:
-            return {key: _undisturbed_median(found) for key, found in windows.items()}
+    for key, subject in itertools.cycle(subjects.items()):
+        began, stolen = time.monotonic(), _stolen()
+        if windows[key] and began + lengths[key] > start + seconds:
+            break
+        rate = subject(window)
+        windows[key].append((_stolen() - stolen, rate))
+        lengths[key] = time.monotonic() - began
+        report((began + lengths[key] - start) / seconds)
+    return {key: Rate(_undisturbed_median(found), _spread(found)) for key, found in windows.items()}
+
+
+def compare(subjects: Mapping[Key, Subject], seconds: float) -> dict[Key, float]:
+    """Each subject's env steps per second."""
+    return {key: rate.median for key, rate in measure(subjects, seconds).items()}
+
+
+def _spread(windows: list[tuple[float, float]]) -> float | None:
+    if len(windows) < 2:
+        return None
+    low, middle, high = statistics.quantiles([rate for _, rate in windows], method="inclusive")
+    return (high - low) / middle
 
 
 def _stolen() -> float:

@@ -22,6 +22,15 @@ def usable_cpus() -> int:
     return cpus
 
 
+def idle_cpus(seconds: float) -> float:
+    """How many CPUs' worth of time nobody uses, of those in the affinity mask, over `seconds`."""
+    loads = psutil.cpu_percent(seconds, percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
+    if len(allowed) < len(loads) > max(allowed):  # some containers renumber the CPUs
+        loads = [loads[cpu] for cpu in allowed]
+    return len(allowed) - sum(loads) / 100
+
+
 def available_memory() -> int:
     """Bytes that can still be allocated without swapping or meeting a cgroup's limit."""
     available = psutil.virtual_memory().available

@@ -1,13 +1,17 @@
+import argparse
 import json
+import os
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
+from support import assert_same
 
 import shmvec
 from shmvec.cli import main
+from shmvec.cli.common import keywords
 
 
 def shmvec_command(*arguments):
@@ -27,6 +31,74 @@ def test_bench_of_a_factory_as_json():
     report = json.loads(result.stdout)
     assert [row["steps_per_second"] > 0 for row in report["results"]] == [True] * 6
     assert report["fastest"].startswith("shmvec.ShmVectorEnv([envs.noisy] * 2")
+
+
+def bench_report(capsys, *arguments):
+    assert main(["bench", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_bench_finds_the_slow_wrapper_and_names_the_compiled_ones(capsys):
+    report = bench_report(capsys, "envs:layered", "--seconds", 2, "--num-envs", 2)
+    assert {layer["name"]: layer["compiled"] for layer in report["layers"]} == {
+        "TransformObservation": "shmvec.wrappers.ClipObservation",
+        "TransformReward": None,
+        "NormalizeReward": "shmvec.wrappers.NormalizeReward",
+        "NormalizeObservation": None,  # it is the compiled one
+        "Sampler": None,
+    }
+    assert max(report["layers"], key=lambda layer: layer["microseconds"]) is report["layers"][1]
+
+
+def test_bench_leaves_out_what_it_has_no_time_for(capsys):
+    options = "--env-kwargs", "start=0.4", "--seconds", 3, "--num-envs", 8
+    results = {
+        row["name"]: row for row in bench_report(capsys, "envs:layered", *options)["results"]
+    }
+    assert "no time for it; --seconds" in results["SyncVectorEnv"]["error"]
+    assert results['shmvec num_workers="auto"']["steps_per_second"] > 0
+
+
+def test_bench_warns_on_a_busy_machine(capsys):
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            command = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+            spinner = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(spinner.kill)
+            spinner.stdout.readline()
+        report = bench_report(capsys, "CartPole-v1", "--seconds", 1, "--num-envs", 2)
+    assert "too busy" in report["warning"]
+
+
+def test_env_kwargs_reach_the_env_and_the_call(capsys):
+    options = "FrozenLake-v1", "--env-kwargs", "map_name=8x8"
+    call = bench_report(capsys, *options, "--seconds", 1, "--num-envs", 2)["fastest"]
+    with closing(eval(call, {"shmvec": shmvec})) as envs:
+        assert envs.single_observation_space.n == 64
+    assert main(["check", "FrozenLake-v1", "--env-kwargs", "colour=red"]) == 1
+    assert "colour" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('{"a": true, "b": [1, null]}', {"a": True, "b": [1, None]}),
+        ("{'a': True, 'b': (1, 2)}", {"a": True, "b": (1, 2)}),
+        ("a=FALSE, b=-1.5e3,c=ram,d='1'", {"a": False, "b": -1500.0, "c": "ram", "d": "1"}),
+        ("path=~/maps/a b.xml", {"path": "~/maps/a b.xml"}),
+        ("a=1 b=2", None),
+        ("a=[1", None),
+        ("[1]", None),
+        ("{1: 2}", None),
+        ("a=print(1)", None),
+    ],
+)
+def test_env_kwargs_as_people_write_them(text, expected):
+    if expected is None:
+        with pytest.raises(argparse.ArgumentTypeError):
+            keywords(text)
+    else:
+        assert_same(keywords(text), expected)
 
 
 @pytest.mark.parametrize(
