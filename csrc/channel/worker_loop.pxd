@@ -30,7 +30,7 @@ cdef class WorkerLoop:
     cdef QueueCounters* counters
     cdef uint32_t* stopping
     cdef Py_ssize_t first_env
-    cdef tuple holders
+    cdef tuple holders  # from that env on, with None for those of other workers
     cdef Output output
     cdef object report
     cdef dict errors   # by env, where there is no `report`: the exception, `in_env` and the phase

@@ -73,14 +73,14 @@ cdef class WorkerLoop:
     It is None in the caller's process, where the exception itself is kept.
     """
 
-    def __init__(self, ControlBlock block not None, Py_ssize_t worker, first_env, holders,
+    def __init__(self, ControlBlock block not None, Py_ssize_t worker, dict holders,
                  Output output not None, dumps, report):
         self.block = block
         self.worker = worker
         self.counters = block.counters + worker
         self.stopping = &block.processes.header.stopping
-        self.first_env = first_env
-        self.holders = tuple(holders)
+        self.first_env = min(holders)
+        self.holders = tuple([holders.get(env) for env in range(self.first_env, max(holders) + 1)])
         self.output = output
         self.report = report
         self.errors = {}
@@ -88,7 +88,7 @@ cdef class WorkerLoop:
         self.keep = []
         self.forks = forks
         self.current = -1
-        for holder in self.holders:
+        for holder in holders.values():
             (<EnvHolder?>holder).phase = &self.counters.phase
 
     def serve(self):

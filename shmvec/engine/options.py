@@ -4,12 +4,13 @@ import multiprocessing
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from itertools import pairwise
+from itertools import count, islice, pairwise
 from typing import Any, Literal
 
 from shmvec.system.resources import usable_cpus
 
 MAX_ENVS = 65536
+_MOST_ROUNDS = 32  # longer runs keep the workers' rows of a batch in separate cache lines
 
 NumWorkers = int | Literal["auto"] | None
 
@@ -66,7 +67,7 @@ class Options:
         chosen = (self.context or multiprocessing).get_start_method(allow_none=True)
         return chosen or multiprocessing.get_all_start_methods()[0]
 
-    def share_out(self, envs: int) -> tuple[list[range], int]:
+    def share_out(self, envs: int) -> tuple[list[list[int]], int]:
         """Each worker's envs, and how many workers are processes. One more is the caller."""
         if not 1 <= envs <= MAX_ENVS:
             raise ValueError(f"the number of envs must be from 1 to {MAX_ENVS}, not {envs}")
@@ -76,7 +77,25 @@ class Options:
         else:
             workers = min(envs, usable_cpus() if self._auto else int(self.num_workers) + local)
         bounds = [-(-envs * worker // workers) for worker in range(workers + 1)]
-        return [range(start, stop) for start, stop in pairwise(bounds)], workers - local
+        sizes = [stop - start for start, stop in pairwise(bounds)]
+        rounds = min(sizes[0], _MOST_ROUNDS) if self._auto else 1
+        return _deal(sizes, rounds), workers - local
+
+
+def _deal(sizes: list[int], rounds: int) -> list[list[int]]:
+    """Shares of these sizes, handed out a run at a time, so that slow neighbours are split up.
+
+    Each round starts at the worker that its digit sum gives, as in the Thue-Morse sequence. Always
+    starting at the first would give one worker all the slow envs where two kinds alternate.
+    """
+    shares: list[list[int]] = [[] for _ in sizes]
+    envs, workers = count(), len(sizes)
+    for dealt in range(rounds):
+        first = sum(dealt // workers**digit for digit in range(dealt.bit_length()))
+        for turn in range(first, first + workers):
+            share, size = shares[turn % workers], sizes[turn % workers]
+            share += islice(envs, -(-size * (dealt + 1) // rounds) - len(share))
+    return shares
 
 
 def check_count(name: str, value: Any, least: int, alternatives: str = "") -> None:

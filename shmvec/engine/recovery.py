@@ -6,8 +6,8 @@ import numpy as np
 
 from shmvec.engine.commands import Command
 from shmvec.engine.policies import GIVE_UP, FailureCounts, Policy
-from shmvec.engine.supervisor import Failure, Supervisor, list_envs
-from shmvec.engine.workers import Workers
+from shmvec.engine.supervisor import Failure, Supervisor
+from shmvec.engine.workers import Workers, list_envs
 from shmvec.native.control_block import Op
 from shmvec.native.worker_loop import Autoreset
 from shmvec.worker.calls import Attach, RestartPlan

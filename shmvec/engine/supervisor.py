@@ -5,13 +5,13 @@ Ctrl-C gets in the way of is found again, with the same key.
 """
 
 import logging
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmvec.engine.options import Options
 from shmvec.engine.watchdog import Watchdog
-from shmvec.engine.workers import Workers
+from shmvec.engine.workers import Workers, list_envs
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 from shmvec.native.control_block import Op, Phase
 from shmvec.native.env_table import EnvStatus
@@ -36,10 +36,6 @@ class _Death(NamedTuple):
     kind: type[Exception]
     message: str
     culprit: int | None
-
-
-def list_envs(envs: Sequence[int]) -> str:
-    return ", ".join(f"env {env}" for env in envs[:16]) + ", ..." * (len(envs) > 16)
 
 
 class Supervisor:

@@ -25,12 +25,17 @@ from shmvec.worker.pickling import command_dumps, dumps_factory
 from shmvec.worker.program import CallerWorker, in_new_process, pickled_registry
 
 
+def list_envs(envs: Sequence[int]) -> str:
+    return ", ".join(f"env {env}" for env in envs[:16]) + ", ..." * (len(envs) > 16)
+
+
 class Workers:
     """The first ones are processes. If there is one more, it is the caller."""
 
     def __init__(self, env_fns: Sequence[EnvFn], options: Options) -> None:
         self.shares, processes = options.share_out(len(env_fns))
-        self.worker_of = [worker for worker, share in enumerate(self.shares) for _ in share]
+        owners = {env: worker for worker, share in enumerate(self.shares) for env in share}
+        self.worker_of = [owners[env] for env in range(len(env_fns))]
         self.close_timeout = options.close_timeout
         self.close_bound = math.inf
         self.groups: list[WorkerGroup] = []
@@ -83,7 +88,8 @@ class Workers:
 
     def name(self, worker: int) -> str:
         share = self.shares[worker]
-        envs = f"env {share[0]}" if len(share) == 1 else f"envs {share[0]} to {share[-1]}"
+        run = len(share) > 1 and share[-1] - share[0] < len(share)
+        envs = f"envs {share[0]} to {share[-1]}" if run else list_envs(share)
         return f"the worker of {envs} (pid {self.pid(worker)})"
 
     def name_part(self, part: int) -> str:

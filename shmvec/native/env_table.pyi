@@ -28,7 +28,7 @@ class EnvTable:
     def __init__(
         self,
         block: ControlBlock,
-        shares: list[range],
+        shares: list[list[int]],
         local: WorkerLoop | None,
         concurrency: int | None,
         dumps: Callable[[Any], bytes],
@@ -59,7 +59,7 @@ class EnvTable:
     def resets_of(self, env: int) -> int: ...
     def command_of(self, env: int) -> Any: ...
     def last_good(self, env: int) -> list[Any]: ...
-    def lose_worker(self, worker: int, share: range) -> None: ...
+    def lose_worker(self, worker: int, share: list[int]) -> None: ...
     def recover(
         self,
         plans: dict[int, Any],

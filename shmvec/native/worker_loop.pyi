@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any, final
 
@@ -29,8 +29,7 @@ class WorkerLoop:
         self,
         block: ControlBlock,
         worker: int,
-        first_env: int,
-        holders: Iterable[EnvHolder],
+        holders: Mapping[int, EnvHolder],
         output: Output,
         dumps: Callable[[Any], bytes],
         report: Callable[[int, BaseException, bool, int], Any] | None,

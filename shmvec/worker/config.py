@@ -31,7 +31,7 @@ class SharedControlBlock(ControlBlock):
 class WorkerConfig:
     block: SharedControlBlock
     slots: Segment  # sized once the spaces are known
-    shares: list[range]  # each worker's envs
+    shares: list[list[int]]  # each worker's envs, in ascending order
     env_fns: Sequence[EnvFn] | None  # where they are inherited; otherwise they come in commands
     entropy: list[int]  # for the global random generators
     registry: Segment | None  # Gymnasium's, for a worker that has not inherited it

@@ -32,10 +32,7 @@ class WorkerProgram:
             for env in share
         }
         report = None if in_caller else ErrorReport.of
-        holders = self._hosted.values()
-        self.loop = WorkerLoop(
-            config.block, worker, share.start, holders, output, dumps_reply, report
-        )
+        self.loop = WorkerLoop(config.block, worker, self._hosted, output, dumps_reply, report)
 
     def run(self) -> None:
         self.loop.serve()

@@ -1,17 +1,22 @@
 """Mechanisms that change no result when they work, so that no other test would miss them."""
 
+import bisect
 import multiprocessing
 import os
 import signal
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 from envs import Counter, Sampler
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
 from seccomp import TRAP, intercept
 from support import check_parity, vector
 
+from shmvec.engine import Options
 from shmvec.worker.calls import STREAMED_BATCH_BYTES
 
 
@@ -89,3 +94,29 @@ def test_a_batch_that_bypasses_the_caches():
     sizes = [STREAMED_BATCH_BYTES // 3 + 1, 16384 + 61, 100]
     space = spaces.Tuple([spaces.Box(0, 255, (size,), np.uint8) for size in sizes])
     check_parity([partial(Filmed, space)] * 3, steps=3, num_workers=2)
+
+
+@given(st.integers(1, 300), st.integers(1, 40))
+def test_auto_splits_up_neighbours(envs, cpus):
+    with mock.patch("shmvec.engine.options.usable_cpus", lambda: cpus):
+        shares, _ = Options("auto").share_out(envs)
+    assert sorted(env for share in shares for env in share) == list(range(envs))
+    run = -(-envs // cpus // 32)
+    for slow in range(envs + 1):
+        counts = [bisect.bisect_left(share, slow) for share in shares]
+        assert max(counts) - min(counts) <= 2 * run
+    assert len(shares[0]) - 1 <= min(map(len, shares)) and max(map(len, shares)) == len(shares[0])
+
+
+@pytest.mark.parametrize("caller_steps", [False, True])
+def test_auto_splits_up_envs_that_alternate(caller_steps):
+    with mock.patch("shmvec.engine.options.usable_cpus", lambda: 2):
+        check_parity(
+            [partial(Sampler, spaces.Discrete(9))] * 7,
+            num_workers="auto",
+            caller_steps=caller_steps,
+        )
+        with vector([Counter] * 16, num_workers="auto", caller_steps=caller_steps) as envs:
+            pids = envs.worker_pids
+    for slow in (pids[:8], pids[-4:], pids[::2], pids[1::4]):
+        assert 2 * slow.count(pids[0]) == len(slow)
