@@ -26,11 +26,14 @@ from suites import (
     idle,
     policy,
     scaling,
+    serial,
     startup,
     throughput,
+    unequal,
     writes,
 )
-from workloads import WORKLOADS
+from workloads import WORKLOADS, WRAPPED
+from wrapping import stacks, training, wrappers
 
 from shmvec.system.resources import usable_cpus
 
@@ -43,12 +46,17 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         idle,
         writes,
         anatomy,
+        serial,
+        unequal,
         busy,
         managers,
         recording,
         policy,
         sb3,
         sb3_training,
+        training,
+        wrappers,
+        stacks,
         throughput,
     )
 }
@@ -68,7 +76,7 @@ def show(title: str, results: Results) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS | WRAPPED)
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS)
     parser.add_argument("--windows", type=int, default=9, help="per subject; default: 9")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -67,12 +68,31 @@ def envpool(workload: Workload, n: int) -> Iterator[Subject]:
 
 
 @contextmanager
-def ceiling(workload: Workload, n: int) -> Iterator[Subject]:
+def ale_vector_env(n: int) -> Iterator[Subject]:
+    """ALE's own vectoriser, set to do what AtariPreprocessing and a stack of 4 do."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    options = {"reward_clipping": False, "use_fire_reset": False, "num_threads": usable_cpus()}
+    yield stepping(AtariVectorEnv("pong", n, repeat_action_probability=0.25, **options))
+
+
+def ceiling(workload: Workload, n: int, barrier: bool = False) -> AbstractContextManager[Subject]:
     """The same envs in plain loops, one process per CPU, with no transport at all."""
+    processes = min(n, usable_cpus())
+    env_fns = [workload.make] * n
+    return plain_loops([env_fns[first::processes] for first in range(processes)], barrier)
+
+
+@contextmanager
+def plain_loops(shares: list[list[Callable[[], Any]]], barrier: bool) -> Iterator[Subject]:
+    """With `barrier`, the loops wait for each other after each batch, as lockstep requires."""
     pipes, processes = [], []
-    for share in np.array_split(range(n), min(n, usable_cpus())):
+    meeting = multiprocessing.RawArray("q", len(shares) + 1) if barrier else None
+    for index, share in enumerate(shares):
         ours, theirs = multiprocessing.Pipe()
-        processes.append(multiprocessing.Process(target=_loop, args=(workload, len(share), theirs)))
+        processes.append(
+            multiprocessing.Process(target=_loop, args=(share, theirs, meeting, index))
+        )
         processes[-1].start()
         pipes.append(ours)
 
@@ -90,8 +110,8 @@ def ceiling(workload: Workload, n: int) -> Iterator[Subject]:
             process.join()
 
 
-def _loop(workload: Workload, count: int, pipe: Connection) -> None:
-    envs = [workload.make() for _ in range(count)]
+def _loop(env_fns: list[Callable[[], Any]], pipe: Connection, meeting: Any, index: int) -> None:
+    envs = [make() for make in env_fns]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
     draw = itertools.cycle(
@@ -104,8 +124,27 @@ def _loop(workload: Workload, count: int, pipe: Connection) -> None:
             if terminated or truncated:
                 env.reset()
 
+    run = repeating(step, len(envs))
+    if meeting is not None:
+        run = partial(_in_lockstep, step, len(envs), memoryview(meeting).cast("B").cast("q"), index)
     while True:
-        pipe.send(repeating(step, count)(pipe.recv()))
+        pipe.send(run(pipe.recv()))
+
+
+def _in_lockstep(step: Any, envs: int, meeting: memoryview, index: int, seconds: float) -> float:
+    """`meeting` has each loop's count of batches, and then the count at which they all stop."""
+    counts, clock = meeting[:-1], time.perf_counter
+    start, first = clock(), counts[index]
+    for batch in itertools.count(first + 1):
+        step()
+        if index == 0 and clock() - start > seconds:
+            meeting[-1] = batch
+        counts[index] = batch
+        while min(counts) < batch:
+            os.sched_yield()
+        if meeting[-1] == batch:
+            break
+    return (batch - first) * envs / (clock() - start)
 
 
 @contextmanager
@@ -126,6 +165,7 @@ def _spin() -> None:
 
 SUBJECTS: dict[str, Maker] = {name: partial(vector_env, name) for name in VECTOR_ENVS} | {
     "ceiling": ceiling,
+    "barrier": partial(ceiling, barrier=True),
     "subproc": subproc,
     "envpool": envpool,
 }

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import psutil
 from gymnasium.vector import utils
-from subjects import SUBJECTS, VECTOR_ENVS, busy_process
-from workloads import WORKLOADS
+from subjects import SUBJECTS, VECTOR_ENVS, busy_process, plain_loops
+from workloads import WORKLOADS, Busy
 
-from shmvec import SharedBuffer
+from shmvec import AsyncPool, SharedBuffer, ShmVectorEnv
 from shmvec.cli.timing import WINDOW, Key, Subject, compare, repeating, stepping
+from shmvec.system.resources import usable_cpus
 
 ENVS = 16
 
@@ -64,7 +65,7 @@ def busy(options: Options) -> Results:
 
 
 def policy(options: Options) -> Results:
-    """Env steps per second with a torch policy between steps."""
+    """Env steps per second with a torch policy between steps. The ceiling has none."""
     results = {}
     for key in options.workloads(["cartpole", "cheetah"]):
         with contextlib.ExitStack() as stack:
@@ -72,6 +73,9 @@ def policy(options: Options) -> Results:
             for name, make in VECTOR_ENVS.items():
                 envs = stack.enter_context(contextlib.closing(make([WORKLOADS[key].make] * ENVS)))
                 subjects[name] = with_policy(envs)
+            pool = AsyncPool([WORKLOADS[key].make] * ENVS, ENVS // 2, num_workers="auto")
+            subjects["pool of 8"] = with_policy(stack.enter_context(pool))
+            subjects["ceiling"] = stack.enter_context(SUBJECTS["ceiling"](WORKLOADS[key], ENVS))
             results[key] = options.measure(subjects)
     return results
 
@@ -85,14 +89,59 @@ def with_policy(envs: Any) -> Subject:
     inputs, outputs = envs.single_observation_space.shape[0], (space.shape or [space.n])[0]
     layers = linear(inputs, 256), tanh(), linear(256, 256), tanh(), linear(256, int(outputs))
     network = torch.nn.Sequential(*layers).requires_grad_(False)
-    observations = envs.reset(seed=0)[0]
+
+    def act(observations: np.ndarray) -> np.ndarray:
+        output = network(torch.from_numpy(observations).float())
+        return (output if space.shape else output.argmax(1)).numpy()
 
     def step() -> None:
         nonlocal observations
-        output = network(torch.from_numpy(observations).float())
-        observations = envs.step((output if space.shape else output.argmax(1)).numpy())[0]
+        observations = envs.step(act(observations))[0]
 
+    def take_turn() -> None:
+        observations, *_, infos = envs.recv()
+        envs.send(act(observations), infos["env_id"])
+
+    if isinstance(envs, AsyncPool):
+        envs.async_reset(seed=0)
+        return repeating(take_turn, envs.batch_size)
+    observations = envs.reset(seed=0)[0]
     return repeating(step, envs.num_envs)
+
+
+def unequal(options: Options) -> Results:
+    """Env steps per second, where a slow env takes 400 us and a quick one 20."""
+    slow, quick, cpus = partial(Busy, 400e-6), partial(Busy, 20e-6), usable_cpus()
+    orders = {
+        "8 slow, then 8 quick": [slow] * 8 + [quick] * 8,
+        "12 quick, then 4 slow": [quick] * 12 + [slow] * 4,
+        "by turns": [slow, quick] * 8,
+    }
+    results = {}
+    for order, env_fns in orders.items():
+        ranked = sorted(env_fns, key=lambda make: make is slow)
+        with (
+            VECTOR_ENVS["auto"](env_fns) as auto,
+            ShmVectorEnv(env_fns, num_workers=cpus) as counted,
+            plain_loops([ranked[first::cpus] for first in range(min(cpus, ENVS))], True) as best,
+        ):
+            subjects = {"auto": stepping(auto), f"{cpus} workers": stepping(counted), "best": best}
+            results[order] = options.measure(subjects)
+    return results
+
+
+def serial(options: Options) -> Results:
+    """Nanoseconds per env that the caller spends while the workers wait for it."""
+    results = {}
+    for key, n in itertools.product(options.workloads(["cartpole", "cheetah"]), (16, 256)):
+        with VECTOR_ENVS["auto"]([WORKLOADS[key].make] * n) as envs:
+            envs.reset(seed=0)
+            subjects = {"send": phase_of_step(envs, 0), "collect": phase_of_step(envs, 2)}
+            subjects["whole step"] = stepping(envs)
+            results[f"{key} x {n}"] = {
+                name: 1e9 / r for name, r in options.measure(subjects).items()
+            }
+    return results
 
 
 def writes(options: Options) -> Results:
@@ -144,7 +193,7 @@ def anatomy(options: Options) -> Results:
 
 def phase_of_step(envs: Any, phase: int) -> Subject:
     engine = envs._engine
-    actions, clock = np.zeros(ENVS, int), time.perf_counter
+    actions, clock = envs.action_space.sample(), time.perf_counter
 
     def run(seconds: float) -> float:
         spent, steps, end = 0.0, 0, clock() + seconds
@@ -156,7 +205,7 @@ def phase_of_step(envs: Any, phase: int) -> Subject:
             engine.take()
             times = start, sent, stepped, clock()
             spent += times[phase + 1] - times[phase]
-            steps += ENVS
+            steps += envs.num_envs
         return steps / spent
 
     return run

@@ -46,6 +46,20 @@ class Uneven(Predrawn):
         return super().step(action)
 
 
+class Busy(Predrawn):
+    """A step computes for `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(floats)
+        self._seconds = seconds
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        end = time.perf_counter() + self._seconds
+        while time.perf_counter() < end:
+            pass
+        return super().step(action)
+
+
 def floats(count: int = 16) -> spaces.Box:
     return spaces.Box(-1, 1, (count,), np.float32)
 

@@ -4,9 +4,8 @@ import sys
 
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_atari_env
-from stable_baselines3.common.vec_env import VecFrameStack
 
-from shmvec.integrations.sb3 import ShmVecEnv
+from shmvec.integrations.sb3 import ShmVecEnv, VecFrameStack
 
 if __name__ == "__main__":
     envs = make_atari_env(

@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ RUNS = {
     "custom_manager.py": ([], "episodes in 16000 steps"),
     "nested_robot.py": ([], "camera (4, 120, 160, 3) is a view: True"),
     "ppo_cartpole.py": ([], "solved in"),
+    "ppo_continuous.py": (["--updates", "1"], "weights"),
     "sb3_atari.py": (["300"], "policy_gradient_loss"),
 }
 
@@ -20,3 +22,10 @@ def test_example(name):
     assert expected in subprocess.check_output(
         [sys.executable, EXAMPLES / name, *arguments], text=True
     )
+
+
+@pytest.mark.timeout(240)
+def test_ppo_ends_with_the_same_weights_on_either_stack():
+    train = runpy.run_path(str(EXAMPLES / "ppo_continuous.py"))["train"]
+    ours, theirs = (train(stack, "Hopper-v5", 2) for stack in ("shmvec", "sync"))
+    assert ours["weights"] == theirs["weights"] and ours["return"] == theirs["return"]
