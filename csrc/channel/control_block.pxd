@@ -7,6 +7,10 @@ from shmvec.native.process_table cimport ProcessTable
 from shmvec.native.wait cimport LINE
 
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(void* address, int for_writing)
+
+
 cpdef enum Op:
     STEP    # with an action
     RESET   # with the keyword arguments
@@ -71,6 +75,12 @@ cdef class ControlBlock:
     cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL
     cdef void free_stretch(self, Mailbox* mailbox) noexcept
     cdef int compact_spill(self) except -1
+
+
+cdef inline void prefetch_mailbox(Mailbox* mailbox) noexcept:
+    """Its start is in the other side's cache, and fetching it takes as long as a cheap step."""
+    prefetch(mailbox, 1)
+    prefetch(<char*>mailbox + 64, 1)
 
 
 cdef inline void begin_message(Mailbox* mailbox, MessageWriter writer) noexcept:

@@ -16,7 +16,7 @@ from libc.stdint cimport int64_t, uint32_t
 from shmvec.native.actions cimport ActionSplitter
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport (CALL, RESET, STEP, ControlBlock, Mailbox, Op, Phase,
-                                          begin_message, end_message, open_message)
+                                          begin_message, end_message, open_message, prefetch_mailbox)
 from shmvec.native.message cimport MessageWriter, unpack
 from shmvec.native.placement cimport note_cpu
 from shmvec.native.queues cimport CommandQueues, Cursor, enqueue
@@ -436,12 +436,15 @@ cdef inline Py_ssize_t lacking(EnvTable self, Py_ssize_t replies, Py_ssize_t can
 cdef int collect_replies(EnvTable self, CommandQueues queues) except -1:
     """Takes back the mailboxes that hold a reply."""
     cdef Py_ssize_t worker
-    cdef uint32_t published
+    cdef uint32_t published, ahead
     cdef Cursor* cursor
     for worker in range(queues.workers):
         cursor = queues.cursors + worker
         if cursor.posted != cursor.collected:
             published = load_acquire(&queues.counters[worker].published)
+            for ahead in range(published - cursor.collected):
+                prefetch_mailbox(queues.block.mailbox(
+                    queues.block.queue_entry(worker, cursor.collected + ahead)[0]))
             while cursor.collected != published:
                 cursor.collected += 1
                 note_reply(self, queues.block,

@@ -11,7 +11,8 @@ from libc.stdint cimport int32_t, uint32_t
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, RESET, RESETTING, STEP,
                                           STEPPING, WAITING, ControlBlock, Mailbox, Phase,
-                                          QueueCounters, begin_message, end_message, open_message)
+                                          QueueCounters, begin_message, end_message, open_message,
+                                          prefetch_mailbox)
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, MessageWriter, after, unpack
 from shmvec.native.placement cimport spread_out
@@ -29,7 +30,6 @@ cdef extern from *:
     """
     unsigned forks
     void count_forks()
-    void prefetch "__builtin_prefetch"(void* address, int for_writing)
 
 cnp.import_array()
 count_forks()
@@ -269,10 +269,10 @@ cdef int32_t lacking_commands(void* loop) noexcept nogil:
 
 
 cdef inline void prefetch_mailboxes(WorkerLoop self, uint32_t position, uint32_t posted) noexcept:
-    """They are in the caller's cache, and fetching one takes as long as a cheap step."""
     cdef uint32_t ahead
     for ahead in range(min(posted - position, 3)):
-        prefetch(self.block.mailbox(self.block.queue_entry(self.worker, position + ahead)[0]), 1)
+        prefetch_mailbox(
+            self.block.mailbox(self.block.queue_entry(self.worker, position + ahead)[0]))
 
 
 cdef inline tuple checked(result, Py_ssize_t length, str rule):

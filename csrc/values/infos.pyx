@@ -9,12 +9,18 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.string cimport memcmp, memcpy, memset
 
 from shmvec.native.arrays cimport MAX_AXES, new_array
-from shmvec.native.message cimport (DICT_OF, NDARRAY, NUMBER, SCALAR, Cell, after, body_of,
-                                    dtype_of, unpack)
+from shmvec.native.message cimport (DICT_OF, NDARRAY, NUMBER, SCALAR, STRING, Cell, after,
+                                    body_of, dtype_of, unpack)
 
 cnp.import_array()
 
 cdef cnp.dtype BOOL = np.dtype(np.bool_)
+
+cdef enum:
+    KEPT_KEYS = 256
+    LONGEST_KEPT = 64
+
+cdef list kept_texts = [b""] * KEPT_KEYS, kept_names = [("", "_")] * KEPT_KEYS
 
 
 @cython.final
@@ -23,7 +29,7 @@ cdef cnp.dtype BOOL = np.dtype(np.bool_)
 @cython.internal
 cdef class Column:
     """Where each row keeps its value for one key."""
-    cdef object key
+    cdef object key, mask_key
     cdef const Cell* packed_key
     cdef const Cell* first
     cdef const Cell** cells  # NULL for a row without the key
@@ -43,7 +49,7 @@ cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* en
             cnp.PyArray_BYTES(mask)[row] = column.cells[row] != NULL
         del merged[column.key]  # so that each mask follows its values
         merged[column.key] = merge_column(column, count, envs, path)
-        merged[f"_{column.key}"] = mask
+        merged[column.mask_key] = mask
     return merged
 
 
@@ -63,10 +69,10 @@ cdef list find_columns(const Cell** infos, Py_ssize_t count, dict by_key):
                     key, (<Column>columns[position]).packed_key, key.size):
                 column = <Column>columns[position]
             else:
-                name = unpack(key)
+                name, mask_name = names_of(key)
                 column = by_key.get(name)
                 if column is None:
-                    column = by_key[name] = new_column(name, key, count)
+                    column = by_key[name] = new_column(name, mask_name, key, count)
                     columns.append(column)
             column.cells[row] = after(key)
             key = after(after(key))
@@ -74,9 +80,27 @@ cdef list find_columns(const Cell** infos, Py_ssize_t count, dict by_key):
     return columns
 
 
-cdef Column new_column(name, const Cell* key, Py_ssize_t count):
+cdef tuple names_of(const Cell* key):
+    """A key and that of its mask. Short strings are remembered, hashes and all."""
+    cdef Py_ssize_t i, place = 0
+    cdef bytes text = None
+    if key.tag == STRING and key.size <= LONGEST_KEPT:
+        for i in range(key.size):
+            place = (31 * place + <unsigned char>body_of(key)[i]) % KEPT_KEYS
+        text = <bytes>kept_texts[place]
+        if len(text) == key.size and memcmp(<char*>text, body_of(key), key.size) == 0:
+            return <tuple>kept_names[place]
+    name = unpack(key)
+    names = name, f"_{name}"
+    if text is not None:
+        kept_texts[place], kept_names[place] = body_of(key)[:key.size], names
+    return names
+
+
+cdef Column new_column(name, mask_name, const Cell* key, Py_ssize_t count):
     cdef Column column = Column.__new__(Column)
     column.key = name
+    column.mask_key = mask_name
     column.packed_key = key
     column.first = after(key)
     column.cells = <const Cell**>PyMem_Calloc(count, sizeof(Cell*))
