@@ -16,7 +16,8 @@ from libc.stdint cimport int64_t, uint32_t
 from shmvec.native.actions cimport ActionSplitter
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport (CALL, RESET, STEP, ControlBlock, Mailbox, Op, Phase,
-                                          begin_message, end_message, open_message, prefetch_mailbox)
+                                          begin_message, end_message, open_message,
+                                          prefetch_mailbox)
 from shmvec.native.message cimport MessageWriter, unpack
 from shmvec.native.placement cimport note_cpu
 from shmvec.native.queues cimport CommandQueues, Cursor, enqueue
