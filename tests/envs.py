@@ -243,6 +243,17 @@ class Steady(Scripted):
         return self.result[0], {}
 
 
+class SlowReset(Counter):
+    action_space = spaces.Discrete(1)
+
+    def __init__(self):
+        super().__init__(length=50)
+
+    def reset(self, **arguments):
+        time.sleep(0.1)
+        return super().reset(**arguments)
+
+
 def noisy():
     os.write(1, b"a banner\n")
     return Scripted()

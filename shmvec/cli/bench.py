@@ -21,7 +21,7 @@ SYNC, ASYNC = "SyncVectorEnv", "AsyncVectorEnv"
 
 _SECONDS = 10
 _UNSTEADY = 0.2  # a spread at which settings cannot be told apart
-_STEPS_NEEDED = 3  # the first, one to warm up, and one to time
+_ROUNDS_NEEDED = 2  # one to warm up and one to time
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
             seconds = max(seconds, _seconds_for(needs))
         else:
             _leave_out(contenders, needs, began + seconds - time.monotonic())
-        _measure(target, contenders, n, began + 0.95 * seconds, seconds / 10)
+        _measure(target, contenders, n, profile.round, began + 0.95 * seconds, seconds / 10)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise common.UsageError(f"cannot step {target.name}: {cause}") from None
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         "cpus": usable_cpus(),
         "layers": [dataclasses.asdict(layer) for layer in profile.layers],
         "results": [_row(each, rates) for each in sorted(contenders, key=_place_in_table)],
-        "warning": _warning(contenders, taken),
+        "warning": _warning(contenders, taken, profile),
         "fastest": _call(target, n, fastest.options or {}),
     }
     if arguments.json:
@@ -108,7 +108,7 @@ def _async_vector_env(env_fns: list[Any]) -> AsyncVectorEnv:
 
 def _seconds_needed(profile: layers.Profile, envs: int, processes: int) -> float:
     each = profile.imports + math.ceil(envs / processes) * (
-        profile.start + _STEPS_NEEDED * profile.step
+        profile.start + (1 + _ROUNDS_NEEDED * profile.round) * profile.step
     )
     return each * max(1, profile.computing * processes / usable_cpus())
 
@@ -129,7 +129,12 @@ def _leave_out(contenders: list[_Contender], needs: list[float], seconds: float)
 
 
 def _measure(
-    target: common.Target, contenders: list[_Contender], envs: int, deadline: float, least: float
+    target: common.Target,
+    contenders: list[_Contender],
+    envs: int,
+    together: int,
+    deadline: float,
+    least: float,
 ) -> None:
     """Makes all of the vector envs, then times them in turn, for `least` seconds or more."""
     chosen = [each for each in contenders if not each.error]
@@ -141,8 +146,8 @@ def _measure(
             try:
                 made = each.make([target.make] * envs)
                 stack.callback(made.close, terminate=each.name == ASYNC)  # its close() can hang
-                subject = timing.stepping(made)
-                subject(1e-9)
+                subject = timing.stepping(made, together=together)
+                made.step(made.action_space.sample())  # it may fail, and the others still count
                 subjects[each.name] = subject
             except Exception as error:
                 if each is chosen[0]:
@@ -182,15 +187,23 @@ def _row(contender: _Contender, rates: dict[str, float]) -> dict[str, Any]:
     }
 
 
-def _warning(contenders: list[_Contender], taken: float) -> str | None:
-    spreads = sorted(each.rate.spread or 0 for each in contenders if each.rate)
+def _warning(contenders: list[_Contender], taken: float, profile: layers.Profile) -> str | None:
+    spreads = [each.rate.spread for each in contenders if each.rate]
+    typical = sorted(spread or 0 for spread in spreads)[len(spreads) // 2]
+    busy = "this machine is too busy to tell close figures apart"
+    warnings = []
     if taken >= max(0.5, usable_cpus() / 8):
-        cause = f"others were using {taken:.1f} of its CPUs"
-    elif (typical := spreads[len(spreads) // 2]) > _UNSTEADY:
-        cause = f"the figures spread by {typical:.0%}"
-    else:
-        return None
-    return f"this machine is too busy to tell close figures apart: {cause}"
+        warnings.append(f"{busy}: others were using {taken:.1f} of its CPUs")
+    elif typical > _UNSTEADY:
+        warnings.append(f"{busy}: the figures spread by {typical:.0%}")
+    if None in spreads:
+        warnings.append("a figure without a spread was timed only once: raise --seconds")
+    if profile.unseen_reset:
+        warnings.append(
+            f"a reset takes {1e3 * profile.unseen_reset:,.1f} ms, which the figures may leave out: "
+            "no episode ended while one env was timed"
+        )
+    return "; ".join(warnings) or None
 
 
 def _keywords(options: dict[str, Any]) -> str:
@@ -232,7 +245,7 @@ def _show(report: dict[str, Any], out: IO[str]) -> None:
             print(f"{row['name']} is not measured: {row['error']}", file=out)
     if report["warning"]:
         print(f"Warning: {report['warning']}.", file=out)
-    print(f"Fastest:\n{report['fastest']}", file=out)
+    print(f"The fastest of shmvec's settings that were measured:\n{report['fastest']}", file=out)
 
 
 def _print_table(

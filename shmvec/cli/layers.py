@@ -1,7 +1,9 @@
 """Where one env's time goes: to building it, to each wrapper and to the env itself."""
 
 import contextlib
+import dis
 import itertools
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ import numpy as np
 from shmvec import wrappers
 from shmvec.fronts.vector import ShmVectorEnv
 
+_NOTABLE = 0.1  # of the time of the steps
 _CLIPS = {"TransformObservation": "ClipObservation", "TransformReward": "ClipReward"}
 
 
@@ -28,8 +31,10 @@ class Profile:
     layers: list[Layer]  # from the outside in
     imports: float  # seconds that only a process's first env takes
     start: float  # seconds to build and reset an env
-    step: float
+    step: float  # with its share of the resets
     computing: float  # the share of those in which it holds a CPU
+    round: int  # steps that must be timed together, for the resets to get their share
+    unseen_reset: float  # seconds, if a reset is slow and no episode has ended
 
 
 def profile(make: Callable[[], gymnasium.Env], seconds: float) -> Profile:
@@ -47,12 +52,22 @@ class _Profiler(gymnasium.Env):
             while len(starts) < 2 and sum(starts) < seconds:
                 began, used = time.perf_counter(), time.process_time()
                 env = stack.enter_context(contextlib.closing(make()))
+                built = time.perf_counter()
                 env.reset(seed=0)
                 starts.append(time.perf_counter() - began)
-            layers = _time_layers(env, seconds)
+            layers, steps, resets = _time_layers(env, seconds)
             computing = (time.process_time() - used) / (time.perf_counter() - began)
         step = sum(layer.microseconds for layer in layers) / 1e6
-        return Profile(layers, max(0, starts[0] - starts[-1]), starts[-1], step, computing)
+        first_reset, together = began + starts[-1] - built, 1
+        unseen = first_reset if not resets and first_reset > _NOTABLE * steps * step else 0
+        if resets:
+            episode = round(steps / len(resets))
+            share = float(np.median(resets)) / episode
+            layers.append(Layer(f"reset, once in {episode} steps", 1e6 * share, None))
+            together = episode + 1 if share > _NOTABLE * step else 1  # a reset takes a step's turn
+            step += share
+        imports = max(0, starts[0] - starts[-1])
+        return Profile(layers, imports, starts[-1], step, computing, together, unseen)
 
 
 class _Timed:
@@ -73,8 +88,11 @@ class _Timed:
         return taken
 
 
-def _time_layers(env: Any, seconds: float) -> list[Layer]:
-    """Medians over the steps, so that the first ones and the disturbed ones do not count."""
+def _time_layers(env: Any, seconds: float) -> tuple[list[Layer], int, list[float]]:
+    """Medians over the steps, so that the first ones and the disturbed ones do not count.
+
+    Also the steps of the episodes that ended, or else all, and the seconds of each reset.
+    """
     chain = [env]
     while isinstance(chain[-1], gymnasium.Wrapper):
         chain.append(chain[-1].env)
@@ -84,31 +102,41 @@ def _time_layers(env: Any, seconds: float) -> list[Layer]:
     inner = _Timed(id)
     outer = _Timed(inner)  # shows what a timer adds to the layer around it
     env.action_space.seed(0)
-    samples, deadline = [], time.perf_counter() + seconds
+    samples, resets, ended, deadline = [], [], 0, time.perf_counter() + seconds
     for action in itertools.cycle([env.action_space.sample() for _ in range(61)]):
         _, _, terminated, truncated, _ = env.step(action)
         outer(None)
         samples.append([timer.take() for timer in (*timers, outer, inner)])
-        if time.perf_counter() > deadline:
-            break
         if terminated or truncated:
+            ended, began = len(samples), time.perf_counter()
             env.reset()
+            resets.append(time.perf_counter() - began)
             for timer in timers:
                 timer.take()
+        if time.perf_counter() > deadline:
+            break
     calls, spent = np.transpose(samples, (2, 1, 0))
     own = spent[:-2]
     own[:-1] -= spent[1:-2] + calls[1:-2] * np.median(spent[-2] - spent[-1])
-    return [
+    layers = [
         Layer(type(layer).__name__, max(0.0, 1e6 * float(np.median(times))), _compiled(layer))
         for layer, times in zip(chain, own, strict=True)
     ]
+    return layers, ended or len(samples), resets
 
 
 def _compiled(layer: Any) -> str | None:
     name = type(layer).__name__
     if type(layer) is not getattr(gymnasium.wrappers, name, None):
         return None
-    code = getattr(getattr(layer, "func", None), "__code__", None)
-    if name in _CLIPS and code and set(code.co_names) - {"np", "numpy"} == {"clip"}:
+    if name in _CLIPS and _only_clips(getattr(layer.func, "__code__", None)):
         name = _CLIPS[name]
     return f"shmvec.wrappers.{name}" if name in wrappers.__all__ else None
+
+
+def _only_clips(code: Any) -> bool:
+    """Whether this code calls `clip`, and neither calls nor computes anything else."""
+    if code is None or set(code.co_names) - {"np", "numpy"} != {"clip"}:
+        return False
+    work = re.compile("CALL|BINARY|UNARY|COMPARE|INPLACE")
+    return sum(bool(work.match(each.opname)) for each in dis.get_instructions(code)) == 1

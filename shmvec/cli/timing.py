@@ -28,13 +28,21 @@ def repeating(step: Callable[[], Any], env_steps: int) -> Subject:
     return run
 
 
-def stepping(envs: Any, seed: int = 0) -> Subject:
-    """A Gymnasium vector env, with random actions that are drawn beforehand."""
+def stepping(envs: Any, seed: int = 0, together: int = 1) -> Subject:
+    """A Gymnasium vector env, with random actions that are drawn beforehand.
+
+    It takes a multiple of `together` steps.
+    """
     envs.reset(seed=seed)
     envs.action_space.seed(seed)
     actions = itertools.cycle([envs.action_space.sample() for _ in range(61)])
     step, draw = envs.step, actions.__next__
-    return repeating(lambda: step(draw()), envs.num_envs)
+
+    def several() -> None:
+        for _ in range(together):
+            _held = step(draw())
+
+    return repeating(several if together > 1 else lambda: step(draw()), envs.num_envs * together)
 
 
 class Rate(NamedTuple):

@@ -6,11 +6,13 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 from support import assert_same
 
 import shmvec
-from shmvec.cli import main
+from shmvec.cli import layers, main
 from shmvec.cli.common import keywords
 
 
@@ -40,7 +42,7 @@ def bench_report(capsys, *arguments):
 
 def test_bench_finds_the_slow_wrapper_and_names_the_compiled_ones(capsys):
     report = bench_report(capsys, "envs:layered", "--seconds", 2, "--num-envs", 2)
-    assert {layer["name"]: layer["compiled"] for layer in report["layers"]} == {
+    assert {layer["name"]: layer["compiled"] for layer in report["layers"][:5]} == {
         "TransformObservation": "shmvec.wrappers.ClipObservation",
         "TransformReward": None,
         "NormalizeReward": "shmvec.wrappers.NormalizeReward",
@@ -48,6 +50,30 @@ def test_bench_finds_the_slow_wrapper_and_names_the_compiled_ones(capsys):
         "Sampler": None,
     }
     assert max(report["layers"], key=lambda layer: layer["microseconds"]) is report["layers"][1]
+
+
+def test_bench_counts_slow_resets(capsys):
+    report = bench_report(capsys, "envs:SlowReset", "--seconds", 4, "--num-envs", 2)
+    slowest = max(report["layers"], key=lambda layer: layer["microseconds"])
+    assert slowest["name"] == "reset, once in 50 steps"
+    rates = [row["steps_per_second"] for row in report["results"] if not row["error"]]
+    assert rates and max(rates) < 2 * 51 / 0.1  # sleeping takes no less on a fast machine
+
+
+@pytest.mark.parametrize(
+    ("function", "suggested"),
+    [
+        (lambda x: np.clip(x, -1, 1), True),
+        (lambda x: x.clip(min=-1), True),
+        (lambda x: np.clip(x / 8, -1, 1), False),
+        (lambda x: -np.clip(x, -1, 1), False),
+        (lambda x: np.clip(x[::-1], -1, 1), False),
+        (np.tanh, False),
+    ],
+)
+def test_bench_suggests_a_clip_only_for_a_plain_one(function, suggested):
+    env = gymnasium.wrappers.TransformObservation(gymnasium.make("Pendulum-v1"), function, None)
+    assert bool(layers.profile(lambda: env, 0.01).layers[0].compiled) == suggested
 
 
 def test_bench_leaves_out_what_it_has_no_time_for(capsys):
