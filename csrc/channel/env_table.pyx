@@ -58,10 +58,10 @@ cdef class EnvTable:
         PyMem_Free(self.records)
 
     def attach(self, ActionSplitter splitter, Codec codec, SlotRing ring, Autoreset autoreset, *,
-               bint lockstep, bint keep_backups, bint merge_infos):
+               bint lockstep, bint keep_backups, bint merge_infos, reward_shape):
         """Readies the table for steps. In `lockstep`, nothing is sent while a reply is due."""
         self.splitter = splitter
-        self.reader = ReplyReader(open_queues(self).block, codec, ring, merge_infos)
+        self.reader = ReplyReader(open_queues(self).block, codec, ring, merge_infos, reward_shape)
         self.autoreset = autoreset
         self.lockstep = lockstep
         self.keep_backups = keep_backups

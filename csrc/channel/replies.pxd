@@ -18,6 +18,7 @@ cdef class ReplyReader:
     cdef Codec codec
     cdef SlotRing ring
     cdef bint merging
+    cdef tuple reward_shape  # None for scalars, which are all that `read_one` takes
     cdef Py_ssize_t* envs     # of the rows being read
     cdef const Cell** infos
     cdef dict packed_backups  # by env and backup slot: the leaves that the slot has no column for

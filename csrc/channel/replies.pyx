@@ -8,12 +8,13 @@ from shmvec.errors import TransportError
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.string cimport memcpy
 
 from shmvec.native.arrays cimport new_array
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport CALL, ControlBlock, Mailbox, open_message
 from shmvec.native.infos cimport merge_infos
-from shmvec.native.message cimport Cell, after, unpack
+from shmvec.native.message cimport Cell, after, body_of, unpack
 from shmvec.native.slots cimport SlotRing
 
 cnp.import_array()
@@ -31,11 +32,12 @@ cdef class ReplyReader:
     """Without `merging`, a batch's infos are a list."""
 
     def __init__(self, ControlBlock block not None, Codec codec not None, SlotRing ring not None,
-                 merging):
+                 merging, reward_shape):
         self.block = block
         self.codec = codec
         self.ring = ring
         self.merging = merging
+        self.reward_shape = reward_shape
         self.packed_backups = {}
         self.envs = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
         self.infos = <const Cell**>PyMem_Calloc(codec.n, sizeof(Cell*))
@@ -52,14 +54,20 @@ cdef class ReplyReader:
         A batch of all views its slot; chosen rows are copied.
         """
         cdef cnp.npy_intp row, count = self.codec.n if envs is None else len(envs)
-        cdef cnp.ndarray rewards = new_array(FLOAT64, 1, &count)
+        cdef cnp.ndarray rewards = (new_array(FLOAT64, 1, &count) if self.reward_shape is None
+                                    else np.empty((count, *self.reward_shape), np.float32))
         cdef cnp.ndarray terminations = new_array(BOOL, 1, &count)
         cdef cnp.ndarray truncations = new_array(BOOL, 1, &count)
         cdef Mailbox* mailbox
+        cdef const Cell* reward
         cdef list keep = [], packed = None
         for row in range(count):
             mailbox = open_row(self, row, row if envs is None else envs[row], keep)
-            (<double*>cnp.PyArray_DATA(rewards))[row] = mailbox.reward
+            if self.reward_shape is None:
+                (<double*>cnp.PyArray_DATA(rewards))[row] = mailbox.reward
+            else:
+                reward, self.infos[row] = self.infos[row], after(self.infos[row])
+                memcpy(cnp.PyArray_BYTES(rewards) + row * reward.size, body_of(reward), reward.size)
             cnp.PyArray_BYTES(terminations)[row] = mailbox.terminated
             cnp.PyArray_BYTES(truncations)[row] = mailbox.truncated
         if self.codec.packed_paths:

@@ -2,6 +2,7 @@ from libc.stdint cimport int64_t, uint32_t
 
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport ControlBlock, QueueCounters
+from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport MessageWriter
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.wait cimport patience_t
@@ -15,6 +16,8 @@ cdef class Output:
     cdef Codec codec
     cdef SlotRing ring
     cdef Autoreset autoreset
+    cdef Leaf reward  # None for a scalar
+    cdef readonly object no_reward
     cdef bint eager  # publish each reply at once, not just the last in the queue
 
 

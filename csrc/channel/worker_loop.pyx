@@ -7,14 +7,17 @@ cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from libc.stdint cimport int32_t, uint32_t
+from libc.string cimport memset
 
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, RESET, RESETTING, STEP,
                                           STEPPING, WAITING, ControlBlock, Mailbox, Phase,
                                           QueueCounters, begin_message, end_message, open_message,
                                           prefetch_mailbox)
+from shmvec.native.copies cimport copy_array
 from shmvec.native.leaf cimport Leaf
-from shmvec.native.message cimport DICT_OF, TUPLE_OF, Cell, MessageWriter, after, unpack
+from shmvec.native.message cimport (DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, body_of,
+                                    unpack)
 from shmvec.native.placement cimport spread_out
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
@@ -37,15 +40,15 @@ count_forks()
 cdef Leaf REWARD = Leaf("reward", np.float64, ())
 cdef Leaf TERMINATED = Leaf("terminated", np.float64, ())
 cdef Leaf TRUNCATED = Leaf("truncated", np.float64, ())
-cdef object NUMPY_TRUE = np.True_, NUMPY_FALSE = np.False_
-cdef tuple REAL_SCALARS = (np.floating, int, np.integer)
 
 
 @cython.final
 cdef class Output:
     """Where and how a worker's envs write. It is opened once the caller has seen their spaces."""
 
-    def open(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager):
+    def open(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager, reward_shape):
+        self.reward = None if reward_shape is None else Leaf("reward", np.float32, reward_shape)
+        self.no_reward = 0.0 if reward_shape is None else np.zeros(reward_shape)
         self.codec = codec
         self.ring = ring
         self.autoreset = autoreset
@@ -132,6 +135,7 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     cdef Mailbox* mailbox = self.block.mailbox(env)
     cdef EnvHolder holder = <EnvHolder>self.holders[env - self.first_env]
     cdef MessageWriter writer = self.writer
+    cdef Leaf reward
     self.in_env = False
     cdef const Cell* cell = open_message(self.block, mailbox, self.keep)
     if mailbox.has_plan:
@@ -148,7 +152,9 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     if mailbox.op == CALL:
         writer.put(call(self, argument, holder), "the result")
     else:
-        # The reply is the info, then the observation's packed leaves.
+        # The reply is a vector reward if there is one, the info, and the packed leaves.
+        if (reward := self.output.reward) is not None:
+            memset(writer.add(NONE, 0, 0, reward.nbytes), 0, reward.nbytes)
         opened = writer.open(DICT_OF)
         if mailbox.op == STEP:
             step(self, holder, env, mailbox, argument)
@@ -170,10 +176,13 @@ cdef int step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbo
     leave_env(self)
     holder.observation, reward, terminated, truncated, info = checked(
         result, 5, "step() must return (observation, reward, terminated, truncated, info)")
-    mailbox.terminated = terminated is not False and as_flag(terminated, TERMINATED)
-    mailbox.truncated = truncated is not False and as_flag(truncated, TRUNCATED)
+    mailbox.terminated = terminated is not False and TERMINATED.as_flag(terminated)
+    mailbox.truncated = truncated is not False and TRUNCATED.as_flag(truncated)
     mailbox.ended = mailbox.terminated or mailbox.truncated
-    mailbox.reward = as_reward(reward)
+    if self.output.reward is None:
+        mailbox.reward = as_reward(reward)
+    else:
+        copy_array(body_of(<Cell*>self.writer.start), self.output.reward.conform(reward), False)
     if not (mailbox.ended and self.output.autoreset == SAME_STEP):
         return self.writer.put_entries(info, "info")
 
@@ -286,12 +295,10 @@ cdef inline tuple checked(result, Py_ssize_t length, str rule):
 cdef inline double as_reward(value) except? -1:
     if PyFloat_Check(value):
         return PyFloat_AS_DOUBLE(value)
-    if isinstance(value, REAL_SCALARS):
-        return value
-    return REWARD.conform(value).item()
-
-
-cdef bint as_flag(value, Leaf leaf) except -1:
-    if value is NUMPY_FALSE:
-        return False
-    return value is True or value is NUMPY_TRUE or leaf.conform(value).item() != 0
+    try:
+        return REWARD.as_number(value)
+    except ValueError as error:
+        if not hasattr(value, "__len__") or not (shape := np.shape(np.array(value, object))):
+            raise
+        raise ValueError(f"{error}; ShmVectorEnv and AsyncPool take vector rewards with "
+                         f"reward_shape={shape}") from None

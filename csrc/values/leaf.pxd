@@ -14,4 +14,6 @@ cdef class Leaf:
     cdef bint fits(self, value) noexcept
     cdef bint fits_loosely(self, int ndim, const cnp.npy_intp* shape) noexcept
     cdef tuple shape_tuple(self)
+    cdef double as_number(self, value) except? -1
+    cdef bint as_flag(self, value) except -1
     cpdef cnp.ndarray conform(self, value)

@@ -18,6 +18,9 @@ from shmvec.native.copies cimport copy_array
 
 cnp.import_array()
 
+cdef object NUMPY_TRUE = np.True_, NUMPY_FALSE = np.False_
+cdef tuple REAL_SCALARS = (float, np.floating, int, np.integer)
+
 
 @cython.final
 cdef class Leaf:
@@ -65,6 +68,15 @@ cdef class Leaf:
 
     cdef tuple shape_tuple(self):
         return tuple([self.shape[axis] for axis in range(self.ndim)])
+
+    cdef double as_number(self, value) except? -1:
+        """For a leaf of one float64."""
+        return value if isinstance(value, REAL_SCALARS) else self.conform(value).item()
+
+    cdef bint as_flag(self, value) except -1:
+        if value is False or value is NUMPY_FALSE:
+            return False
+        return value is True or value is NUMPY_TRUE or self.conform(value).item() != 0
 
     cpdef cnp.ndarray conform(self, value):
         """`value` as an array that fits, or a ValueError that names the leaf."""

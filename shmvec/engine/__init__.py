@@ -8,6 +8,7 @@ from shmvec.engine.engine import Batch, Engine
 from shmvec.engine.options import (
     NumWorkers,
     Options,
+    Shape,
     WithoutMain,
     check_count,
     check_seconds,
@@ -29,6 +30,7 @@ __all__ = [
     "Reply",
     "Reset",
     "RetryLimit",
+    "Shape",
     "WithoutMain",
     "check_count",
     "check_seconds",

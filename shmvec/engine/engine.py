@@ -16,7 +16,7 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from shmvec.engine.commands import REPEAT, Call, Command, Reset
-from shmvec.engine.options import MAX_ENVS, Options, checked_seed
+from shmvec.engine.options import MAX_ENVS, Options, checked_seed, checked_shape
 from shmvec.engine.policies import Policy, RestartLimit
 from shmvec.engine.recovery import Recovery
 from shmvec.engine.supervisor import Supervisor
@@ -106,7 +106,10 @@ class Engine:
         viewed = lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes)
         slots = _count_slots(stride, self.num_envs, self._policy.may_resume, viewed)
         ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
-        attach = Attach(layout, stride, slots, Autoreset[autoreset.name], eager=not lockstep)
+        reward_shape = checked_shape("reward_shape", self._options.reward_shape)
+        attach = Attach(
+            layout, stride, slots, Autoreset[autoreset.name], not lockstep, reward_shape
+        )
         self._run({share[0]: attach for share in self._workers.shares})
         self._table.attach(
             splitter,
@@ -116,6 +119,7 @@ class Engine:
             lockstep=lockstep,
             keep_backups=self._policy.may_resume,
             merge_infos=merge_infos,
+            reward_shape=reward_shape,
         )
         self._recovery.attach, self._lockstep = attach, lockstep
 

@@ -1,8 +1,9 @@
 """The options that the fronts share: their names, defaults and checks."""
 
+import math
 import multiprocessing
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import count, islice, pairwise
 from typing import Any, Literal
@@ -10,8 +11,10 @@ from typing import Any, Literal
 from shmvec.system.resources import usable_cpus
 
 MAX_ENVS = 65536
+MAX_OBJECTIVES = 1 << 20
 _MOST_ROUNDS = 32  # longer runs keep the workers' rows of a batch in separate cache lines
 
+Shape = int | Sequence[int] | None
 NumWorkers = int | Literal["auto"] | None
 
 
@@ -35,6 +38,7 @@ class Options:
     close_timeout: float = 60.0
     max_restarts: int = 0
     max_concurrency: int | None = None
+    reward_shape: Shape = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **renamed: Any) -> "Options":
@@ -52,6 +56,7 @@ class Options:
             if getattr(self, name) is not None:
                 check_seconds(name, getattr(self, name), zero=False)
         check_seconds("close_timeout", self.close_timeout)
+        checked_shape("reward_shape", self.reward_shape)
         if self.num_workers == 0 and (self.step_timeout or self.reset_timeout):
             raise ValueError("timeouts need worker processes, and num_workers is 0")
 
@@ -106,6 +111,16 @@ def check_count(name: str, value: Any, least: int, alternatives: str = "") -> No
 def check_seconds(name: str, value: Any, *, zero: bool = True) -> None:
     if not isinstance(value, numbers.Real) or not (float(value) > 0 or (zero and value == 0)):
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+
+
+def checked_shape(name: str, shape: Any) -> tuple[int, ...] | None:
+    """None for that of a scalar."""
+    axes = () if shape is None else tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    for axis in axes:
+        check_count(f"each axis of {name}", axis, 1)
+    if len(axes) > 8 or math.prod(map(int, axes)) > MAX_OBJECTIVES:
+        raise ValueError(f"{name} may have 8 axes and {MAX_OBJECTIVES} numbers, not {shape!r}")
+    return tuple(map(int, axes)) or None
 
 
 def checked_seed(env: int, seed: Any) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Env, Space
+from gymnasium.spaces import Box
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
@@ -119,3 +120,10 @@ def get_attr(env: Env, name: str) -> Any:
 
 def set_attr(env: Env, name: str, value: Any) -> None:
     env.set_wrapper_attr(name, value)
+
+
+def reward_space(env: Env, shape: Any) -> Space:
+    """MO-Gymnasium's wrappers read it. The env's own may describe a reward before its wrappers."""
+    unbounded = Box(-np.inf, np.inf, np.empty(shape).shape)
+    own = getattr(env.unwrapped, "reward_space", None)
+    return own if isinstance(own, Space) and own.shape == unbounded.shape else unbounded

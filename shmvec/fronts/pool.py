@@ -9,7 +9,7 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from shmvec.engine import Batch, Engine, NumWorkers, Options, Reset, check_count
+from shmvec.engine import Batch, Engine, NumWorkers, Options, Reset, Shape, check_count
 from shmvec.fronts import conventions
 
 
@@ -34,6 +34,7 @@ class AsyncPool:
         reset_timeout: float | None = Options.reset_timeout,
         close_timeout: float = Options.close_timeout,
         max_restarts: int = Options.max_restarts,
+        reward_shape: Shape = Options.reward_shape,
     ) -> None:
         self.autoreset_mode = conventions.autoreset_mode(autoreset_mode)
         env_fns = list(env_fns)

@@ -11,7 +11,7 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from shmvec.engine import Batch, Call, Engine, NumWorkers, Options, Reset
+from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset, Shape
 from shmvec.fronts import conventions
 
 
@@ -36,6 +36,8 @@ class ShmVectorEnv(VectorEnv):
         close_timeout: Seconds for each env's own `close()`.
         max_restarts: How often each env may be built anew after it raises, dies or times out.
             Its episode is then truncated, with `infos["restarted"]`.
+        reward_shape: That of one env's reward, if it is a vector. Rewards are then float32, as in
+            MO-Gymnasium, and there is a `reward_space`.
 
     With no restart left, any method raises an env's own exception, WorkerDiedError or
     EnvTimeoutError. A result that does not fit its space is a ValueError, and a value that cannot
@@ -60,6 +62,7 @@ class ShmVectorEnv(VectorEnv):
         reset_timeout: float | None = Options.reset_timeout,
         close_timeout: float = Options.close_timeout,
         max_restarts: int = Options.max_restarts,
+        reward_shape: Shape = Options.reward_shape,
     ) -> None:
         self.closed = True  # until there is something to close
         if worker is not None:
@@ -84,16 +87,9 @@ class ShmVectorEnv(VectorEnv):
 
         self._engine = engine = Engine(self.env_fns, Options.among(locals()))
         with engine.open() as descriptions:
-            first = descriptions[0]
-            self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
-            self.render_mode = first.render_mode
-            self.observation_space, self.single_observation_space = conventions.observation_spaces(
-                descriptions, self.observation_mode
-            )
-            self.single_action_space = conventions.action_space(descriptions)
-            self.action_space = batch_space(self.single_action_space, self.num_envs)
-            spaces = self.single_observation_space, self.single_action_space
-            engine.attach(*spaces, self.autoreset_mode, lockstep=True)
+            self._attach(descriptions)
+            if reward_shape is not None:
+                self.reward_space = self._reward_space(reward_shape)
         self.processes = engine.processes
         self.closed = False
 
@@ -222,6 +218,22 @@ class ShmVectorEnv(VectorEnv):
         self._engine.close(0 if terminate else timeout)
         if pending is not None:
             warnings.warn(f"close() was called while a call to {pending} was pending", stacklevel=3)
+
+    def _attach(self, descriptions: list[Description]) -> None:
+        first = descriptions[0]
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+        self.observation_space, self.single_observation_space = conventions.observation_spaces(
+            descriptions, self.observation_mode
+        )
+        self.single_action_space = conventions.action_space(descriptions)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        spaces = self.single_observation_space, self.single_action_space
+        self._engine.attach(*spaces, self.autoreset_mode, lockstep=True)
+
+    def _reward_space(self, shape: Shape) -> Space:
+        self._engine.call({0: Call("reward_space", conventions.reward_space, (shape,))})
+        return self.call_wait()[0]
 
     def _send_resets(self, seed: Any, options: dict[str, Any] | None) -> None:
         seeds = conventions.seeds(seed, range(self.num_envs))

@@ -17,5 +17,10 @@ class Reply:
 @final
 class ReplyReader:
     def __init__(
-        self, block: ControlBlock, codec: Codec, ring: SlotRing, merging: bool
+        self,
+        block: ControlBlock,
+        codec: Codec,
+        ring: SlotRing,
+        merging: bool,
+        reward_shape: tuple[int, ...] | None,
     ) -> None: ...

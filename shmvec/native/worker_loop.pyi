@@ -13,7 +13,16 @@ class Autoreset(IntEnum):
 
 @final
 class Output:
-    def open(self, codec: Codec, ring: SlotRing, autoreset: Autoreset, eager: bool) -> None: ...
+    def open(
+        self,
+        codec: Codec,
+        ring: SlotRing,
+        autoreset: Autoreset,
+        eager: bool,
+        reward_shape: tuple[int, ...] | None,
+    ) -> None: ...
+    @property
+    def no_reward(self) -> Any: ...
     @property
     def is_open(self) -> bool: ...
 

@@ -51,6 +51,8 @@ class Recorder(VectorWrapper):
         compression = _choice("compression", compression or "none", ("lz4", "zstd", "none"))
         if rows_per_file is not None:
             check_count("rows_per_file", rows_per_file, 1, " or None")
+        if getattr(getattr(envs, "reward_space", None), "shape", ()):
+            raise TypeError("a recording has scalar rewards, and these envs have a reward_shape")
         spaces = envs.single_observation_space, envs.single_action_space
         header = Header(layout, _env_id(envs), *spaces, run=secrets.token_hex(6))
         observations, actions = header.trees()

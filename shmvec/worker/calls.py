@@ -50,11 +50,12 @@ class Attach:
     slots: int
     autoreset: Autoreset
     eager: bool  # replies are handed back one by one
+    reward_shape: tuple[int, ...] | None
 
     def __call__(self, hosted: HostedEnv) -> bytes:
         ring = SlotRing(hosted.slots.map(self.stride * self.slots), self.stride)
         codec = Codec(self.layout, stream=self.layout.nbytes >= STREAMED_BATCH_BYTES)
-        hosted.output.open(codec, ring, self.autoreset, self.eager)
+        hosted.output.open(codec, ring, self.autoreset, self.eager, self.reward_shape)
         return dumps_reply(None)
 
 

@@ -118,11 +118,11 @@ class _AfterFailure:
         self._lost = lost
         self._news = {"restarted": True, "restart_cause": lost.cause}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         news = self._news
         if not self._lost.report_in_reset:
             self._news = {}
-        return self._lost.observation, 0.0, False, True, news
+        return self._lost.observation, self._hosted.output.no_reward, False, True, news
 
     def reset(self, *, seed: int | None = None, **more: Any) -> tuple[Any, dict[str, Any]]:
         env = self._hosted.built()
