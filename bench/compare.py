@@ -14,6 +14,7 @@ from typing import Any
 
 from chart import draw_chart
 from fronts import managers, sb3, sb3_training
+from many_agents import agents, crowds
 from recorders import recording
 from rich.console import Console
 from rich.table import Table
@@ -51,7 +52,9 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         busy,
         managers,
         recording,
+        crowds,
         policy,
+        agents,
         sb3,
         sb3_training,
         training,

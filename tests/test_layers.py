@@ -23,7 +23,7 @@ BELOW = {
     "fronts": {"engine"},
     "recording": {"system", "values", "spaces", "engine", "fronts"},
     "wrappers": {"values"},
-    "integrations": {"system", "spaces", "engine", "fronts", "recording", "wrappers"},
+    "integrations": {"system", "values", "spaces", "engine", "fronts", "recording", "wrappers"},
     "cli": {"system", "values", "spaces", "fronts", "recording", "wrappers", "integrations"},
     "__main__": {"cli"},
     "__init__": {"system", "spaces", "legacy", "fronts", "wrappers"},

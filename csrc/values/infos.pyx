@@ -1,4 +1,6 @@
 """Merges the envs' infos into Gymnasium's columns and masks, straight from their mailboxes."""
+import pickle
+
 import numpy as np
 
 from shmvec.errors import TransportError
@@ -9,8 +11,8 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.string cimport memcmp, memcpy, memset
 
 from shmvec.native.arrays cimport MAX_AXES, new_array
-from shmvec.native.message cimport (DICT_OF, NDARRAY, NUMBER, SCALAR, STRING, Cell, after,
-                                    body_of, dtype_of, unpack)
+from shmvec.native.message cimport (DICT_OF, NDARRAY, NUMBER, SCALAR, STRING, Cell, MessageWriter,
+                                    after, body_of, dtype_of, unpack)
 
 cnp.import_array()
 
@@ -36,6 +38,21 @@ cdef class Column:
 
     def __dealloc__(self):
         PyMem_Free(self.cells)
+
+
+def merge_dicts(list infos):
+    """Gymnasium's batched infos from one dict for each row."""
+    cdef MessageWriter writer = MessageWriter(pickle.dumps)
+    cdef Py_ssize_t row, count = len(infos)
+    cdef cnp.ndarray rows = np.arange(count, dtype=np.intp), addresses = np.zeros(count, np.intp)
+    cdef const Cell** cells = <const Cell**>cnp.PyArray_DATA(addresses)
+    for info in infos:
+        opened = writer.open(DICT_OF)
+        writer.put_entries(info, "info")
+        writer.close(opened)
+    for row in range(count):
+        cells[row] = after(cells[row - 1]) if row else <Cell*>writer.start
+    return merge_infos(cells, count, <Py_ssize_t*>cnp.PyArray_DATA(rows), "info")
 
 
 cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* envs, str path):

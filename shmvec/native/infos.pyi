@@ -1,1 +1,3 @@
-# Everything in this module is for other compiled modules: see csrc/values/infos.pxd.
+from typing import Any
+
+def merge_dicts(infos: list[dict[Any, Any]]) -> dict[Any, Any]: ...

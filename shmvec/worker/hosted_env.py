@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shmvec.native.agents import AgentDicts
 from shmvec.native.control_block import Phase
 from shmvec.native.worker_loop import EnvHolder, Output
 from shmvec.system.segment import Segment
@@ -122,7 +123,9 @@ class _AfterFailure:
         news = self._news
         if not self._lost.report_in_reset:
             self._news = {}
-        return self._lost.observation, self._hosted.output.no_reward, False, True, news
+        env, last = self._hosted.env, self._lost.observation
+        last = env.cut_short(last) if isinstance(env, AgentDicts) else last
+        return last, self._hosted.output.no_reward, False, True, news
 
     def reset(self, *, seed: int | None = None, **more: Any) -> tuple[Any, dict[str, Any]]:
         env = self._hosted.built()

@@ -11,6 +11,7 @@ RUNS = {
     "nested_robot.py": ([], "camera (4, 120, 160, 3) is a view: True"),
     "ppo_cartpole.py": ([], "solved in"),
     "ppo_continuous.py": (["--updates", "1"], "weights"),
+    "sb3_agents.py": (["2400"], "mean return"),
     "sb3_atari.py": (["300"], "policy_gradient_loss"),
 }
 
@@ -29,3 +30,9 @@ def test_ppo_ends_with_the_same_weights_on_either_stack():
     train = runpy.run_path(str(EXAMPLES / "ppo_continuous.py"))["train"]
     ours, theirs = (train(stack, "Hopper-v5", 2) for stack in ("shmvec", "sync"))
     assert ours["weights"] == theirs["weights"] and ours["return"] == theirs["return"]
+
+
+@pytest.mark.timeout(400)
+def test_the_return_rises_on_simple_spread():
+    before, after = runpy.run_path(str(EXAMPLES / "sb3_agents.py"))["train"](100_000)
+    assert after > before + 2

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import Space
 from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.env_util import is_wrapped
@@ -19,7 +20,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from shmvec.engine import Call, Engine, NumWorkers, Options, Reset
+from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset
 from shmvec.fronts import conventions
 
 
@@ -43,14 +44,10 @@ class ShmVecEnv(VecEnv):
         max_restarts: int = Options.max_restarts,
     ) -> None:
         options = Options.among(locals(), context=start_method)
-        self._engine = engine = Engine([partial(_make, env_fn) for env_fn in env_fns], options)
-        with engine.open() as descriptions:
-            # As in SB3, the first env speaks for all. Every observation is checked against it.
-            observation_space, action_space, metadata, _ = descriptions[0]
-            mode = AutoresetMode.SAME_STEP
-            engine.attach(observation_space, action_space, mode, lockstep=True, merge_infos=False)
-            super().__init__(engine.num_envs, observation_space, action_space)
-        self.metadata = dict(metadata)
+        self._engine = Engine(self._factories(env_fns), options)
+        with self._engine.open() as descriptions:
+            super().__init__(*self._attach(descriptions))
+        self.metadata = dict(descriptions[0].metadata)
         self.closed = False
 
     @property
@@ -60,14 +57,10 @@ class ShmVecEnv(VecEnv):
 
     def reset(self) -> VecEnvObs:
         """Resets every env, with the seeds and options that were set. A pending step is dropped."""
-        resets = {
-            env: Reset(seed, {"options": options} if options else {})
-            for env, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
-        }
         self._engine.cancel()
-        self._engine.reset(resets)
+        self._engine.reset(self._resets(self._options))
         self._engine.wait()
-        observations, *_, self.reset_infos = self._engine.take()
+        observations, *_, self.reset_infos = self._take()
         self._reset_seeds()
         self._reset_options()
         return _ordered(observations)
@@ -81,7 +74,7 @@ class ShmVecEnv(VecEnv):
         if self._engine.pending != "step":
             raise NoAsyncCallError("step_wait() needs a call to step_async() first", "step")
         self._engine.wait()
-        observations, rewards, terminations, truncations, infos = self._engine.take()
+        observations, rewards, terminations, truncations, infos = self._take()
         dones = terminations | truncations
         for env, done in enumerate(dones.tolist()):
             if done:
@@ -136,20 +129,41 @@ class ShmVecEnv(VecEnv):
         """Whether each env has a wrapper of this class."""
         return self._call(indices, Call(wrapper_class.__name__, is_wrapped, (wrapper_class,)))
 
-    def _envs(self, indices: Any) -> list[int]:
-        envs = range(self._engine.num_envs)
+    def _factories(self, env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
+        return [partial(_make, env_fn) for env_fn in env_fns]
+
+    def _attach(self, descriptions: list[Description]) -> tuple[int, Space, Space]:
+        """As in SB3, the first env speaks for all. Every observation is checked against it."""
+        spaces, mode = descriptions[0][:2], AutoresetMode.SAME_STEP
+        self._engine.attach(*spaces, mode, lockstep=True, merge_infos=False)
+        return len(descriptions), *spaces
+
+    def _resets(self, options: list[dict[str, Any]]) -> dict[int, Reset]:
+        return {
+            env: Reset(self._seeds[env], {"options": each} if each else {})
+            for env, each in enumerate(options)
+        }
+
+    def _take(self) -> Batch:
+        return self._engine.take()
+
+    def _rows(self, indices: Any) -> list[int]:
+        rows = range(self.num_envs)
         if indices is None:
-            return list(envs)
-        return [envs[i] for i in ([indices] if isinstance(indices, int | np.integer) else indices)]
+            return list(rows)
+        return [rows[i] for i in ([indices] if isinstance(indices, int | np.integer) else indices)]
 
     def _call(self, indices: Any, call: Call) -> list[Any]:
-        envs = self._envs(indices)
+        envs = self._rows(indices)
         if len(set(envs)) < len(envs):
             return [self._call([env], call)[0] for env in envs]
+        results = self._call_once(set(envs), call)
+        return [results[env] for env in envs]
+
+    def _call_once(self, envs: set[int], call: Call) -> dict[int, Any]:
         self._engine.call(dict.fromkeys(envs, call))
         self._engine.wait()
-        results = dict(zip(sorted(envs), self._engine.take_results(), strict=True))
-        return [results[env] for env in envs]
+        return dict(zip(sorted(envs), self._engine.take_results(), strict=True))
 
 
 def _ordered(observations: Any) -> Any:

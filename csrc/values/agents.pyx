@@ -1,0 +1,204 @@
+"""Makes a PettingZoo ParallelEnv look like one env, by taking its per-agent dicts apart.
+
+The status is (rewards, flags), each with a column for each agent. It travels in the observation,
+under the key None, so that it is there after a reset, is repeated with it, and is kept for a
+restart. `terminated` means that no agent is left. The info has each agent's info, unless empty,
+under the agent's position.
+"""
+from collections.abc import Mapping
+
+import numpy as np
+
+cimport numpy as cnp
+from cpython.dict cimport PyDict_GetItemWithError
+from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
+from cpython.object cimport PyObject
+from libc.string cimport memcpy, memset
+
+from shmvec.native.codec cimport Codec
+from shmvec.native.leaf cimport Leaf
+
+cnp.import_array()
+
+
+cpdef enum Flag:  # the rows of the flags
+    TERMINATED, TRUNCATED, PRESENT, ALIVE
+
+cdef Leaf REWARD = Leaf("the reward", np.float64, ()), FLAG = Leaf("a flag", np.float64, ())
+
+
+cdef class AgentDicts:
+    """Observations and actions are dicts with every agent. An absent one observes zeros."""
+    cdef readonly object env
+    cdef Py_ssize_t index, count
+    cdef tuple agents, blanks, status
+    cdef dict places, template
+    cdef list live, seen
+    cdef double* rewards
+    cdef char* flags
+
+    def __init__(self, env, Py_ssize_t index, layout):
+        """`layout` is that of a Dict with every agent's observation."""
+        cdef bytes zeros = bytes(layout.nbytes)
+        cdef dict blanks = Codec(layout).read_row(zeros, 0, [None] * len(layout.packed_paths))
+        self.env, self.index = env, index
+        self.agents, self.blanks, self.count = tuple(blanks), tuple(blanks.values()), len(blanks)
+        self.places = {agent: place for place, agent in enumerate(self.agents)}
+        self.status = np.zeros(self.count), np.zeros((ALIVE + 1, self.count), bool)
+        self.rewards = <double*>cnp.PyArray_DATA(self.status[0])
+        self.flags = cnp.PyArray_BYTES(self.status[1])
+        self.template = {**blanks, None: self.status}
+        self.live = []
+
+    def reset(self, *, seed=None, options=None):
+        result = self.env.reset(seed=seed, options=options)
+        observations, infos = self.dicts_of(result, 2, "reset()")
+        self.live = []
+        self.take_observations(observations)
+        return self.observation(True), self.by_place(infos)
+
+    def step(self, actions):
+        result = self.env.step(self.live_actions(actions))
+        observations, rewards, terminations, truncations, infos = self.dicts_of(result, 5, "step()")
+        self.take_observations(observations)
+        self.take_numbers(rewards, -1, "a reward")
+        self.take_numbers(terminations, TERMINATED, "a termination")
+        self.take_numbers(truncations, TRUNCATED, "a truncation")
+        return self.observation(False), 0.0, not self.live, False, self.by_place(infos)
+
+    def cut_short(self, dict last):
+        """The end of an episode that is lost after the observation `last`."""
+        alive = last[None][1][ALIVE]
+        flags = np.zeros_like(self.status[1])
+        flags[TRUNCATED] = flags[PRESENT] = alive
+        kept = {agent: last[agent] for agent, lives in zip(self.agents, alive) if lives}
+        return {**self.template, **kept, None: (np.zeros(self.count), flags)}
+
+    cdef dict live_actions(self, actions):
+        return {agent: actions[agent] for agent in self.live}
+
+    cdef observation(self, bint first):
+        cdef dict by_agent = self.template.copy()
+        cdef Py_ssize_t place
+        for place in range(self.count):
+            by_agent[self.agents[place]] = self.seen[place]
+        return by_agent
+
+    cdef list dicts_of(self, result, Py_ssize_t length, str method):
+        if isinstance(result, (tuple, list)) and len(result) == length:
+            parts = [part if type(part) is dict else dict(part) for part in result
+                     if type(part) is dict or isinstance(part, Mapping)]
+            if len(parts) == length:
+                return parts
+        raise ValueError(f"env {self.index}: {method} must return {length} dicts by agent")
+
+    cdef Py_ssize_t place_of(self, agent, str what) except -1:
+        cdef PyObject* place = PyDict_GetItemWithError(self.places, agent)
+        if place == NULL:
+            raise ValueError(
+                f"env {self.index} has {what} for agent {agent!r}, which is not in possible_agents")
+        return <object>place
+
+    cdef int take_observations(self, dict observations) except -1:
+        """Starts the status anew."""
+        cdef Py_ssize_t place
+        memset(self.rewards, 0, self.count * sizeof(double))
+        memset(self.flags, 0, (<int>ALIVE + 1) * self.count)
+        self.seen = list(self.blanks)
+        for agent, observation in observations.items():
+            place = self.place_of(agent, "an observation")
+            if observation is not None:
+                self.seen[place] = observation
+                self.flags[<int>PRESENT * self.count + place] = True
+        for agent in self.live:
+            self.place_of_observer(agent)
+        self.live = list(self.env.agents)
+        for agent in self.live:
+            self.flags[<int>ALIVE * self.count + self.place_of_observer(agent)] = True
+        return 0
+
+    cdef Py_ssize_t place_of_observer(self, agent) except -1:
+        cdef Py_ssize_t place = self.place_of(agent, "an entry in agents")
+        if not self.flags[<int>PRESENT * self.count + place]:
+            raise ValueError(f"env {self.index} has no observation for live agent {agent!r}")
+        return place
+
+    cdef int take_numbers(self, dict numbers, int flag, str what) except -1:
+        cdef Py_ssize_t place
+        for agent, number in numbers.items():
+            place = self.place_of(agent, what)
+            self.flags[<int>PRESENT * self.count + place] = True
+            if number is False:
+                continue
+            try:
+                if flag >= 0:
+                    self.flags[flag * self.count + place] = FLAG.as_flag(number)
+                elif PyFloat_Check(number):
+                    self.rewards[place] = PyFloat_AS_DOUBLE(number)
+                else:
+                    self.rewards[place] = REWARD.as_number(number)
+            except ValueError as error:
+                raise self.blaming(place, error) from None
+        return 0
+
+    cdef dict by_place(self, dict infos):
+        cdef dict found = {}
+        for agent, info in infos.items():
+            place = self.place_of(agent, "an info")
+            if not isinstance(info, dict):
+                raise self.blaming(place, f"the info is a {type(info).__name__}, expected a dict")
+            if info:
+                found[place] = info
+        return found
+
+    cdef blaming(self, Py_ssize_t place, problem):
+        return ValueError(f"env {self.index}, agent {self.agents[place]!r}: {problem}")
+
+
+cdef class AgentRows(AgentDicts):
+    """An observation is {"rows": a batch with a row for each agent}, and an action such a batch.
+
+    An agent's flags are held back until the episode ends, and then every agent has one.
+    """
+    cdef Codec codec
+    cdef cnp.ndarray memory
+    cdef dict rows
+    cdef object split
+    cdef bytearray held
+
+    def __init__(self, env, Py_ssize_t index, layout, row_layout, split):
+        """`split` gives each agent's part of an action."""
+        super().__init__(env, index, layout)
+        self.codec, self.split = Codec(row_layout), split
+        self.memory = np.zeros(row_layout.nbytes + 1, np.uint8)
+        rows = self.codec.read_batch(cnp.PyArray_BYTES(self.memory), self.memory, None)
+        self.rows = {"rows": rows, None: self.status}
+        self.held = bytearray(2 * self.count)
+
+    def cut_short(self, dict last):
+        alive = last[None][1][ALIVE]
+        flags = np.zeros_like(self.status[1])
+        flags[TERMINATED], flags[TRUNCATED], flags[PRESENT] = ~alive, alive, True
+        return {**last, None: (np.zeros(self.count), flags)}
+
+    cdef dict live_actions(self, actions):
+        cdef list each = list(self.split(actions))
+        return {agent: each[<Py_ssize_t>self.places[agent]] for agent in self.live}
+
+    cdef observation(self, bint first):
+        cdef Py_ssize_t place, count = self.count
+        cdef char* held = self.held  # laid out as the first two rows of the flags
+        for place in range(count):
+            try:
+                self.codec.write_row(cnp.PyArray_BYTES(self.memory), place, self.seen[place], None)
+            except ValueError as error:
+                raise self.blaming(place, error) from None
+            if first or self.flags[place] or self.flags[count + place]:
+                held[place], held[count + place] = self.flags[place], self.flags[count + place]
+        memset(self.flags, 0, 2 * count)
+        if not (first or self.live):
+            memcpy(self.flags, held, 2 * count)
+            for place in range(count):
+                self.flags[place] |= not held[count + place]
+                self.flags[<int>PRESENT * count + place] = True
+        return self.rows

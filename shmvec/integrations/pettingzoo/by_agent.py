@@ -1,0 +1,115 @@
+"""ParallelVectorEnv: a dict of batches, with one for each agent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
+
+from shmvec.integrations.pettingzoo.front import AgentFront
+from shmvec.integrations.pettingzoo.roster import Roster
+from shmvec.native.infos import merge_dicts
+
+ByAgent = dict[Any, Any]
+
+
+class ParallelVectorEnv(AgentFront[Roster]):
+    """Steps PettingZoo ParallelEnvs. A result is a dict with every agent, and a row for each env.
+
+    After each call, `present[agent]` says for each env whether the agent has a result, and
+    `alive[agent]` whether it acts next. The rows of an absent agent are zeros and False. An episode
+    ends when its env has no agents left.
+
+    The keyword options and the errors are ShmVectorEnv's. A turn-based env is a TypeError. Envs
+    whose agents differ, a result for an unknown agent, and a live agent without an action or an
+    observation are a ValueError.
+    """
+
+    _roster_type = Roster
+
+    def single_observation_space(self, agent: Any) -> Space:
+        """That of the agent in one env."""
+        return self._roster.observation_spaces[agent]
+
+    def single_action_space(self, agent: Any) -> Space:
+        """That of the agent in one env."""
+        return self._roster.action_spaces[agent]
+
+    def observation_space(self, agent: Any) -> Space:
+        """That of the agent's batch."""
+        return self._observation_spaces[agent]
+
+    def action_space(self, agent: Any) -> Space:
+        """That of the agent's batch."""
+        return self._action_spaces[agent]
+
+    def reset(
+        self, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[ByAgent, ByAgent]:
+        """Resets the envs, and returns observations and infos. Env i gets the seed `seed + i`.
+
+        `options` go to every env, except for "reset_mask": a bool array of the envs to reset.
+        """
+        observations, *_, infos = self._by_agent(*self._envs.reset(seed=seed, options=options))
+        return observations, infos
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ...]:
+        """Gives each env its live agents' rows of `{agent: batch}`.
+
+        Returns observations, rewards, terminations, truncations and infos. An agent that is alive
+        in no env may be left out, and in a list, None may stand where the agent is not alive.
+        """
+        if (
+            type(actions) is not dict
+            or actions.keys() != self._action_spaces.keys()
+            or list in map(type, actions.values())
+        ):
+            actions = self._completed(actions)
+        batch = self._envs.step(actions)
+        return self._by_agent(batch[0], batch[4])
+
+    def _describe(self) -> None:
+        roster, self.num_envs = self._roster, self._roster.envs
+        self._observation_spaces, self._action_spaces = (
+            {agent: batch_space(space, roster.envs) for agent, space in single.items()}
+            for single in (roster.observation_spaces, roster.action_spaces)
+        )
+        self._fillers: ByAgent = {}
+        self.present: ByAgent = {agent: np.zeros(roster.envs, bool) for agent in roster.agents}
+        self.alive: ByAgent = {agent: np.zeros(roster.envs, bool) for agent in roster.agents}
+
+    def _by_agent(self, observations: Any, infos: Any) -> tuple[ByAgent, ...]:
+        agents = self._roster.agents
+        rewards, flags, each = self._roster.split(observations, infos)
+        terminations, truncations, self.present, self.alive = [
+            dict(zip(agents, flag, strict=False)) for flag in flags.transpose(1, 2, 0).copy()
+        ]
+        merged: ByAgent = {agent: {} for agent in agents}
+        for place, agent in enumerate(agents if each else ()):
+            merged[agent] = merge_dicts(each[place :: len(agents)])
+        by_agent = dict(zip(agents, rewards.T.copy(), strict=False))
+        return observations, by_agent, terminations, truncations, merged
+
+    def _completed(self, actions: Any) -> ByAgent:
+        """The engine sends every agent's action, so those that no env will see are filled in."""
+        if not isinstance(actions, Mapping):
+            raise ValueError(f"actions must be a dict by agent, not a {type(actions).__name__}")
+        for agent in actions.keys() - self._action_spaces.keys():
+            raise ValueError(f"there are actions for agent {agent!r}, which no env has")
+        return {agent: self._filled(agent, actions.get(agent)) for agent in self._roster.agents}
+
+    def _filled(self, agent: Any, batch: Any) -> Any:
+        space = self.single_action_space(agent)
+        is_rows = type(batch) is list and not isinstance(space, spaces.Dict | spaces.Tuple)
+        if not (batch is None or (is_rows and len(batch) == self.num_envs)):
+            return batch
+        for env in np.flatnonzero(self.alive[agent]):
+            if batch is None or batch[env] is None:
+                raise ValueError(f"env {env} has no action for live agent {agent!r}")
+        if agent not in self._fillers:
+            self._fillers[agent] = batch_space(space, self.num_envs).sample()
+        if batch is None:
+            return self._fillers[agent]
+        spares = zip(batch, self._fillers[agent], strict=True)
+        return [spare if action is None else action for action, spare in spares]

@@ -1,0 +1,62 @@
+"""AgentVectorEnv: a Gymnasium vector env with a row for each agent."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from shmvec.engine import Batch
+from shmvec.fronts import conventions
+from shmvec.integrations.pettingzoo.front import AgentFront
+from shmvec.integrations.pettingzoo.roster import RowRoster
+from shmvec.native.infos import merge_dicts
+
+
+class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
+    """Steps PettingZoo ParallelEnvs for one shared policy. `num_envs` counts the rows.
+
+    Agent a of env e has row `e * len(possible_agents) + a`. All rows of an env end together, when
+    it has no agents left. Until then, an agent that has left observes zeros, and its actions are
+    dropped. Seeds, `call`, `render` and `state` go by env, not by row.
+
+    The options and the errors are ParallelVectorEnv's, and unlike spaces are a ValueError.
+    """
+
+    _roster_type = RowRoster
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Resets the envs, and returns observations and infos. Env i gets the seed `seed + i`.
+
+        `options` go to every env, except for "reset_mask": a bool array of whole envs' rows.
+        """
+        if options is not None and "reset_mask" in options:
+            mask = conventions.split_reset_mask(options, self.num_envs)[0]
+            mask = mask.reshape(self._roster.envs, -1)
+            for env in np.flatnonzero(mask.any(1) != mask.all(1)):
+                agent = self.possible_agents[mask[env].argmin()]
+                raise ValueError(f"reset_mask selects rows of env {env}, but not agent {agent!r}")
+            options = {**options, "reset_mask": mask[:, 0]}
+        observations, *_, infos = self._by_row(*self._envs.reset(seed=seed, options=options))
+        return observations, infos
+
+    def step(self, actions: Any) -> Batch:
+        """Gives each live agent its row of `actions`.
+
+        Returns observations, rewards, terminations, truncations and infos.
+        """
+        batch = self._envs.step(self._roster.actions_by_env(actions))
+        return self._by_row(batch[0], batch[4])
+
+    def _describe(self) -> None:
+        self.num_envs = self._roster.rows
+        self.single_observation_space = self._roster.observation_space
+        self.single_action_space = self._roster.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def _by_row(self, observations: Any, infos: Any) -> Batch:
+        batch = self._roster.batch_by_row(observations, infos)
+        return *batch[:4], merge_dicts(batch[4]) if batch[4] else {}

@@ -1,0 +1,139 @@
+"""The caller's side: which agents there are, and their part of the engine's batches."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+from shmvec.engine import Batch, Description, Engine
+from shmvec.native.agents import Flag
+from shmvec.spaces.tree import SpaceTree
+
+TERMINATED, TRUNCATED, PRESENT, ALIVE = map(int, Flag)
+
+Infos = list[dict[Any, Any]]  # one for each agent, env by env; or none if all are empty
+
+
+class Roster:
+    """For envs whose observations and actions are dicts by agent."""
+
+    def __init__(self, descriptions: list[Description]) -> None:
+        self.observation_spaces, self.action_spaces = first = _by_agent(descriptions[0])
+        self.agents = list(self.observation_spaces)
+        self.envs = len(descriptions)
+        for env, description in enumerate(descriptions):
+            if description is not descriptions[0]:
+                _check_alike(env, _by_agent(description), first)
+
+    def attach(self, engine: Engine, autoreset: AutoresetMode) -> None:
+        observations, actions = self._of_one_env()
+        rewards = spaces.Box(-np.inf, np.inf, (len(self.agents),), np.float64)
+        flags = spaces.Box(0, 1, (len(Flag), len(self.agents)), np.bool_)  # type: ignore[arg-type]
+        parts: list[Any] = [*observations.items(), (None, spaces.Tuple([rewards, flags]))]
+        engine.attach(spaces.Dict(parts), actions, autoreset, lockstep=True, merge_infos=False)
+
+    def split(self, observations: Any, infos: Any) -> tuple[np.ndarray, np.ndarray, Infos]:
+        """Takes out the rewards (env, agent), the flags (env, flag, agent) and the agents' infos.
+
+        Where an env was reset in the same step, the results are those of the episode that ended.
+        """
+        rewards, flags = observations.pop(None)
+        each: Infos = []
+        for env, info in enumerate(infos if any(infos) else ()):
+            each += (own := self._infos_of(info))
+            if (final := info.get("final_obs")) is not None:
+                rewards[env], ending = final[None]
+                flags[env, :PRESENT] = ending[:PRESENT]
+                flags[env, PRESENT] |= ending[PRESENT]
+                last = self._observations_of(final), self._infos_of(info["final_info"])
+                for place in np.flatnonzero(ending[PRESENT]).tolist():
+                    own[place].update(final_obs=last[0][place], final_info=last[1][place])
+        return rewards, flags, each
+
+    def _of_one_env(self) -> tuple[Mapping[Any, Space], Space]:
+        return self.observation_spaces, spaces.Dict(list(self.action_spaces.items()))
+
+    def _observations_of(self, observation: Any) -> list[Any]:
+        return [observation[agent] for agent in self.agents]
+
+    def _infos_of(self, info: dict[Any, Any]) -> Infos:
+        each = [info.get(place) or {} for place in range(len(self.agents))]
+        if "restarted" in info:
+            for own in each:
+                own.update(restarted=True, restart_cause=info["restart_cause"])
+        return each
+
+
+class RowRoster(Roster):
+    """For envs whose observations and actions have a row for each agent."""
+
+    def __init__(self, descriptions: list[Description]) -> None:
+        super().__init__(descriptions)
+        self.rows = self.envs * len(self.agents)
+        self.observation_space = self.observation_spaces[self.agents[0]]
+        self.action_space = self.action_spaces[self.agents[0]]
+        self._observations = SpaceTree(self.observation_space, "observation")
+        self._actions = SpaceTree(self.action_space, "actions")
+
+    def actions_by_env(self, actions: Any) -> Any:
+        tree, grouped = self._actions, []
+        for leaf, batch in zip(tree.leaves, tree.flatten(actions), strict=True):
+            if isinstance(batch, list):
+                self._check_given(batch)
+            array, shape = np.asarray(batch), (self.rows, *leaf.space.shape)
+            if array.shape[:1] != shape[:1] or array.size != np.multiply.reduce(shape):
+                raise ValueError(
+                    f"{leaf.path} has shape {array.shape}, expected {shape}: a row for each of "
+                    f"{len(self.agents)} agents in {self.envs} envs"
+                )
+            grouped.append(array.reshape(self.envs, len(self.agents), *array.shape[1:]))
+        return _nest(tree, grouped)
+
+    def batch_by_row(self, observations: Any, infos: Any) -> Batch:
+        rewards, flags, each = self.split(observations, infos)
+        leaves = self._observations.flatten(observations["rows"])
+        rows = [leaf.reshape(self.rows, *leaf.shape[2:]) for leaf in leaves]
+        ends = flags[:, TERMINATED].flatten(), flags[:, TRUNCATED].flatten()
+        return _nest(self._observations, rows), rewards.flatten(), *ends, each
+
+    def _check_given(self, batch: list[Any]) -> None:
+        for row, action in enumerate(batch):
+            if action is None:
+                env, place = divmod(row, len(self.agents))
+                raise ValueError(f"env {env} has no action for agent {self.agents[place]!r}")
+
+    def _of_one_env(self) -> tuple[Mapping[Any, Space], Space]:
+        count = len(self.agents)
+        observations = batch_space(self.observation_space, count)
+        return {"rows": observations}, batch_space(self.action_space, count)
+
+    def _observations_of(self, observation: Any) -> list[Any]:
+        tree = self._observations
+        return [_nest(tree, row) for row in zip(*tree.flatten(observation["rows"]), strict=True)]
+
+
+def _nest(tree: SpaceTree, leaves: Any) -> Any:
+    return leaves[0] if tree.root.children is None else tree.nest(leaves)
+
+
+def _by_agent(description: Any) -> tuple[dict[Any, Space], dict[Any, Space]]:
+    return description.observation_space.spaces, description.action_space.spaces
+
+
+def _check_alike(env: int, found: tuple[Any, Any], expected: tuple[Any, Any]) -> None:
+    for place, (agent, wanted) in enumerate(zip_longest(found[0], expected[0])):
+        if agent != wanted:
+            own, first = ("no agent" if a is None else f"agent {a!r}" for a in (agent, wanted))
+            raise ValueError(
+                f"env {env} has {own} at possible_agents[{place}], where env 0 has {first}"
+            )
+        for what, ours, theirs in zip(("observation", "action"), found, expected, strict=True):
+            if ours[agent] != theirs[agent]:
+                raise ValueError(
+                    f"env {env}, agent {agent!r}: {what} space {ours[agent]} differs from "
+                    f"env 0's {theirs[agent]}"
+                )

@@ -1,0 +1,29 @@
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shmvec.spaces.layout import BatchLayout
+
+class Flag(enum.IntEnum):
+    TERMINATED = 0
+    TRUNCATED = 1
+    PRESENT = 2
+    ALIVE = 3
+
+class AgentDicts:
+    def __init__(self, env: Any, index: int, layout: BatchLayout) -> None: ...
+    @property
+    def env(self) -> Any: ...
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any: ...
+    def step(self, actions: Any) -> Any: ...
+    def cut_short(self, last: dict[Any, Any]) -> dict[Any, Any]: ...
+
+class AgentRows(AgentDicts):
+    def __init__(
+        self,
+        env: Any,
+        index: int,
+        layout: BatchLayout,
+        row_layout: BatchLayout,
+        split: Callable[[Any], Iterable[Any]],
+    ) -> None: ...
