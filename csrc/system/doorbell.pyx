@@ -56,6 +56,10 @@ cdef class Bell:
         return LINE + n * sizeof(Channel)
 
     def __init__(self, Memory memory not None, Py_ssize_t n, pipes):
+        if memory.size < (needed := self.nbytes(n)):
+            raise ValueError(f"the memory has {memory.size} bytes, but {needed} are needed")
+        if <size_t>memory.start % sizeof(uint32_t):
+            raise ValueError("the memory must start at a multiple of 4 bytes")
         self.memory = memory
         self.pipes = pipes
         self.n = n

@@ -78,12 +78,12 @@ static inline void bell_ring(bell_t *bell, uint32_t seats) {
     seats &= __atomic_fetch_and(&words->sleepers, ~seats, __ATOMIC_SEQ_CST);
     if (!seats) return;
     increment(&words->rings);
-#ifdef __linux__
     if (!bell->piped) {
+#ifdef __linux__
         syscall(SYS_futex, &words->rings, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, seats);
+#endif
         return;
     }
-#endif
     for (; seats; seats &= seats - 1) {
         /* A full pipe refuses the byte, but then it is readable already. */
         if (write(bell->writers[__builtin_ctz(seats)], "", 1) < 0) continue;
@@ -101,13 +101,15 @@ static inline void bell_arrive(bell_t *bell, int32_t count) {
 
 /* Sleeps until a ring after `rings`, a signal or the deadline. */
 static inline void bell_sleep(bell_t *bell, uint32_t seats, uint32_t rings, int64_t deadline) {
-#ifdef __linux__
     if (!bell->piped) {
+#ifdef __linux__
         struct timespec until = {deadline / 1000000000, deadline % 1000000000};
         syscall(SYS_futex, &bell->words->rings, FUTEX_WAIT_BITSET, rings, &until, NULL, seats);
+#else
+        poll(NULL, 0, 1); /* unrelated processes share no pipe, so nobody can end the sleep */
+#endif
         return;
     }
-#endif
     struct pollfd pipes[BELL_SEATS];
     char hints[64];
     int count = 0;

@@ -7,6 +7,7 @@ cimport numpy as cnp
 from cpython.number cimport PyNumber_AsSsize_t
 
 from shmvec.native.codec cimport Codec
+from shmvec.native.gather cimport gather_into
 from shmvec.native.memory cimport Memory
 
 cnp.import_array()
@@ -71,12 +72,19 @@ cdef class Buffer:
         cdef Py_ssize_t row = self.checked(PyNumber_AsSsize_t(index, IndexError))
         return self.codec.read_row(memory.start, row, None)
 
-    def gather(self, indices):
-        """A copy of the rows `indices`, in that order, as a batch."""
+    def gather(self, indices, out=None):
+        """A copy of the rows `indices`, in that order, as a batch.
+
+        `out` is a batch of that size to fill and return, of writable arrays or tensors on the CPU.
+        If it does not fit, nothing is written, and it raises ValueError or TypeError.
+        """
         cdef Memory memory = self.open_memory()
         cdef cnp.ndarray rows = np.array(self.checked_all(indices), np.intp)
-        return self.codec.read_rows(
-            memory.start, <Py_ssize_t*>cnp.PyArray_DATA(rows), len(rows), None)
+        cdef Py_ssize_t* first = <Py_ssize_t*>cnp.PyArray_DATA(rows)
+        if out is None:
+            return self.codec.read_rows(memory.start, first, len(rows), None)
+        gather_into(self.codec, memory.start, first, len(rows), out)
+        return out
 
     def close(self):
         """Lets go of the memory. Views stay valid, and the last of them frees it."""

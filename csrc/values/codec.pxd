@@ -1,3 +1,5 @@
+cimport numpy as cnp
+
 from shmvec.native.node cimport CodecNode
 
 
@@ -16,3 +18,6 @@ cdef class Codec:
     cdef read_row(self, char* batch, Py_ssize_t row, packed)
     cdef read_rows(self, char* batch, const Py_ssize_t* rows, Py_ssize_t count, list packed)
     cdef read_batch(self, char* batch, owner, list packed)
+
+
+cdef bint may_view(cnp.ndarray array, char* batch, Py_ssize_t nbytes) except -1

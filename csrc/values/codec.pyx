@@ -164,7 +164,7 @@ cdef int detach_views(PendingCopies* copies, char* batch, Py_ssize_t nbytes) exc
     return 0
 
 
-cdef inline bint may_view(cnp.ndarray array, char* batch, Py_ssize_t nbytes) except -1:
+cdef bint may_view(cnp.ndarray array, char* batch, Py_ssize_t nbytes) except -1:
     cdef char* low = cnp.PyArray_BYTES(array)
     cdef char* high = low + cnp.PyArray_ITEMSIZE(array)
     cdef Py_ssize_t extent

@@ -1,6 +1,5 @@
 """SharedBuffer: one batch of a space in one segment."""
 
-from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 import cloudpickle
@@ -10,8 +9,7 @@ from shmvec.native.buffer import Buffer
 from shmvec.native.codec import Codec
 from shmvec.native.memory import Memory
 from shmvec.spaces.layout import BatchLayout
-from shmvec.system.segment import Segment, check_memory, duplicate
-from shmvec.system.stdlib import shared_memory_descriptor
+from shmvec.system.segment import Segment, check_sendable, open_memory
 
 
 class SharedBuffer(Buffer):
@@ -24,18 +22,7 @@ class SharedBuffer(Buffer):
 
     def __init__(self, space: Space, n: int, memory: Any = None) -> None:
         layout = BatchLayout(space, n, "value")
-        if memory is None:
-            check_memory(layout.nbytes, "the SharedBuffer")
-            segment = Segment.create()
-            self._open(space, layout, segment, segment.allocate(layout.nbytes))
-        elif isinstance(memory, SharedMemory):
-            # With a mapping of our own, the views outlive the user's SharedMemory.close().
-            if memory.buf is None:
-                raise ValueError("the SharedMemory is closed")
-            segment = Segment(duplicate(shared_memory_descriptor(memory)))
-            self._open(space, layout, segment, segment.map(memory.size))
-        else:
-            self._open(space, layout, None, Memory.borrow(memory))
+        self._open(space, layout, *open_memory(memory, layout.nbytes, "the SharedBuffer"))
 
     def _open(
         self, space: Space, layout: BatchLayout, segment: Segment | None, memory: Memory
@@ -65,15 +52,9 @@ class SharedBuffer(Buffer):
         self.close()
 
     def __getstate__(self) -> tuple[bytes, Segment]:
-        if self._segment is None:
-            raise TypeError(
-                "a SharedBuffer over a plain buffer cannot be sent to another process; "
-                "lay a new one over the same memory there"
-            )
-        if self._segment.number < 0:
-            raise ValueError("the SharedBuffer is closed")
+        segment = check_sendable(self._segment, "SharedBuffer")
         # The layout carries the functions of registered spaces, which the receiver may lack.
-        return cloudpickle.dumps((self.space, self._layout)), self._segment
+        return cloudpickle.dumps((self.space, self._layout)), segment
 
     def __setstate__(self, state: tuple[bytes, Segment]) -> None:
         (space, layout), segment = cloudpickle.loads(state[0]), state[1]

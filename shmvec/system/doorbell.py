@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from shmvec.native.doorbell import Bell
-from shmvec.system.segment import Descriptor, Segment, bell_pipes
+from shmvec.system.segment import Descriptor, Segment, bell_pipes, check_sendable, open_memory
 
 _MAX_CHANNELS = 65536
 _SEATS = 32  # channels this far apart share a pipe, where there are pipes
@@ -15,21 +15,29 @@ _Parts = tuple[int, Segment, list[tuple[Descriptor, Descriptor]]]
 class Doorbell(Bell):
     """`n` channels that count rings. Anyone may ring a channel; one at a time may wait on it.
 
-    It can be an argument of a Process, or go through a Pipe or Queue. A `with` block closes it.
+    `memory` lays it over a `SharedMemory` or any writable buffer, of at least `required_nbytes(n)`
+    bytes that were zeros at first, so that unrelated processes can share it. It can be an argument
+    of a Process, or go through a Pipe or Queue. A `with` block closes it.
     """
 
-    def __init__(self, n: int = 1) -> None:
+    def __init__(self, n: int = 1, memory: Any = None) -> None:
+        self._segment, mapped = open_memory(memory, self.required_nbytes(n), "the Doorbell")
+        self._pipes = bell_pipes(min(n, _SEATS)) if memory is None else []
+        super().__init__(mapped, n, self._pipes)
+
+    @staticmethod
+    def required_nbytes(n: int = 1) -> int:
+        """The size of `Doorbell(n)`, without making one."""
         if not 1 <= operator.index(n) <= _MAX_CHANNELS:
             raise ValueError(f"n must be from 1 to {_MAX_CHANNELS}, not {n}")
-        segment = Segment.create()
-        segment.allocate(self.nbytes(n))
-        self.__setstate__((n, segment, bell_pipes(min(n, _SEATS))))
+        return Bell.nbytes(int(n))
 
     def close(self) -> None:
         """Lets go of this process's copy. Others go on working."""
         super().close()
-        self._segment.close()
-        self._pipes: list[tuple[Descriptor, Descriptor]] = []  # a wait under way keeps them open
+        if self._segment is not None:
+            self._segment.close()
+        self._pipes = []  # a wait under way keeps them open
 
     def __enter__(self) -> "Doorbell":
         return self
@@ -39,9 +47,8 @@ class Doorbell(Bell):
 
     def __setstate__(self, state: _Parts) -> None:
         n, self._segment, self._pipes = state
-        super().__init__(self._segment.map(self.nbytes(n)), n, self._pipes)
+        super().__init__(state[1].map(self.nbytes(n)), n, self._pipes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._segment.number < 0:
-            raise ValueError("the Doorbell is closed")
-        return Bell.__new__, (type(self),), (self.n, self._segment, self._pipes)
+        segment = check_sendable(self._segment, "Doorbell")
+        return Bell.__new__, (type(self),), (self.n, segment, self._pipes)

@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import tempfile
+from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 from shmvec.native.memory import Memory
@@ -11,7 +12,7 @@ from shmvec.native.syscalls import open_memfd, open_unlinked_shm
 from shmvec.system.limits import naming_limits
 from shmvec.system.platform import PORTABLE
 from shmvec.system.resources import available_memory
-from shmvec.system.stdlib import duplicate_for_pickle
+from shmvec.system.stdlib import duplicate_for_pickle, shared_memory_descriptor
 
 # Less than this is not worth the few hundred microseconds that it takes to read the limits.
 _SMALL = 1 << 20
@@ -105,6 +106,35 @@ def check_memory(size: int, what: str) -> None:
     """The kernel accepts a segment of any size, and kills someone when its pages run out."""
     if size > _SMALL and size > (available := available_memory()):
         raise MemoryError(f"{what} needs {size} bytes of memory, but {available} are available")
+
+
+def open_memory(memory: Any, size: int, what: str) -> tuple[Segment | None, Memory]:
+    """New memory for None, or else the user's. Without a segment, it cannot be sent."""
+    segment = None
+    if memory is None:
+        check_memory(size, what)
+        segment = Segment.create()
+        mapped = segment.allocate(size)
+    elif isinstance(memory, SharedMemory):
+        # With a mapping of our own, it outlives the user's SharedMemory.close().
+        if memory.buf is None:
+            raise ValueError("the SharedMemory is closed")
+        segment = Segment(duplicate(shared_memory_descriptor(memory)))
+        mapped = segment.map(memory.size)
+    else:
+        mapped = Memory.borrow(memory)
+    return segment, mapped
+
+
+def check_sendable(segment: Segment | None, name: str) -> Segment:
+    if segment is None:
+        raise TypeError(
+            f"a {name} over a plain buffer cannot be sent to another process; "
+            "lay a new one over the same memory there"
+        )
+    if segment.number < 0:
+        raise ValueError(f"the {name} is closed")
+    return segment
 
 
 def sparse_file() -> Descriptor:

@@ -75,3 +75,45 @@ def test_unsuitable_memory():
 def test_larger_than_memory():
     with pytest.raises(MemoryError, match=rf"needs {2**52} bytes of memory, but \d+ are"):
         SharedBuffer(spaces.Box(0, 1, (1024,)), 2**40)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.zeros((3, 2, 2), np.uint8),
+        lambda: np.zeros((3, 2, 2), np.uint8, order="F"),
+        lambda: np.zeros((6, 2, 2), np.float32)[::2],
+    ],
+)
+def test_gather_into_out(make):
+    space = spaces.Dict(
+        a=spaces.Box(0, 255, (2, 2), np.uint8), b=spaces.Tuple([spaces.Discrete(9)])
+    )
+    with SharedBuffer(space, 4) as buffer:
+        buffer.write_batch({"a": np.arange(16).reshape(4, 2, 2), "b": ([5, 6, 7, 8],)})
+        out, want = {"a": make(), "b": [np.zeros(3, np.int64)]}, buffer.gather([3, 0, 3])
+        assert buffer.gather([3, 0, 3], out=out) is out
+        assert out["a"].tolist() == want["a"].tolist() and out["b"][0].tolist() == [8, 5, 8]
+        buffer.gather([3, 2, 1, 0], out=buffer.read())
+        assert buffer.read()["b"][0].tolist() == [8, 7, 6, 5]
+
+
+@pytest.mark.parametrize(
+    ("second", "error", "message"),
+    [
+        (np.zeros(3, int), ValueError, r"value\[1\] has shape \(3,\), expected \(2,\)"),
+        (np.zeros(2, np.int32), ValueError, "cannot hold every int64"),
+        (np.zeros(2), ValueError, "cannot hold every int64"),
+        (np.zeros(2, object), ValueError, "cannot hold"),
+        ([0, 0], TypeError, "not a list"),
+        (np.broadcast_to(0, 2), TypeError, "writable"),
+    ],
+)
+def test_an_out_that_does_not_fit_is_left_alone(second, error, message):
+    with SharedBuffer(spaces.Tuple([spaces.Discrete(9)] * 2), 2) as buffer:
+        first = np.full(2, -1)
+        with pytest.raises(error, match=message):
+            buffer.gather([0, 1], out=(first, second))
+        assert first.tolist() == [-1, -1]
+    with SharedBuffer(spaces.Text(3), 1) as buffer, pytest.raises(TypeError, match="array"):
+        buffer.gather([0], out=np.zeros((1, 3), np.uint32))

@@ -1,11 +1,13 @@
 import multiprocessing
+import pickle
 import subprocess
 import sys
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import pytest
 from gymnasium import spaces
-from support import interrupter
+from support import interrupter, start_script
 
 import shmvec
 from shmvec import Doorbell, SharedBuffer
@@ -76,3 +78,42 @@ def test_cython_code_can_cimport_the_writer(tmp_path):
     )
     subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=tmp_path, check=True)
     assert subprocess.check_output([sys.executable, "-c", use], cwd=tmp_path) == b"[0 7]\n"
+
+
+def test_an_unrelated_process_attaches_by_name(tmp_path):
+    source = """
+        from multiprocessing import resource_tracker, shared_memory
+        import shmvec
+        memory = shared_memory.SharedMemory(sys.argv[1])
+        resource_tracker.unregister(memory._name, "shared_memory")
+        with shmvec.Doorbell(2, memory) as bell:
+            memory.close()
+            for _ in range(200):
+                assert bell.wait(0, timeout=30)
+                bell.ring(1)
+    """
+    memory = SharedMemory(create=True, size=Doorbell.required_nbytes(2))
+    try:
+        with Doorbell(2, memory) as bell:
+            bell.ring(0)  # before the other has attached
+            with start_script(tmp_path, source, memory.name) as process:
+                for _ in range(200):
+                    assert bell.wait(1, timeout=30)
+                    bell.ring(0)
+                assert process.wait() == 0
+    finally:
+        memory.close()
+        memory.unlink()
+
+
+def test_over_a_plain_buffer():
+    memory = memoryview(bytearray(Doorbell.required_nbytes(3) + 4))
+    with Doorbell(3, memory) as first, Doorbell(3, memory) as second:
+        first.ring(2)
+        assert second.wait_any(timeout=5) == [2] and not first.wait(2, timeout=0.01)
+        with pytest.raises(TypeError, match="plain buffer"):
+            pickle.dumps(first)
+    with pytest.raises(ValueError, match="are needed"):
+        Doorbell(4, memory)
+    with pytest.raises(ValueError, match="multiple of 4"):
+        Doorbell(3, memory[1:])
