@@ -238,6 +238,14 @@ class Communal(Scripted):
         return 0, Communal.steps, False, False, {}
 
 
+class Hashed(Scripted):
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, int("".join(set("123456"))), False, False, {}
+
+
 class Steady(Scripted):
     def reset(self, *, seed=None, options=None):
         return self.result[0], {}

@@ -3,10 +3,15 @@
 import argparse
 import contextlib
 import copy
+import itertools
+import os
 import time
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -23,13 +28,35 @@ from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 _ENVS = 2
 _SECONDS_PER_RUN = 1.5
+_FEWEST_STEPS, _MOST_STEPS = 300, 5000  # between them, a run waits for an episode to end
+# A set of two has the same order under all of n hash seeds once in 2**n.
+_FEWEST_HASH_SEEDS, _MOST_HASH_SEEDS, _SECONDS_FOR_HASH_SEEDS = 4, 12, 4
 _FIELDS = ("observation", "reward", "terminated", "truncated", "info")
+
+# What it means when a run differs from the first.
+_UNSEEDED = (
+    "from a second run with the same seeds. The env has unseeded randomness: draw from "
+    "self.np_random, after super().reset(seed=seed)"
+)
+_SHARED = (
+    "when the envs share a process, as in SyncVectorEnv. They share state: keep it in the "
+    "instance, or use num_workers=None"
+)
+_HASHED = (
+    "in a new interpreter with PYTHONHASHSEED={}. The env depends on hash order, or on a draw at "
+    "import: sort a set before you loop over it or choose from it, and do not use hash()"
+)
+_CORRECTED = "from SyncVectorEnv's. See the corrections in docs/switching.md"
 
 Findings = dict[str, tuple[bool, str]]  # by subject: whether it is a fault, and the message
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=common.positive(int), default=300, help="default: 300")
+    parser.add_argument(
+        "--steps",
+        type=common.positive(int),
+        help=f"default: {_FEWEST_STEPS} and on to an episode's end, for up to {_SECONDS_PER_RUN} s",
+    )
     parser.add_argument(
         "--timeout",
         type=common.positive(float),
@@ -49,9 +76,8 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     for is_fault, message in findings.values():
         print(f"{'FAULT' if is_fault else 'note'}: {message}", file=out)
     faults = sum(is_fault for is_fault, _ in findings.values())
-    print(
-        f"{target.name} {f'has {faults} fault(s)' if faults else 'is fit to vectorise'}.", file=out
-    )
+    verdict = "is fit to vectorise" + ", as far as was seen" * ("no end" in findings)
+    print(f"{target.name} {f'has {faults} fault(s)' if faults else verdict}.", file=out)
     return int(faults > 0)
 
 
@@ -81,40 +107,81 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
 
     with vector(partial(_Probe, target.make), 0) as envs:
         _show_layout(envs.single_observation_space, out)
-        envs.action_space.seed(0)
-        deadline = time.monotonic() + _SECONDS_PER_RUN
-        actions: list[Any] = []
-        first = [_reset(envs)]
-        while len(actions) < options.steps and (len(actions) < 3 or time.monotonic() < deadline):
-            actions.append(envs.action_space.sample())
-            first.append(envs.step(actions[-1]))
+        actions, first, ends = _first_run(envs, options.steps)
         for found in envs.get_attr("findings"):
             findings |= found
+    findings |= _unseen(len(actions), ends)
 
-    rivals: dict[str, Callable[[], Any]] = {
-        "from a second run with the same seeds. The env has unseeded randomness: draw from "
-        "self.np_random, after super().reset(seed=seed)": partial(vector, target.make, 1),
-        "when the envs share a process, as in SyncVectorEnv. They share state: keep it in the "
-        "instance, or use num_workers=None": partial(vector, target.make, 2, num_workers=1),
-        "from SyncVectorEnv's. See the corrections in docs/switching.md": lambda: (
-            contextlib.closing(SyncVectorEnv([target.make] * _ENVS))
-        ),
+    def differs(rival: Any, cause: str) -> bool:
+        with rival as envs:
+            again = itertools.chain([_reset(envs)], (_digest(envs.step(each)) for each in actions))
+            for step, results in enumerate(zip(first, again, strict=True)):
+                for field, ours, theirs in zip(_FIELDS, *results, strict=True):
+                    if path := _difference(ours, theirs, field):
+                        message = f"{path} differs at step {step} {cause}."
+                        findings.setdefault(f"differs {path}", (field != "info", message))
+                        if field != "info":  # an info may hold a clock's reading
+                            return True
+        return False
+
+    def rivals() -> Iterator[tuple[Any, str]]:
+        yield vector(target.make, 1), _UNSEEDED
+        yield vector(target.make, 2, num_workers=1), _SHARED
+        deadline = time.monotonic() + _SECONDS_FOR_HASH_SEEDS
+        for hash_seed in range(1, _MOST_HASH_SEEDS + 1):
+            if hash_seed <= _FEWEST_HASH_SEEDS or time.monotonic() < deadline:
+                with mock.patch.dict(os.environ, PYTHONHASHSEED=str(hash_seed)):
+                    fresh = vector(target.make, 3, num_workers=1, context="spawn")
+                yield fresh, _HASHED.format(hash_seed)
+        yield contextlib.closing(SyncVectorEnv([target.make] * _ENVS)), _CORRECTED
+
+    any(itertools.starmap(differs, rivals()))
+
+
+def _first_run(envs: Any, steps: int | None) -> tuple[list[Any], list[Any], Counter[str]]:
+    """The actions, the results, and how often an episode ended in each way before a reset."""
+    envs.action_space.seed(0)
+    deadline = time.monotonic() + _SECONDS_PER_RUN
+    actions: list[Any] = []
+    results, ends = [_reset(envs)], Counter[str]()
+    while len(actions) < (steps or (_FEWEST_STEPS if ends.total() else _MOST_STEPS)):
+        if not steps and len(actions) >= 3 and time.monotonic() > deadline:
+            break
+        ends.update(terminated=int(np.sum(results[-1][2])), truncated=int(np.sum(results[-1][3])))
+        actions.append(envs.action_space.sample())
+        results.append(_digest(envs.step(actions[-1])))
+    return actions, results, ends
+
+
+def _unseen(steps: int, ends: Counter[str]) -> Findings:
+    seen = f"in {steps} steps of {_ENVS} envs with random actions"
+    if not ends.total():
+        unchecked = "so an episode's end and the reset after it are not checked. Raise --steps."
+        return {"no end": (False, f"no episode ended {seen}, {unchecked}")}
+    return {
+        way: (
+            False,
+            f"{ends.total()} episodes ended {seen}, but none was {way}: that is not checked.",
+        )
+        for way, count in ends.items()
+        if not count
     }
-    for cause, rival in rivals.items():
-        with rival() as envs:
-            again = [_reset(envs), *(copy.deepcopy(envs.step(batch)) for batch in actions)]
-        for step, results in enumerate(zip(first, again, strict=True)):
-            for field, ours, theirs in zip(_FIELDS, *results, strict=True):
-                if path := _difference(ours, theirs, field):
-                    message = f"{path} differs at step {step} {cause}."
-                    findings.setdefault(f"differs {path}", (field != "info", message))
-                    if field != "info":  # an info may hold a clock's reading
-                        return
 
 
 def _reset(envs: Any) -> tuple[Any, ...]:
-    observations, infos = copy.deepcopy(envs.reset(seed=0))
+    observations, infos = _digest(envs.reset(seed=0))
     return observations, 0, 0, 0, infos
+
+
+def _digest(value: Any) -> Any:
+    """A copy with checksums for large arrays, so that a long run of images fits in memory."""
+    if isinstance(value, dict):
+        return {key: _digest(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(_digest, value))
+    if isinstance(value, np.ndarray) and value.nbytes > 4096 and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes())
+    return copy.deepcopy(value)
 
 
 def _difference(a: Any, b: Any, path: str) -> str | None:

@@ -12,7 +12,7 @@ import pytest
 from support import assert_same
 
 import shmvec
-from shmvec.cli import layers, main
+from shmvec.cli import check, layers, main
 from shmvec.cli.common import keywords
 
 
@@ -144,8 +144,9 @@ def test_mistakes_get_one_line(name, message):
 @pytest.mark.parametrize(
     ("name", "code", "messages"),
     [
-        ("CartPole-v1", 0, ["float32", "(4,)", "16", "is fit"]),
-        ("envs:chatty", 0, ["info['a']['tags'] needs pickling"]),
+        ("CartPole-v1", 0, ["float32", "(4,)", "16", "none was truncated", "is fit to vectorise."]),
+        ("envs:Hashed", 1, ["reward differs at step 1", "hash order"]),
+        ("envs:chatty", 0, ["info['a']['tags'] needs pickling", "no episode ended", "as far as"]),
         ("envs:out_of_bounds", 1, ["observation['[red]'] is outside its space", "Widen"]),
         ("envs:misshapen", 1, ["has shape (2,), expected (1,)"]),
         ("envs:Unseeded", 1, ["observation differs at step 0", "unseeded randomness"]),
@@ -154,7 +155,18 @@ def test_mistakes_get_one_line(name, message):
         ("envs:hanging", 1, ["reset() took more than 1 s"]),
     ],
 )
-def test_check(name, code, messages, capsys):
+def test_check(name, code, messages, capsys, monkeypatch):
+    monkeypatch.setattr(check, "_MOST_HASH_SEEDS", 1)
     assert main(["check", name, "--timeout", "1"]) == code
     out = capsys.readouterr().out
     assert all(message in out for message in messages), out
+
+
+def test_check_goes_on_to_an_episodes_end_unless_told_how_far(capsys, monkeypatch):
+    monkeypatch.setattr(check, "_SECONDS_PER_RUN", 50)
+    monkeypatch.setattr(check, "_MOST_HASH_SEEDS", 0)
+    command = ["check", "Pendulum-v1", "--env-kwargs", "max_episode_steps=400"]
+    assert main(command) == 0
+    assert "2 episodes ended in 401 steps" in capsys.readouterr().out
+    assert main([*command, "--steps", "20"]) == 0
+    assert "no episode ended in 20 steps" in capsys.readouterr().out
