@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import draw_chart
-from fronts import managers, sb3, sb3_training
+from fronts import evaluation, managers, sb3, sb3_training
 from many_agents import agents, crowds
 from recorders import recording
 from rich.console import Console
@@ -57,6 +57,7 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         agents,
         sb3,
         sb3_training,
+        evaluation,
         training,
         wrappers,
         stacks,

@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 from subjects import batches, sb3_stepping
 from suites import ENVS, Options, Results
-from workloads import WORKLOADS, Uneven
+from workloads import WORKLOADS, LongTailed, Uneven
 
-from shmvec import AsyncPool, EnvManager
+from shmvec import AsyncPool, EnvManager, evaluate
 from shmvec.cli.timing import Subject, repeating, stepping
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "custom_manager.py"
@@ -122,4 +122,39 @@ def sb3_training(options: Options) -> Results:
                 model.learn(8192)
                 times.setdefault(name, []).append(1e3 * (time.perf_counter() - start))
         results[key] = {name: float(np.median(found)) for name, found in times.items()}
+    return results
+
+
+def evaluation(options: Options) -> Results:
+    """Milliseconds for 128 episodes of unequal length, start-up included: the median of five."""
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    class Model:
+        def predict(self, observations: Any, **_: Any) -> Any:
+            return np.zeros(len(observations), int), None
+
+    def theirs(cls: Any, make: Any) -> float:
+        with closing(cls([partial(make, env, ENVS) for env in range(ENVS)])) as envs:
+            return sum(
+                evaluate_policy(Model(), envs, 128, return_episode_rewards=True, warn=False)[1]
+            )
+
+    def ours(make: Any, **more: Any) -> float:
+        result = evaluate(make, lambda each: Model().predict(each)[0], range(128), **more)
+        return result.lengths.sum()
+
+    classes = _sb3_classes()
+    subjects = {"evaluate": ours, "evaluate, caller_steps": partial(ours, caller_steps=True)} | {
+        name: partial(theirs, classes[name])
+        for name in ("ShmVecEnv, auto", "SubprocVecEnv", "DummyVecEnv")
+    }
+    results = {}
+    for micros in (20, 200):
+        times: dict[str, list[float]] = {}
+        for name, run in [*subjects.items()] * 5:
+            start = time.perf_counter()
+            steps = run(partial(LongTailed, micros / 1e6))
+            times.setdefault(name, []).append(1e3 * (time.perf_counter() - start))
+            assert steps == sum(LongTailed.LENGTHS), "they must count the same work"
+        results[f"{micros} us a step"] = {name: float(np.median(t)) for name, t in times.items()}
     return results

@@ -1,5 +1,6 @@
 """The envs of the comparison. The synthetic ones cost almost nothing, so the transport shows."""
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,6 +59,24 @@ class Busy(Predrawn):
         while time.perf_counter() < end:
             pass
         return super().step(action)
+
+
+class LongTailed(Busy):
+    """Episode n takes `LENGTHS[n]` steps. Without a seed, it is the env's next of its own share."""
+
+    LENGTHS = np.ceil(np.random.default_rng(0).lognormal(3.5, 1.3, 128)).astype(int).tolist()
+
+    def __init__(self, seconds: float, first: int = 0, envs: int = 1) -> None:
+        super().__init__(seconds)
+        self._share = itertools.cycle(self.LENGTHS[first::envs])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._length = next(self._share) if seed is None else self.LENGTHS[seed]
+        return super().reset()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, *_, info = super().step(action)
+        return observation, reward, self._steps == self._length, False, info
 
 
 def floats(count: int = 16) -> spaces.Box:

@@ -5,6 +5,7 @@ import sys
 from shmvec import legacy, wrappers
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
 from shmvec.fronts.episodes import EnvState, Timestep
+from shmvec.fronts.evaluation import Evaluation, evaluate
 from shmvec.fronts.manager import EnvManager
 from shmvec.fronts.pool import AsyncPool
 from shmvec.fronts.registration import make_vec
@@ -25,6 +26,7 @@ __all__ = [
     "EnvManager",
     "EnvState",
     "EnvTimeoutError",
+    "Evaluation",
     "SharedBuffer",
     "ShmVectorEnv",
     "ShmvecError",
@@ -32,6 +34,7 @@ __all__ = [
     "TransportError",
     "WorkerDiedError",
     "create_shared_memory",
+    "evaluate",
     "legacy",
     "make_vec",
     "read_from_shared_memory",

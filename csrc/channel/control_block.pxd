@@ -22,6 +22,7 @@ cpdef enum Phase:
 
 cdef enum:
     MAILBOX_BYTES = 32896  # not a power of two, or all mailboxes would share a few cache sets
+    NOT_CALLED = -1
 
 # A command on its way to an env, or the reply on its way back. The message follows directly.
 cdef struct Mailbox:
@@ -34,6 +35,7 @@ cdef struct Mailbox:
     uint8_t terminated
     uint8_t truncated
     uint32_t spilled  # the size of the message, if it is in the spill file
+    float step_seconds, reset_seconds  # that the env took; NOT_CALLED if it was not
     double reward
     int64_t spill_start, spill_size  # the mailbox's stretch of that file
 

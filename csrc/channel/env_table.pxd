@@ -4,6 +4,7 @@ from shmvec.native.actions cimport ActionSplitter
 from shmvec.native.message cimport MessageWriter
 from shmvec.native.queues cimport CommandQueues
 from shmvec.native.replies cimport ReplyReader
+from shmvec.native.totals cimport Totals
 from shmvec.native.worker_loop cimport Autoreset, WorkerLoop
 
 
@@ -37,6 +38,7 @@ cdef class EnvTable:
     cdef dict plans     # to go with each command until one has carried it out
     cdef dict reports   # why it FAILED
     cdef readonly dict replays  # by key: the calls that a new env must be given again
+    cdef readonly Totals totals
 
     cdef str closed_because
     cdef CommandQueues queues  # None once closed, like the next two

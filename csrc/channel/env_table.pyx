@@ -23,6 +23,7 @@ from shmvec.native.placement cimport note_cpu
 from shmvec.native.queues cimport CommandQueues, Cursor, enqueue
 from shmvec.native.replies cimport ReplyReader, read_result
 from shmvec.native.slots cimport FIRST_BACKUP, SlotRing
+from shmvec.native.totals cimport Totals
 from shmvec.native.wait cimport load_acquire, now_ns
 from shmvec.native.worker_loop cimport DISABLED, Autoreset, WorkerLoop
 
@@ -44,6 +45,7 @@ cdef class EnvTable:
         self.envs = self.counts[<int>IDLE] = block.envs
         self.queues = CommandQueues(block, concurrency)
         self.local = local
+        self.totals = Totals(self.envs)
         self.writer = MessageWriter(dumps)
         self.commands, self.delayed, self.plans, self.reports, self.replays = {}, {}, {}, {}, {}
         self.records = <EnvRecord*>PyMem_Calloc(self.envs + 1, sizeof(EnvRecord))
@@ -129,7 +131,8 @@ cdef class EnvTable:
         cdef ReplyReader reader = self.reader
         cdef Py_ssize_t row, count = self.envs if envs is None else len(envs)
         for row in range(count):
-            if self.records[row if envs is None else <Py_ssize_t>envs[row]].state != READY:
+            record = self.records + (row if envs is None else <Py_ssize_t>envs[row])
+            if record.state != READY or record.op == CALL:
                 raise RuntimeError("there is no reply to take")
         try:
             batch = reader.read_batch(envs, self.slot)
@@ -153,6 +156,15 @@ cdef class EnvTable:
                 self.cancel(None if self.lockstep else [env])
                 raise
             mark_taken(self, queues.block, env)
+
+    def take_result(self, Py_ssize_t env):
+        """That of the env's call, which must be ready."""
+        cdef CommandQueues queues = open_queues(self)
+        if self.records[env].state != READY or self.records[env].op != CALL:
+            raise RuntimeError("there is no result to take")
+        reply = read_result(queues.block, env, self.commands[env].name)
+        mark_taken(self, queues.block, env)
+        return reply.value
 
     def cancel(self, list envs):
         """Drops the replies and errors of `envs`, or of all, now or when they come."""
@@ -226,6 +238,7 @@ cdef class EnvTable:
         write_commands(self, queues.block, commands, self.plans | plans)
         self.plans.update(plans)
         for env in plans:
+            self.totals.envs[env].restarts += 1
             if self.autoreset != DISABLED:  # its next step reports the lost episode
                 self.records[env].ended = False
         for env in broken:
@@ -289,6 +302,11 @@ cdef class EnvTable:
             envs.append(env)
             env = self.records[env].next
         return envs
+
+    def ended_envs(self):
+        """Those whose episode is over."""
+        cdef Py_ssize_t env
+        return [env for env in range(self.envs) if self.records[env].ended]
 
     def steppable_envs(self):
         """Those that are idle in the middle of an episode."""
@@ -460,6 +478,7 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     cdef EnvRecord* record = self.records + env
     cdef Mailbox* mailbox = block.mailbox(env)
     record.ended = mailbox.ended
+    self.totals.add(env, mailbox)
     if record.has_plan or mailbox.failed or record.op == CALL:
         note_side_effects(self, env, mailbox)
     if record.state == CANCELLED:

@@ -5,6 +5,7 @@ from shmvec.native.control_block cimport ControlBlock, QueueCounters
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport MessageWriter
 from shmvec.native.slots cimport SlotRing
+from shmvec.native.stopwatch cimport stopwatch_t
 from shmvec.native.wait cimport patience_t
 
 
@@ -22,9 +23,11 @@ cdef class Output:
 
 
 cdef class EnvHolder:
-    cdef public object target       # what is stepped and reset
+    cdef public object env          # None until it is built, and once it is closed
+    cdef public object target       # what is stepped and reset: the env, or its stand-in
     cdef public object observation  # the last one, for masked resets
     cdef uint32_t* phase            # the worker's; valid while its loop lives
+    cdef stopwatch_t steps, resets
 
 
 cdef class WorkerLoop:

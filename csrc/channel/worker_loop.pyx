@@ -10,16 +10,17 @@ from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport memset
 
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, RESET, RESETTING, STEP,
-                                          STEPPING, WAITING, ControlBlock, Mailbox, Phase,
-                                          QueueCounters, begin_message, end_message, open_message,
-                                          prefetch_mailbox)
+from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, NOT_CALLED, RESET,
+                                          RESETTING, STEP, STEPPING, WAITING, ControlBlock, Mailbox,
+                                          Phase, QueueCounters, begin_message, end_message,
+                                          open_message, prefetch_mailbox)
 from shmvec.native.copies cimport copy_array
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport (DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, body_of,
                                     unpack)
 from shmvec.native.placement cimport spread_out
 from shmvec.native.slots cimport SlotRing
+from shmvec.native.stopwatch cimport stopwatch_start, stopwatch_stop
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
                                  store_release)
 
@@ -137,6 +138,7 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     cdef MessageWriter writer = self.writer
     cdef Leaf reward
     self.in_env = False
+    mailbox.step_seconds = mailbox.reset_seconds = NOT_CALLED
     cdef const Cell* cell = open_message(self.block, mailbox, self.keep)
     if mailbox.has_plan:
         call(self, unpack(cell), holder)
@@ -172,8 +174,11 @@ cdef int step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbo
     if mailbox.ended and self.output.autoreset == NEXT_STEP:
         return reset(self, holder, mailbox, AUTORESETTING, {})
     enter_env(self, STEPPING)
+    stopwatch_start(&holder.steps)
     result = holder.target.step(action)
     leave_env(self)
+    if holder.target is holder.env:
+        mailbox.step_seconds = stopwatch_stop(&holder.steps)
     holder.observation, reward, terminated, truncated, info = checked(
         result, 5, "step() must return (observation, reward, terminated, truncated, info)")
     mailbox.terminated = terminated is not False and TERMINATED.as_flag(terminated)
@@ -200,8 +205,10 @@ cdef int step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbo
 cdef int reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phase,
                dict keywords) except -1:
     enter_env(self, phase)
+    stopwatch_start(&holder.resets)
     result = holder.target.reset(**keywords)
     leave_env(self)
+    mailbox.reset_seconds = stopwatch_stop(&holder.resets)
     mailbox.ended = False
     holder.observation, info = checked(result, 2, "reset() must return (observation, info)")
     return self.writer.put_entries(info, "info")

@@ -15,6 +15,7 @@ from rich.table import Table
 
 from shmvec.cli import common, layers, timing
 from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.progress import progress_bar
 from shmvec.system.resources import idle_cpus, usable_cpus
 
 SYNC, ASYNC = "SyncVectorEnv", "AsyncVectorEnv"
@@ -140,9 +141,8 @@ def _measure(
     chosen = [each for each in contenders if not each.error]
     subjects = {}
     with contextlib.ExitStack() as stack:
-        progress = stack.enter_context(common.progress())
-        starting = progress.add_task("starting", total=len(chosen))
-        for each in sorted(chosen, key=_builds_here):
+        report = stack.enter_context(progress_bar("timing", 2))  # half for starting the envs
+        for started, each in enumerate(sorted(chosen, key=_builds_here), 1):
             try:
                 made = each.make([target.make] * envs)
                 stack.callback(made.close, terminate=each.name == ASYNC)  # its close() can hang
@@ -153,13 +153,9 @@ def _measure(
                 if each is chosen[0]:
                     raise
                 each.error = f"{type(error).__name__}: {error}"
-            progress.update(starting, advance=1, refresh=True)
-        task = progress.add_task("stepping", total=1)
-        rates = timing.measure(
-            subjects,
-            max(deadline - time.monotonic(), least),
-            lambda used: progress.update(task, completed=used, refresh=True),
-        )
+            report(started / len(chosen))
+        seconds = max(deadline - time.monotonic(), least)
+        rates = timing.measure(subjects, seconds, lambda used: report(1 + used))
     for each in chosen:
         each.rate = rates.get(each.name)
 

@@ -11,7 +11,6 @@ import math
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import IO, Any
@@ -19,7 +18,6 @@ from typing import IO, Any
 import gymnasium
 from gymnasium.envs.registration import _find_spec
 from rich.console import Console
-from rich.progress import Progress
 
 # These register their ids only when they are imported.
 _PACKAGES = {"ale/": "ale_py", "minigrid-": "minigrid", "babyai-": "minigrid"}
@@ -107,27 +105,3 @@ def _value(node: ast.expr) -> Any:
 def console(file: IO[str]) -> Console:
     """Prints the user's names as they are, without reading markup into them."""
     return Console(file=file, markup=False, emoji=False, highlight=False)
-
-
-def throttled(report: Callable[[int], None]) -> Callable[[int], None]:
-    """Calls `report` at most ten times a second."""
-    due = 0.0
-
-    def call(value: int) -> None:
-        nonlocal due
-        if (now := time.monotonic()) >= due:
-            due = now + 0.1
-            report(value)
-
-    return call
-
-
-def progress() -> Progress:
-    """Without a refresh thread, which would disturb timing and make forking unsafe."""
-    return Progress(
-        console=console(sys.stderr),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )

@@ -14,6 +14,7 @@ from rich import filesize
 
 from shmvec.cli import common
 from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.progress import progress_bar
 
 _RAY_FRAGMENT = 1000
 
@@ -50,9 +51,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         raise common.UsageError("--ray-actors works with --steps, not --episodes")
     options = {"layout": arguments.layout, "compression": arguments.compression}
     start = time.monotonic()
-    with common.progress() as progress:
-        task = progress.add_task("recording", total=arguments.steps or arguments.episodes)
-        report = common.throttled(lambda done: progress.update(task, completed=done, refresh=True))
+    with progress_bar("recording", arguments.steps or arguments.episodes) as report:
         record = _record_on_ray if arguments.ray_actors else _record_here
         try:
             summary = record(target, policy, arguments, options, report)

@@ -13,6 +13,7 @@ from shmvec.engine.options import (
     check_count,
     check_seconds,
     checked_seed,
+    checked_shape,
 )
 from shmvec.engine.policies import RetryLimit
 from shmvec.native.control_block import Op
@@ -35,4 +36,5 @@ __all__ = [
     "check_count",
     "check_seconds",
     "checked_seed",
+    "checked_shape",
 ]

@@ -1,6 +1,6 @@
 """What a front asks of an env, and the form in which the env table keeps it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from shmvec.native.control_block import Op
@@ -12,7 +12,8 @@ class Call(NamedTuple):
     name: str  # of the attribute or method, for errors
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    persist: bool = False  # a rebuilt env gets it again, unless a later one has the same name
+    replay_key: Hashable = None  # a rebuilt env gets the latest call with each key again
+    by_value: bool = False  # the user's functions go as they are now, not as a worker knows them
 
 
 class Reset(NamedTuple):
@@ -24,7 +25,7 @@ class Command(NamedTuple):
     op: Op
     argument: Any
     name: str  # of the argument or the result, for errors
-    replay_key: str | None = None
+    replay_key: Hashable = None
 
 
 REPEAT = Command(Op.REPEAT, None, "nothing")

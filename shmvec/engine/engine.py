@@ -158,6 +158,18 @@ class Engine:
         commands = {key: self._command_for(call) for key, call in unique.items()}
         self._send({env: commands[id(call)] for env, call in calls.items()})
 
+    def call_and_take(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+        """The results by env. Other envs' replies stay, and after an error no call is pending."""
+        self.call(calls)
+        try:
+            while missing := calls.keys() - (ready := self._table.ready_envs(MAX_ENVS)):
+                self.wait(len(ready) + len(missing))
+            return {env: self._table.take_result(env) for env in calls}
+        except BaseException:
+            if not self._table.closed:
+                self._table.cancel(self._table.envs_with(Op.CALL))
+            raise
+
     def wait(self, count: int = MAX_ENVS, timeout: float | None = None) -> bool:
         """Until `count` envs are ready, or all that have a command. False if `timeout` expires."""
         if timeout is None and self._table.wait(count, math.inf):
@@ -209,6 +221,12 @@ class Engine:
     def ready_envs(self, count: int) -> list[int]:
         return self._table.ready_envs(count)
 
+    def stats(self) -> dict[str, np.ndarray]:
+        return self._table.totals.columns()
+
+    def ended_envs(self) -> list[int]:
+        return self._table.ended_envs()
+
     def steppable_envs(self) -> list[int]:
         return self._table.steppable_envs()
 
@@ -221,11 +239,12 @@ class Engine:
 
     def _command_for(self, call: Call) -> Command:
         name = repr(call.name)
+        dumps = self._workers.dumps_code if call.by_value else self._workers.dumps
         try:
-            pickled = self._workers.dumps((call.function, call.arguments))
+            pickled = dumps((call.function, call.arguments))
         except Exception as error:
             raise TransportError(f"the value for {name} cannot be pickled: {error}") from error
-        key = call.name if call.persist and self._policy.may_rebuild else None
+        key = call.replay_key if self._policy.may_rebuild else None
         return Command(Op.CALL, Apply(name, pickled), name, key)
 
     def _send(self, commands: dict[int, Command], delay: float = 0) -> None:

@@ -21,7 +21,7 @@ from shmvec.processes.table import SharedProcessTable
 from shmvec.system.segment import Segment
 from shmvec.system.stdlib import main_module_hidden
 from shmvec.worker.config import EnvFn, SharedControlBlock, WorkerConfig
-from shmvec.worker.pickling import command_dumps, dumps_factory
+from shmvec.worker.pickling import code_dumps, command_dumps, dumps_factory
 from shmvec.worker.program import CallerWorker, in_new_process, pickled_registry
 
 
@@ -46,6 +46,7 @@ class Workers:
         # The workers that cannot inherit, and need to be sent their factories.
         self._distant = range(0 if options.start_method == "fork" else processes)
         self.dumps = command_dumps(shares_main=not self._distant)
+        self.dumps_code = code_dumps(shares_main=not self._distant)
 
         process_table = SharedProcessTable(len(self.shares))
         block = SharedControlBlock(len(env_fns), process_table)

@@ -1,7 +1,7 @@
 """Gymnasium's rules for a vector env's arguments, spaces and attributes, shared by the fronts."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from shmvec.engine import Description
+from shmvec.engine import Description, Reset
 
 ObservationMode = str | tuple[Space, Space]
+ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
 def autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
@@ -82,11 +83,23 @@ def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:
     return list(seed)
 
 
-def split_reset_mask(
-    options: dict[str, Any] | None, count: int
-) -> tuple[np.ndarray, dict[str, Any] | None]:
+def resets(seeds: list[Any], options: Any) -> list[Reset]:
+    """One for each seed. `options` are for all, or a list with those of each."""
+    if not isinstance(options, list | tuple | np.ndarray):
+        return [Reset(seed, {"options": options}) for seed in seeds]
+    if len(options) != len(seeds):
+        raise ValueError(f"got {len(options)} options for {len(seeds)} envs")
+    for row, each in enumerate(options):
+        if not (each is None or isinstance(each, Mapping)):
+            raise TypeError(f"options[{row}] must be a dict or None, not {each!r}")
+        if each and "reset_mask" in each:
+            raise ValueError(f"options[{row}] has a reset_mask, which only a dict for all may have")
+    return [Reset(seed, {"options": each}) for seed, each in zip(seeds, options, strict=True)]
+
+
+def split_reset_mask(options: Any, count: int) -> tuple[np.ndarray, Any]:
     """Which envs to reset, and the options that they get."""
-    if options is None or "reset_mask" not in options:
+    if not isinstance(options, Mapping) or "reset_mask" not in options:
         return np.ones(count, bool), options
     options = dict(options)
     mask = options.pop("reset_mask")
@@ -99,6 +112,15 @@ def split_reset_mask(
     if not mask.any():
         raise ValueError("reset_mask selects no env")
     return mask, options
+
+
+def without_tensors(actions: Any) -> Any:
+    """A policy's result, with arrays for torch's tensors, which may be on a GPU or in a graph."""
+    if isinstance(actions, Mapping):
+        return {key: without_tensors(part) for key, part in actions.items()}
+    if type(actions) is tuple:
+        return tuple(map(without_tensors, actions))
+    return actions.detach().cpu().numpy() if hasattr(actions, "detach") else actions
 
 
 def check_callable_name(name: str) -> None:

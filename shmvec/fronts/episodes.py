@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from shmvec.engine import Engine, Op, Reply, Reset, RetryLimit
+from shmvec.engine import Call, Engine, Op, Reply, Reset, RetryLimit
 from shmvec.fronts.managed import Abnormal
 
 
@@ -49,7 +49,7 @@ class Episodes:
     ) -> None:
         self.engine = engine
         self.timesteps: dict[int, Timestep] = {}  # that the user has yet to get
-        self.results: dict[int, Any] = {}  # of each env's latest call
+        self._results: dict[int, Any] = {}  # of each env's latest call
         self._retries = retries
         self._records = records
         self._episode_num = episode_num
@@ -88,6 +88,19 @@ class Episodes:
         while self.engine.status(env).op is not None:
             self.pump()
 
+    def refuse_stepping(self, env: int) -> None:
+        if env in self.timesteps or self.engine.status(env).op == Op.STEP:
+            raise ValueError(f"env {env} is busy: its last timestep has not been returned")
+
+    def call(self, envs: list[int], call: Call) -> tuple[Any, ...]:
+        """The results, once the envs have finished what they are doing."""
+        for env in envs:
+            self.await_idle(env)
+        self.engine.call(dict.fromkeys(envs, call))
+        for env in envs:
+            self.await_idle(env)
+        return tuple(self._results.pop(env) for env in envs)
+
     def hand_out(self) -> dict[int, Timestep]:
         timesteps, self.timesteps = dict(sorted(self.timesteps.items())), {}
         for env, timestep in timesteps.items():
@@ -117,7 +130,7 @@ class Episodes:
             record.obs, record.seed = reply.value, None if record.seed_sent else record.seed
             self._retries.resets.clear(env)
         else:
-            self.results[env] = reply.value
+            self._results[env] = reply.value
 
     def _on_step(self, env: int, record: Record, reply: Reply) -> None:
         terminated, truncated, info = reply.terminated, reply.truncated, reply.info

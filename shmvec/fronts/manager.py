@@ -22,7 +22,7 @@ from shmvec.engine import (
     check_seconds,
     checked_seed,
 )
-from shmvec.fronts import conventions
+from shmvec.fronts import applying, conventions
 from shmvec.fronts.episodes import EnvState, Episodes, Record, Timestep
 from shmvec.fronts.managed import Abnormal, ManagedEnv
 
@@ -175,8 +175,7 @@ class EnvManager:
         for env in actions.keys() - (set(engine.steppable_envs()) - episodes.timesteps.keys()):
             if engine.status(env).op == Op.CALL:  # one that was interrupted
                 episodes.await_idle(env)
-            if env in episodes.timesteps or engine.status(env).op == Op.STEP:
-                raise ValueError(f"env {env} is busy: its last timestep has not been returned")
+            episodes.refuse_stepping(env)
             if (state := episodes.state(env)) is not EnvState.RUN:
                 raise ValueError(f"env {env} cannot step: its state is {state.value!r}")
         engine.step_each(actions)
@@ -229,19 +228,30 @@ class EnvManager:
 
     def set_attr(self, env_id: int, name: str, value: Any) -> None:
         """Sets an attribute of one env, once it is idle. A renewed env gets the value again."""
-        self._call(env_id, Call(name, conventions.set_attr, (name, value), persist=True))
+        self._call(env_id, Call(name, conventions.set_attr, (name, value), replay_key=name))
 
     def call(self, env_id: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of one env, once it is idle, and returns the result."""
         conventions.check_callable_name(name)
         return self._call(env_id, Call(name, conventions.call, (name, args, kwargs)))
 
+    def apply(
+        self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
+    ) -> tuple[Any, ...]:
+        """Runs `fn(env, *args)` where each env lives, as ShmVectorEnv's does.
+
+        It waits for resets in the background. An env whose timestep `step` has yet to return is a
+        ValueError, and then nothing runs.
+        """
+        envs, episodes = applying.chosen_envs(indices, self.env_num), self._episodes
+        call = applying.call_of(fn, args, persist, wrapped=True)
+        episodes.empty_inbox()
+        for env in envs:
+            episodes.refuse_stepping(env)
+        return episodes.call(envs, call)
+
     def _call(self, env_id: int, call: Call) -> Any:
-        env, episodes = self._id(env_id), self._episodes
-        episodes.await_idle(env)
-        episodes.engine.call({env: call})
-        episodes.await_idle(env)
-        return episodes.results.pop(env)
+        return self._episodes.call([self._id(env_id)], call)[0]
 
     def _id(self, env_id: Any) -> int:
         if not 0 <= (env := operator.index(env_id)) < self.env_num:

@@ -9,8 +9,8 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from shmvec.engine import Batch, Engine, NumWorkers, Options, Reset, Shape, check_count
-from shmvec.fronts import conventions
+from shmvec.engine import Batch, Engine, NumWorkers, Options, Shape, check_count
+from shmvec.fronts import applying, conventions
 
 
 class AsyncPool:
@@ -59,22 +59,27 @@ class AsyncPool:
         """For each env, the process that holds it."""
         return self._engine.worker_pids
 
+    @property
+    def pending(self) -> int:
+        """How many results are still to come from `recv`."""
+        return self._engine.outstanding
+
     def async_reset(
-        self, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
+        self, seed: Any = None, options: conventions.ResetOptions = None, env_ids: Any = None
     ) -> None:
         """Starts to reset the idle envs `env_ids`; or all, dropping any results still to come.
 
         An integer seed gives env i the seed `seed + i`. A sequence has one per env that resets.
-        `options` go to each of them. The results come from `recv`.
+        `options` go to each of them, and a list has one dict or None for each. The results come
+        from `recv`.
         """
         envs = list(range(self.num_envs)) if env_ids is None else _ids(env_ids)
         if len(set(envs)) < len(envs):
             raise ValueError(f"an env is named twice in {envs}")
-        seeds = conventions.seeds(seed, envs)
+        resets = conventions.resets(conventions.seeds(seed, envs), options)
         if env_ids is None:
             self._engine.cancel()
-        keywords = {"options": options}
-        self._engine.reset({env: Reset(seeds[row], keywords) for row, env in enumerate(envs)})
+        self._engine.reset(dict(zip(envs, resets, strict=True)))
 
     def send(self, actions: Any, env_ids: Any) -> None:
         """Starts a step of each of `env_ids`, with its row of the batch `actions`.
@@ -83,25 +88,47 @@ class AsyncPool:
         """
         self._engine.step(actions, _ids(env_ids))
 
-    def recv(self, timeout: float | None = None) -> Batch:
-        """The `batch_size` results that have waited longest. `infos["env_id"]` tells whose.
+    def recv(self, timeout: float | None = None, *, count: int | None = None) -> Batch:
+        """The `count` results, or else `batch_size`, that have waited longest.
 
-        They are observations, rewards, terminations, truncations and infos. Raises RuntimeError if
-        fewer envs have work, and multiprocessing.TimeoutError after `timeout` seconds.
+        They are observations, rewards, terminations, truncations and infos, and `infos["env_id"]`
+        tells whose. Raises RuntimeError if fewer are pending, and multiprocessing.TimeoutError
+        after `timeout` seconds.
         """
+        if count is None:
+            count = self.batch_size
+        else:
+            check_count("count", count, 0, " or None")
         engine = self._engine
-        if (coming := engine.outstanding) < self.batch_size:
+        if (coming := engine.outstanding) < count:
             raise RuntimeError(
-                f"recv() would wait forever: it needs {self.batch_size} results, and only {coming} "
+                f"recv() would wait forever: it needs {count} results, and only {coming} "
                 "envs have been sent an action or a reset"
             )
-        if not engine.wait(self.batch_size, timeout):
+        if not engine.wait(count, timeout):
             raise multiprocessing.TimeoutError(f"recv() timed out after {timeout} s")
-        envs = engine.ready_envs(self.batch_size)
+        envs = engine.ready_envs(count)
         result = engine.take(envs)
         result[4]["env_id"] = np.array(envs, np.int32)
         result[4]["_env_id"] = np.ones(len(envs), bool)
         return result
+
+    def apply(
+        self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
+    ) -> tuple[Any, ...]:
+        """Runs `fn(env, *args)` in idle envs, as ShmVectorEnv's does. The others go on.
+
+        An env whose result is pending is a ValueError, and then nothing runs.
+        """
+        return applying.apply(self._engine, applying.call_of(fn, args, persist), indices)
+
+    def stats(self) -> dict[str, np.ndarray]:
+        """What each env has done so far, as arrays with one entry for each.
+
+        They count its "steps", ended "episodes", "resets" and "restarts", and the "step_seconds"
+        and "reset_seconds" that it took. It asks no env, so it works at any time.
+        """
+        return self._engine.stats()
 
     def close(self) -> None:
         """Closes the envs and ends the workers. Results that are still to come are dropped."""

@@ -11,8 +11,8 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset, Shape
-from shmvec.fronts import conventions
+from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Shape
+from shmvec.fronts import applying, conventions
 
 
 class ShmVectorEnv(VectorEnv):
@@ -116,18 +116,19 @@ class ShmVectorEnv(VectorEnv):
         return self.get_attr("np_random")
 
     def reset(
-        self, *, seed: Any = None, options: dict[str, Any] | None = None
+        self, *, seed: Any = None, options: conventions.ResetOptions = None
     ) -> tuple[Any, dict[str, Any]]:
         """Resets the envs, and returns their observations and infos.
 
         An integer `seed` gives env i the seed `seed + i`; a sequence has one for each env.
         `options` go to every env, except for "reset_mask": a bool array of the envs to reset.
+        A list has one dict or None for each env.
         A call that Ctrl-C has interrupted is finished and dropped first.
         """
         self._send_resets(seed, options)
         return self.reset_wait()
 
-    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+    def reset_async(self, seed: Any = None, options: conventions.ResetOptions = None) -> None:
         """Starts a `reset`. Raises AlreadyPendingCallError if another call is pending."""
         self._send_resets(seed, options)
         self._announced = True
@@ -195,11 +196,30 @@ class ShmVectorEnv(VectorEnv):
         if each and len(values) != self.num_envs:
             raise ValueError(f"got {len(values)} values of {name!r} for {self.num_envs} envs")
         calls = [
-            Call(name, conventions.set_attr, (name, value), persist=True)
+            Call(name, conventions.set_attr, (name, value), replay_key=name)
             for value in (values if each else [values])
         ]
         self._engine.call(dict(enumerate(calls if each else calls * self.num_envs)))
         self.call_wait()
+
+    def apply(
+        self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
+    ) -> tuple[Any, ...]:
+        """Runs `fn(env, *args)` where each env lives, and returns the results.
+
+        `indices` is an env's number, several in the order wanted, or None for all. With a bad one
+        nothing runs, and it raises ValueError. With `persist`, a restarted env gets the call again,
+        unless a later call of the same function has replaced it.
+        """
+        return applying.apply(self._engine, applying.call_of(fn, args, persist), indices)
+
+    def stats(self) -> dict[str, np.ndarray]:
+        """What each env has done so far, as arrays with one entry for each.
+
+        They count its "steps", ended "episodes", "resets" and "restarts", and the "step_seconds"
+        and "reset_seconds" that it took. It asks no env, so it works at any time.
+        """
+        return self._engine.stats()
 
     def __enter__(self) -> "ShmVectorEnv":
         return self
@@ -232,15 +252,14 @@ class ShmVectorEnv(VectorEnv):
         self._engine.attach(*spaces, self.autoreset_mode, lockstep=True)
 
     def _reward_space(self, shape: Shape) -> Space:
-        self._engine.call({0: Call("reward_space", conventions.reward_space, (shape,))})
-        return self.call_wait()[0]
+        return self.apply(conventions.reward_space, shape, indices=0)[0]
 
-    def _send_resets(self, seed: Any, options: dict[str, Any] | None) -> None:
+    def _send_resets(self, seed: Any, options: conventions.ResetOptions) -> None:
         seeds = conventions.seeds(seed, range(self.num_envs))
         mask, options = conventions.split_reset_mask(options, self.num_envs)
+        resets = conventions.resets(seeds, options)
         if not self._announced:
             self._engine.cancel()
-        resets = [Reset(seed, {"options": options}) for seed in seeds]
         self._engine.reset(
             {env: resets[env] if chosen else None for env, chosen in enumerate(mask)}
         )

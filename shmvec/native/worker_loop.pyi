@@ -27,6 +27,7 @@ class Output:
     def is_open(self) -> bool: ...
 
 class EnvHolder:
+    env: Any
     target: Any
     observation: Any
     def enter(self, phase: Phase) -> Phase: ...

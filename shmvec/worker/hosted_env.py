@@ -19,7 +19,7 @@ class Recipe:
     """How to build an env."""
 
     factory: bytes | None  # pickled, unless the worker has inherited it
-    replays: Sequence[bytes] = ()  # earlier set_attr calls: a function and its arguments each
+    replays: Sequence[bytes] = ()  # calls that persist: a function and its arguments each
 
 
 @dataclass
@@ -45,7 +45,6 @@ class HostedEnv(EnvHolder):
         self.index = index
         self.slots = slots
         self.output = output
-        self.env: Any = None  # until it is built, and once it is closed
         self._env_fn = env_fn
         self._recipe = Recipe(None)
         self._owners = owners

@@ -62,6 +62,36 @@ def command_dumps(shares_main: bool) -> Dumps:
     return functools.partial(_dumps, cloudpickle.Pickler) if shares_main else cloudpickle.dumps
 
 
+def code_dumps(shares_main: bool) -> Dumps:
+    """For the user's functions, which a notebook may define or change after the fork.
+
+    They go by value. The classes that forked workers have inherited go by name, for `isinstance`.
+    """
+    inherited = {
+        id(value): (name, value)  # the value is kept so that its id stays its own
+        for name, value in list(vars(sys.modules["__main__"]).items())
+        if shares_main and issubclass(type(value), type) and name == value.__qualname__
+    }
+
+    def dumps(value: Any) -> bytes:
+        with io.BytesIO() as file:
+            _CodePickler(file, inherited).dump(value)
+            return file.getvalue()
+
+    return dumps
+
+
+class _CodePickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, inherited: dict[int, tuple[str, type]]) -> None:
+        super().__init__(file)
+        self._inherited = inherited
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._inherited and value.__module__ == "__main__":
+            return _from_main, (self._inherited[id(value)][0],)
+        return super().reducer_override(value)
+
+
 class _FactoryPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         reducer = reducer_for(value)

@@ -147,7 +147,9 @@ def test_reaching_into_wrapped_envs(front):
         with pytest.raises(AttributeError, match="nothing"):
             envs.call("nothing")
     with front([partial(Crowd, PLAIN)] * 2) as envs:
-        envs.reset()
+        envs.reset(options=[None, {}])
+        assert envs.apply(type, indices=1) == (Crowd,)
+        assert envs.stats()["resets"].tolist() == [1, 1]
         assert [frame.shape for frame in envs.render()] == [(2, 2, 3)] * 2
     assert envs.closed
 

@@ -125,3 +125,20 @@ def test_faults_are_noticed_while_the_others_keep_the_caller_busy(fault):
                 restarts += truncated[0]
                 pool.send(action_for(fault, infos["env_id"] == 2, 1), infos["env_id"])
         assert restarts == 1
+
+
+def test_draining():
+    with shmvec.AsyncPool(counters(5), 2) as pool:
+        assert pool.pending == 0
+        pool.async_reset(seed=0)
+        pool.send([0, 0], pool.recv()[4]["env_id"])
+        assert pool.pending == 5
+        with pytest.raises(RuntimeError, match="needs 6 results"):
+            pool.recv(count=6)
+        with pytest.raises(ValueError, match="count"):
+            pool.recv(count=-1)
+        first = pool.recv(count=1)[4]["env_id"].tolist()
+        observations, *_, infos = pool.recv(count=pool.pending)
+        assert sorted(first + infos["env_id"].tolist()) == [0, 1, 2, 3, 4]
+        assert observations[:, 0].tolist() == infos["env_id"].tolist() and pool.pending == 0
+        assert pool.recv(count=pool.pending)[0].shape == (0, 256)

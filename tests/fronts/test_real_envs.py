@@ -1,9 +1,11 @@
+import subprocess
+import sys
 from functools import partial
 
 import gymnasium
 import pytest
 from gymnasium.vector import AutoresetMode
-from support import check_parity
+from support import ROOT, check_parity
 
 from shmvec.cli import main
 
@@ -31,3 +33,22 @@ def test_real_env(env_id, mode):
 def test_check_passes_them(name, transport, capsys):
     assert main(["check", name, "--steps", "20"]) == 0
     assert transport in capsys.readouterr().out
+
+
+def test_a_run_that_is_killed_and_resumed_equals_one_that_is_not(tmp_path):
+    def command(name):
+        return [
+            sys.executable,
+            "-u",
+            ROOT / "examples/checkpoint.py",
+            tmp_path / name,
+            "--steps",
+            "2000",
+        ]
+
+    whole = subprocess.check_output(command("whole"), text=True).splitlines()
+    with subprocess.Popen(command("killed"), stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("step 330 "))
+        process.kill()
+    resumed = subprocess.check_output(command("killed"), text=True).splitlines()
+    assert 0 < len(resumed) < len(whole) and resumed == whole[-len(resumed) :]

@@ -7,6 +7,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RUNS = {
+    "checkpoint.py": (["run.pickle", "--steps", "20"], "step 20"),
     "custom_manager.py": ([], "episodes in 16000 steps"),
     "nested_robot.py": ([], "camera (4, 120, 160, 3) is a view: True"),
     "ppo_cartpole.py": ([], "solved in"),
@@ -18,10 +19,10 @@ RUNS = {
 
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
-def test_example(name):
+def test_example(name, tmp_path):
     arguments, expected = RUNS[name]
     assert expected in subprocess.check_output(
-        [sys.executable, EXAMPLES / name, *arguments], text=True
+        [sys.executable, EXAMPLES / name, *arguments], text=True, cwd=tmp_path
     )
 
 

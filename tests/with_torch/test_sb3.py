@@ -198,3 +198,13 @@ class VecEnvFront(Front):
 @pytest.mark.parametrize("num_workers", [None, 2, 0])
 def test_a_random_walk(num_workers, restarts, request):
     walk(VecEnvFront, request, restarts, num_workers=num_workers)
+
+
+def test_apply():
+    with closing(ShmVecEnv(counters(3), max_restarts=1)) as envs:
+        envs.reset()
+        assert envs.apply(setattr, "gain", 5, indices=[2, 0], persist=True) == (None, None)
+        with pytest.raises(IndexError, match="3"):
+            envs.apply(setattr, "gain", 9, indices=[1, 3])
+        envs.step(action_for("segfault", 2, 3))
+        assert envs.apply(lambda env: env.gain, indices=[2, 1]) == (5, 1)

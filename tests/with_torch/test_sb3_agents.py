@@ -41,6 +41,7 @@ def test_indices_name_rows_and_a_call_runs_once_in_each_env():
         assert {info.get("options") for info in envs.reset_infos[3:]} - {None} == {"{'env': 1}"}
         envs.set_attr("gain", [], indices=4)
         assert envs.get_attr("gain") == [1, 1, 1, [], [], []]
+        assert envs.apply(type, indices=[5]) == (Crowd,)
         draws = envs.env_method("observe", "x", indices=[0, 1])
         assert draws[0] is draws[1]
         assert len(envs.get_images()) == 2 and envs.render().ndim == 3

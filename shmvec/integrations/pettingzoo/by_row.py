@@ -32,7 +32,7 @@ class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
 
         `options` go to every env, except for "reset_mask": a bool array of whole envs' rows.
         """
-        if options is not None and "reset_mask" in options:
+        if isinstance(options, dict) and "reset_mask" in options:
             mask = conventions.split_reset_mask(options, self.num_envs)[0]
             mask = mask.reshape(self._roster.envs, -1)
             for env in np.flatnonzero(mask.any(1) != mask.all(1)):

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec.engine import Description, NumWorkers, Options
+from shmvec.fronts import applying
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.integrations.pettingzoo.adapters import factories
 from shmvec.integrations.pettingzoo.roster import Roster, RowRoster
@@ -77,6 +78,17 @@ class AgentFront(Generic[_Roster]):
     def set_attr(self, name: str, values: Any) -> None:
         """Sets it where `get_attr` finds it, and again after a restart. A list has one per env."""
         self._envs.set_attr(name, values)
+
+    def apply(
+        self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
+    ) -> tuple[Any, ...]:
+        """Runs `fn(env, *args)` where each env lives, as ShmVectorEnv's does."""
+        call = applying.call_of(fn, args, persist, wrapped=True)
+        return applying.apply(self._envs._engine, call, indices)
+
+    def stats(self) -> dict[str, np.ndarray]:
+        """What each env has done so far, as in ShmVectorEnv."""
+        return self._envs.stats()
 
     def render(self) -> tuple[Any, ...]:
         """What each env's `render()` returns."""

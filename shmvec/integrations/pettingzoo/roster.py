@@ -32,8 +32,8 @@ class Roster:
     def attach(self, engine: Engine, autoreset: AutoresetMode) -> None:
         observations, actions = self._of_one_env()
         rewards = spaces.Box(-np.inf, np.inf, (len(self.agents),), np.float64)
-        flags = spaces.Box(0, 1, (len(Flag), len(self.agents)), np.bool_)  # type: ignore[arg-type]
-        parts: list[Any] = [*observations.items(), (None, spaces.Tuple([rewards, flags]))]
+        flags: Any = spaces.Box(0, 1, (len(Flag), len(self.agents)), np.bool_)
+        parts: list[Any] = [*observations.items(), (None, spaces.Tuple((rewards, flags)))]
         engine.attach(spaces.Dict(parts), actions, autoreset, lockstep=True, merge_infos=False)
 
     def split(self, observations: Any, infos: Any) -> tuple[np.ndarray, np.ndarray, Infos]:

@@ -23,6 +23,8 @@ class AgentVecEnv(ShmVecEnv):
     the seed `s + i`. It gets the options of its first row.
     """
 
+    _adapted = True
+
     def step_async(self, actions: np.ndarray) -> None:
         """Starts a step of each env, with its live agents' rows of `actions`."""
         super().step_async(self._roster.actions_by_env(actions))
@@ -33,7 +35,7 @@ class AgentVecEnv(ShmVecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Sets the attribute where `get_attr` finds it, and again after a restart."""
-        self._call(indices, Call(attr_name, conventions.set_attr, (attr_name, value), persist=True))
+        self._call(indices, Call(attr_name, conventions.set_attr, (attr_name, value), attr_name))
 
     def _factories(self, env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
         return factories(env_fns, rows=True)
@@ -54,5 +56,5 @@ class AgentVecEnv(ShmVecEnv):
 
     def _call(self, indices: Any, call: Call) -> list[Any]:
         envs = [row // len(self.possible_agents) for row in self._rows(indices)]
-        results = self._call_once(set(envs), call)
+        results = self._engine.call_and_take(dict.fromkeys(envs, call))
         return [results[env] for env in envs]

@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset
-from shmvec.fronts import conventions
+from shmvec.fronts import applying, conventions
 
 
 class ShmVecEnv(VecEnv):
@@ -30,6 +30,8 @@ class ShmVecEnv(VecEnv):
     `start_method` is ShmVectorEnv's `context`, and the keyword options and the errors are that
     class's too. `indices` are always an env's number, a sequence of them, or None for all.
     """
+
+    _adapted = False  # each of the user's envs lies inside an adapter
 
     def __init__(
         self,
@@ -110,7 +112,7 @@ class ShmVecEnv(VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Sets the attribute on each env's outermost wrapper, and again after a restart."""
-        self._call(indices, Call(attr_name, setattr, (attr_name, value), persist=True))
+        self._call(indices, Call(attr_name, setattr, (attr_name, value), replay_key=attr_name))
 
     def env_method(
         self,
@@ -128,6 +130,18 @@ class ShmVecEnv(VecEnv):
     ) -> list[bool]:
         """Whether each env has a wrapper of this class."""
         return self._call(indices, Call(wrapper_class.__name__, is_wrapped, (wrapper_class,)))
+
+    def apply(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        indices: VecEnvIndices = None,
+        persist: bool = False,
+    ) -> tuple[Any, ...]:
+        """Runs `fn(env, *args)` where each env lives, as ShmVectorEnv's does."""
+        call = applying.call_of(fn, args, persist, wrapped=self._adapted)
+        return tuple(self._call(indices, call))
 
     def _factories(self, env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
         return [partial(_make, env_fn) for env_fn in env_fns]
@@ -151,19 +165,16 @@ class ShmVecEnv(VecEnv):
         rows = range(self.num_envs)
         if indices is None:
             return list(rows)
-        return [rows[i] for i in ([indices] if isinstance(indices, int | np.integer) else indices)]
+        try:
+            return [rows[i] for i in (indices if np.iterable(indices) else [indices])]
+        except IndexError:
+            raise IndexError(f"indices {indices!r} are not all below {len(rows)}") from None
 
     def _call(self, indices: Any, call: Call) -> list[Any]:
         envs = self._rows(indices)
         if len(set(envs)) < len(envs):
             return [self._call([env], call)[0] for env in envs]
-        results = self._call_once(set(envs), call)
-        return [results[env] for env in envs]
-
-    def _call_once(self, envs: set[int], call: Call) -> dict[int, Any]:
-        self._engine.call(dict.fromkeys(envs, call))
-        self._engine.wait()
-        return dict(zip(sorted(envs), self._engine.take_results(), strict=True))
+        return list(self._engine.call_and_take(dict.fromkeys(envs, call)).values())
 
 
 def _ordered(observations: Any) -> Any:

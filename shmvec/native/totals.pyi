@@ -1,0 +1,8 @@
+from typing import final
+
+import numpy as np
+
+@final
+class Totals:
+    def __init__(self, envs: int) -> None: ...
+    def columns(self) -> dict[str, np.ndarray]: ...

@@ -1,0 +1,152 @@
+"""evaluate equals a plain loop over the seeds."""
+
+import dataclasses
+import itertools
+import os
+import sys
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pexpect
+import pytest
+from envs import SPACES, Counter, Sampler, Scripted
+from support import assert_same
+
+import shmvec
+
+cartpole = partial(gymnasium.make, "CartPole-v1", max_episode_steps=50)
+SEEDS = [*range(20, 0, -1), 3, 3]
+
+
+def lean(observations):
+    return (observations[:, 2] > 0).astype(int)
+
+
+def plain_loop(make, policy, seeds, max_steps=None):
+    env, rows = make(), []
+    for seed in seeds:
+        observation, total = env.reset(seed=seed)[0], 0.0
+        for length in itertools.count(1):
+            observation, reward, terminated, truncated, info = env.step(policy(observation, length))
+            total += reward
+            if terminated or truncated or length == max_steps:
+                break
+        rows.append((seed, total, length, terminated, info))
+    *arrays, infos = zip(*rows, strict=True)
+    return *map(np.array, arrays), list(infos)
+
+
+@pytest.mark.parametrize("max_steps", [None, 1, 40])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_envs": 1}, {"num_envs": 5, "caller_steps": True}, {"num_envs": 99}, {"num_workers": 0}],
+)
+def test_any_number_of_envs(options, max_steps):
+    want = plain_loop(cartpole, lambda each, _: lean(each[None])[0], SEEDS, max_steps)
+    got = shmvec.evaluate(cartpole, lean, np.array(SEEDS), max_steps=max_steps, **options)
+    assert_same(dataclasses.astuple(got), want)
+    assert max_steps == 1 or 0 < got.terminated.sum() < len(SEEDS)
+
+
+def test_nested_spaces_and_final_infos(context):
+    make = partial(Sampler, SPACES["nested"])
+    got = shmvec.evaluate(make, lambda each: each, range(9), num_envs=4, context=context)
+    want = plain_loop(make, lambda each, _: each, range(9))
+    assert_same(dataclasses.astuple(got)[:4], want[:4])
+    assert [info["luck"] for info in got.final_infos] == [info["luck"] for info in want[4]]
+
+
+def test_a_recurrent_policy():
+    memory = np.zeros(3, int)
+
+    def policy(observations, env_ids, starts):
+        memory[env_ids[starts]] = 0
+        memory[env_ids] += 1
+        return lean(observations) ^ (memory[env_ids] % 5 == 0)
+
+    got = shmvec.evaluate(cartpole, policy, SEEDS, num_envs=3, recurrent=True)
+    want = plain_loop(cartpole, lambda each, step: lean(each[None])[0] ^ (step % 5 == 0), SEEDS)
+    assert_same(dataclasses.astuple(got), want)
+
+
+class Flaky(gymnasium.Wrapper):
+    """Fails once each in three episodes: in a reset, in the middle, and at the cut."""
+
+    def __init__(self, folder, fail):
+        super().__init__(cartpole())
+        self.folder, self.fail = folder, fail
+
+    def strike(self):
+        mark = self.folder / str(self.seed)
+        if {4: 0, 9: 5, 15: 20}.get(self.seed) == self.steps and not mark.exists():
+            mark.touch()
+            self.fail()
+
+    def reset(self, *, seed=None, options=None):
+        self.seed, self.steps = seed, 0
+        self.strike()
+        return self.env.reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        self.strike()
+        return self.env.step(action)
+
+
+@pytest.mark.parametrize("fail", [partial(os._exit, 1), partial(divmod, 1, 0)])
+@pytest.mark.parametrize("workers", [1, None])
+def test_a_lost_episode_runs_again(tmp_path, fail, workers):
+    options = {"num_envs": 3, "max_steps": 20, "num_workers": workers, "max_restarts": 3}
+    got = shmvec.evaluate(partial(Flaky, tmp_path, fail), lean, SEEDS, **options)
+    want = plain_loop(cartpole, lambda each, _: lean(each[None])[0], SEEDS, 20)
+    assert_same(dataclasses.astuple(got), want)
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_errors_close_the_envs():
+    with pytest.raises(KeyError, match="joint"):
+        shmvec.evaluate(partial(Counter, faults={"step": "raise"}), idle, [0], max_restarts=2)
+    with pytest.raises(ValueError, match="length 1, expected 2"):
+        shmvec.evaluate(cartpole, lambda each: [0], [0, 1])
+
+
+def idle(observations):
+    return np.zeros(len(observations), int)
+
+
+def test_vector_rewards_no_seeds_and_huge_seeds():
+    make = partial(Scripted, reward=[1, 2])
+    got = shmvec.evaluate(make, idle, [2**70, 0], max_steps=3, reward_shape=2)
+    assert got.returns.tolist() == [[3, 6]] * 2 and got.seeds.tolist() == [2**70, 0]
+    assert shmvec.evaluate(make, idle, []).returns.shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"seeds": 10}, TypeError, r"range\(10\)"),
+        ({"seeds": [0, None]}, ValueError, r"seeds\[1\]"),
+        ({"seeds": [-1]}, ValueError, r"seeds\[0\]"),
+        ({"seeds": itertools.count()}, ValueError, "at most"),
+        ({"num_envs": 0}, ValueError, "num_envs"),
+        ({"max_steps": 0}, ValueError, "max_steps"),
+        ({"policy": None}, TypeError, "policy"),
+        ({"workers": 2}, TypeError, "workers"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        shmvec.evaluate(cartpole, **{"policy": lean, "seeds": [0]} | arguments)
+
+
+def test_a_progress_bar_only_on_a_terminal(capfd, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    shmvec.evaluate(cartpole, lean, [0])
+    assert capfd.readouterr() == ("", "")
+    source = (
+        "import gymnasium, shmvec; "
+        "shmvec.evaluate(lambda: gymnasium.make('CartPole-v1'), lambda o: [0] * len(o), [0])"
+    )
+    assert b"evaluating" in pexpect.run(f'{sys.executable} -c "{source}"')
