@@ -4,6 +4,7 @@ from shmvec.native.node cimport CodecNode
 
 cdef class ActionSplitter:
     cdef CodecNode root
+    cdef bint keyless
     cdef list columns  # the checked batch: per leaf, a C-ordered array or a list of values
     cdef Py_ssize_t next_column
 

@@ -24,8 +24,11 @@ cdef tuple NUMBERS = (int, float, np.number)
 
 @cython.final
 cdef class ActionSplitter:
-    def __init__(self, layout):
+    """With `keyless`, an env gets the values of the outermost Dict as a tuple."""
+
+    def __init__(self, layout, keyless=False):
         self.root = CodecNode(layout.root)
+        self.keyless = keyless
 
     def check(self, action, env):
         """Refuses a single action that does not have the space's structure."""
@@ -124,10 +127,12 @@ cdef int check_item(CodecNode node, item, env) except -1:
 cdef int put_node(ActionSplitter splitter, CodecNode node, MessageWriter writer,
                   Py_ssize_t row) except -1:
     cdef Py_ssize_t opened
+    cdef bint keyed
     if node.kind == DICT or node.kind == TUPLE:
-        opened = writer.open(DICT_OF if node.kind == DICT else TUPLE_OF)
+        keyed = node.kind == DICT and not (splitter.keyless and node is splitter.root)
+        opened = writer.open(DICT_OF if keyed else TUPLE_OF)
         for child in node.children:
-            if node.kind == DICT:
+            if keyed:
                 writer.put((<CodecNode>child).key, node.path)
             put_node(splitter, <CodecNode>child, writer, row)
         writer.close(opened)

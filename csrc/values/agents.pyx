@@ -9,12 +9,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
+cimport cython
 cimport numpy as cnp
-from cpython.dict cimport PyDict_GetItemWithError
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_Size
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.object cimport PyObject
 from libc.string cimport memcpy, memset
 
+from shmvec.native.arrays cimport new_view
 from shmvec.native.codec cimport Codec
 from shmvec.native.leaf cimport Leaf
 
@@ -28,11 +30,13 @@ cdef Leaf REWARD = Leaf("the reward", np.float64, ()), FLAG = Leaf("a flag", np.
 
 
 cdef class AgentDicts:
-    """Observations and actions are dicts with every agent. An absent one observes zeros."""
+    """An observation is a dict with every agent, zeros for the absent. An action is a tuple."""
     cdef readonly object env
     cdef Py_ssize_t index, count
-    cdef tuple agents, blanks, status
-    cdef dict places, template
+    cdef Py_ssize_t last_place  # that was looked up
+    cdef tuple agents, keys  # equal: the env's objects and the codec's, for lookups by address
+    cdef tuple blanks, status
+    cdef dict places, by_key
     cdef list live, seen
     cdef double* rewards
     cdef char* flags
@@ -42,12 +46,13 @@ cdef class AgentDicts:
         cdef bytes zeros = bytes(layout.nbytes)
         cdef dict blanks = Codec(layout).read_row(zeros, 0, [None] * len(layout.packed_paths))
         self.env, self.index = env, index
-        self.agents, self.blanks, self.count = tuple(blanks), tuple(blanks.values()), len(blanks)
+        self.keys, self.blanks, self.count = tuple(blanks), tuple(blanks.values()), len(blanks)
+        self.agents = tuple(layout.root.children)
         self.places = {agent: place for place, agent in enumerate(self.agents)}
         self.status = np.zeros(self.count), np.zeros((ALIVE + 1, self.count), bool)
         self.rewards = <double*>cnp.PyArray_DATA(self.status[0])
         self.flags = cnp.PyArray_BYTES(self.status[1])
-        self.template = {**blanks, None: self.status}
+        self.by_key = {**blanks, None: self.status}
         self.live = []
 
     def reset(self, *, seed=None, options=None):
@@ -71,33 +76,44 @@ cdef class AgentDicts:
         alive = last[None][1][ALIVE]
         flags = np.zeros_like(self.status[1])
         flags[TRUNCATED] = flags[PRESENT] = alive
-        kept = {agent: last[agent] for agent, lives in zip(self.agents, alive) if lives}
-        return {**self.template, **kept, None: (np.zeros(self.count), flags)}
+        kept = {key: last[key] if lives else blank
+                for key, lives, blank in zip(self.keys, alive, self.blanks)}
+        return {**kept, None: (np.zeros(self.count), flags)}
 
     cdef dict live_actions(self, actions):
-        return {agent: actions[agent] for agent in self.live}
+        return {agent: actions[self.place_of(agent, "an entry")] for agent in self.live}
 
     cdef observation(self, bint first):
-        cdef dict by_agent = self.template.copy()
         cdef Py_ssize_t place
         for place in range(self.count):
-            by_agent[self.agents[place]] = self.seen[place]
-        return by_agent
+            self.by_key[self.keys[place]] = self.seen[place]
+        return self.by_key
 
     cdef list dicts_of(self, result, Py_ssize_t length, str method):
+        cdef list parts
+        cdef Py_ssize_t position
         if isinstance(result, (tuple, list)) and len(result) == length:
-            parts = [part if type(part) is dict else dict(part) for part in result
-                     if type(part) is dict or isinstance(part, Mapping)]
-            if len(parts) == length:
+            parts = list(result)
+            for position in range(length):
+                if type(parts[position]) is not dict:
+                    if not isinstance(parts[position], Mapping):
+                        break
+                    parts[position] = dict(parts[position])
+            else:
                 return parts
         raise ValueError(f"env {self.index}: {method} must return {length} dicts by agent")
 
+    @cython.final
     cdef Py_ssize_t place_of(self, agent, str what) except -1:
-        cdef PyObject* place = PyDict_GetItemWithError(self.places, agent)
-        if place == NULL:
-            raise ValueError(
-                f"env {self.index} has {what} for agent {agent!r}, which is not in possible_agents")
-        return <object>place
+        """Most envs name the same objects in the same order, which needs no hashing."""
+        cdef PyObject* place
+        self.last_place = self.last_place + 1 if self.last_place + 1 < self.count else 0
+        if self.agents[self.last_place] is not agent:
+            if (place := PyDict_GetItemWithError(self.places, agent)) == NULL:
+                raise ValueError(f"env {self.index} has {what} for agent {agent!r}, which is not "
+                                 "in possible_agents")
+            self.last_place = <object>place
+        return self.last_place
 
     cdef int take_observations(self, dict observations) except -1:
         """Starts the status anew."""
@@ -117,6 +133,7 @@ cdef class AgentDicts:
             self.flags[<int>ALIVE * self.count + self.place_of_observer(agent)] = True
         return 0
 
+    @cython.final
     cdef Py_ssize_t place_of_observer(self, agent) except -1:
         cdef Py_ssize_t place = self.place_of(agent, "an entry in agents")
         if not self.flags[<int>PRESENT * self.count + place]:
@@ -143,11 +160,12 @@ cdef class AgentDicts:
 
     cdef dict by_place(self, dict infos):
         cdef dict found = {}
+        cdef Py_ssize_t place
         for agent, info in infos.items():
             place = self.place_of(agent, "an info")
             if not isinstance(info, dict):
                 raise self.blaming(place, f"the info is a {type(info).__name__}, expected a dict")
-            if info:
+            if PyDict_Size(info):
                 found[place] = info
         return found
 
@@ -182,8 +200,7 @@ cdef class AgentRows(AgentDicts):
         return {**last, None: (np.zeros(self.count), flags)}
 
     cdef dict live_actions(self, actions):
-        cdef list each = list(self.split(actions))
-        return {agent: each[<Py_ssize_t>self.places[agent]] for agent in self.live}
+        return AgentDicts.live_actions(self, list(self.split(actions)))
 
     cdef observation(self, bint first):
         cdef Py_ssize_t place, count = self.count
@@ -202,3 +219,17 @@ cdef class AgentRows(AgentDicts):
                 self.flags[place] |= not held[count + place]
                 self.flags[<int>PRESENT * count + place] = True
         return self.rows
+
+
+def by_agent(list agents, cnp.ndarray batch):
+    """From an array of (env, ..., agent), a dict of columns for each index of the middle axes."""
+    cdef cnp.npy_intp envs = cnp.PyArray_DIM(batch, 0)
+    cdef cnp.ndarray columns = cnp.PyArray_NewCopy(
+        cnp.PyArray_Transpose(batch.reshape(envs, -1), NULL), cnp.NPY_CORDER)
+    cdef char* column = cnp.PyArray_BYTES(columns)
+    cdef list dicts = [{} for _ in range(cnp.PyArray_DIM(columns, 0) // len(agents))]
+    for each in dicts:
+        for agent in agents:
+            (<dict>each)[agent] = new_view(columns.descr, 1, &envs, column, columns)
+            column += envs * cnp.PyArray_ITEMSIZE(columns)
+    return dicts

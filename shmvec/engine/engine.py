@@ -95,13 +95,15 @@ class Engine:
         *,
         lockstep: bool = False,
         merge_infos: bool = True,
+        keyless: bool = False,
     ) -> None:
         """Readies the envs for steps.
 
         In `lockstep` one call is pending at a time, it fails as a whole, and batches are views.
+        With `keyless`, envs with a Dict of actions get a tuple, in the space's order.
         """
         layout = BatchLayout(observations, self.num_envs, "observation", packed=True)
-        splitter = ActionSplitter(action_layout(actions, self.num_envs))
+        splitter = ActionSplitter(action_layout(actions, self.num_envs, keyless), keyless)
         stride = round_up(max(layout.nbytes, 1), mmap.PAGESIZE)
         viewed = lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes)
         slots = _count_slots(stride, self.num_envs, self._policy.may_resume, viewed)

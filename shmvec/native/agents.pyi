@@ -2,6 +2,8 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from shmvec.spaces.layout import BatchLayout
 
 class Flag(enum.IntEnum):
@@ -27,3 +29,5 @@ class AgentRows(AgentDicts):
         row_layout: BatchLayout,
         split: Callable[[Any], Iterable[Any]],
     ) -> None: ...
+
+def by_agent(agents: list[Any], batch: np.ndarray) -> list[dict[Any, np.ndarray]]: ...

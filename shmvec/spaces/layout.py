@@ -138,11 +138,14 @@ class BatchLayout:
         return node
 
 
-def action_layout(space: Space, n: int) -> BatchLayout:
-    """Dicts take the key order of the batched space, which is what Gymnasium gives its envs."""
+def action_layout(space: Space, n: int, keyless: bool = False) -> BatchLayout:
+    """Dicts take the key order of the batched space, which is what Gymnasium gives its envs.
+
+    With `keyless`, the outermost keeps its own.
+    """
     layout = BatchLayout(space, n, "actions", packed=True)
     batched = {part.path: part for part in SpaceTree(batch_space(space, 1), "actions")}
-    for node in layout.nodes:
+    for node in layout.nodes[keyless:]:
         if node.kind == Kind.DICT and node.path in batched:
             order = batched[node.path].children or ()
             if node.children.keys() == set(order):

@@ -9,6 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from shmvec.integrations.pettingzoo.front import AgentFront
 from shmvec.integrations.pettingzoo.roster import Roster
+from shmvec.native.agents import by_agent
 from shmvec.native.infos import merge_dicts
 
 ByAgent = dict[Any, Any]
@@ -82,14 +83,11 @@ class ParallelVectorEnv(AgentFront[Roster]):
     def _by_agent(self, observations: Any, infos: Any) -> tuple[ByAgent, ...]:
         agents = self._roster.agents
         rewards, flags, each = self._roster.split(observations, infos)
-        terminations, truncations, self.present, self.alive = [
-            dict(zip(agents, flag, strict=False)) for flag in flags.transpose(1, 2, 0).copy()
-        ]
+        terminations, truncations, self.present, self.alive = by_agent(agents, flags)
         merged: ByAgent = {agent: {} for agent in agents}
         for place, agent in enumerate(agents if each else ()):
             merged[agent] = merge_dicts(each[place :: len(agents)])
-        by_agent = dict(zip(agents, rewards.T.copy(), strict=False))
-        return observations, by_agent, terminations, truncations, merged
+        return observations, by_agent(agents, rewards)[0], terminations, truncations, merged
 
     def _completed(self, actions: Any) -> ByAgent:
         """The engine sends every agent's action, so those that no env will see are filled in."""

@@ -1,5 +1,6 @@
 """The caller's side: which agents there are, and their part of the engine's batches."""
 
+import math
 from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
@@ -21,6 +22,8 @@ Infos = list[dict[Any, Any]]  # one for each agent, env by env; or none if all a
 class Roster:
     """For envs whose observations and actions are dicts by agent."""
 
+    _keyless = True  # sending and hashing the names would take a tenth of a cheap step
+
     def __init__(self, descriptions: list[Description]) -> None:
         self.observation_spaces, self.action_spaces = first = _by_agent(descriptions[0])
         self.agents = list(self.observation_spaces)
@@ -34,7 +37,14 @@ class Roster:
         rewards = spaces.Box(-np.inf, np.inf, (len(self.agents),), np.float64)
         flags: Any = spaces.Box(0, 1, (len(Flag), len(self.agents)), np.bool_)
         parts: list[Any] = [*observations.items(), (None, spaces.Tuple((rewards, flags)))]
-        engine.attach(spaces.Dict(parts), actions, autoreset, lockstep=True, merge_infos=False)
+        engine.attach(
+            spaces.Dict(parts),
+            actions,
+            autoreset,
+            lockstep=True,
+            merge_infos=False,
+            keyless=self._keyless,
+        )
 
     def split(self, observations: Any, infos: Any) -> tuple[np.ndarray, np.ndarray, Infos]:
         """Takes out the rewards (env, agent), the flags (env, flag, agent) and the agents' infos.
@@ -71,6 +81,8 @@ class Roster:
 class RowRoster(Roster):
     """For envs whose observations and actions have a row for each agent."""
 
+    _keyless = False
+
     def __init__(self, descriptions: list[Description]) -> None:
         super().__init__(descriptions)
         self.rows = self.envs * len(self.agents)
@@ -85,7 +97,7 @@ class RowRoster(Roster):
             if isinstance(batch, list):
                 self._check_given(batch)
             array, shape = np.asarray(batch), (self.rows, *leaf.space.shape)
-            if array.shape[:1] != shape[:1] or array.size != np.multiply.reduce(shape):
+            if array.shape[:1] != shape[:1] or array.size != math.prod(shape):
                 raise ValueError(
                     f"{leaf.path} has shape {array.shape}, expected {shape}: a row for each of "
                     f"{len(self.agents)} agents in {self.envs} envs"
