@@ -29,6 +29,10 @@ class StructureError(TypeError, ValueError):
     """A value is not the batch, tuple or dict that its space needs. Catch either base."""
 
 
+class ResultError(ValueError):
+    """An adapter has found fault with what an env returned. A restart would not cure that."""
+
+
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Around the imports of an optional library: a missing one names the extra that brings it."""

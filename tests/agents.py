@@ -111,7 +111,6 @@ class Loop:
         self.first, self.agents = self.envs[0], self.envs[0].possible_agents
         self.black_death = black_death
         self.results = [None] * len(self.envs)
-        self.left = [{} for _ in self.envs]  # the flags that each agent left with
 
     def reset(self, seed=None, mask=None):
         for i, env in enumerate(self.envs):
@@ -123,7 +122,6 @@ class Loop:
         return self.results
 
     def start(self, i, env, **arguments):
-        self.left[i] = {}
         observations, infos = copy.deepcopy(env.reset(**arguments))
         return observations, {}, {}, {}, infos
 
@@ -136,7 +134,7 @@ class Loop:
             result = copy.deepcopy(env.step({agent: actions[i][agent] for agent in env.agents}))
             observations, rewards, terminations, truncations, infos = result
             if self.black_death:
-                terminations, truncations = self.held_back(i, env, terminations, truncations)
+                terminations, truncations = self.held_back(env, terminations, truncations)
             if not env.agents and self.mode == "SameStep":
                 final, final_infos = observations, infos
                 observations, *_, infos = self.start(i, env)
@@ -148,11 +146,10 @@ class Loop:
             self.results[i] = observations, rewards, terminations, truncations, infos
         return self.results
 
-    def held_back(self, i, env, terminations, truncations):
-        for agent in terminations:
-            if terminations[agent] or truncations[agent]:
-                self.left[i][agent] = terminations[agent], truncations[agent]
-        flags = {} if env.agents else {a: self.left[i].get(a, (True, False)) for a in self.agents}
+    def held_back(self, env, terminations, truncations):
+        last = {agent: (terminations[agent], truncations[agent]) for agent in terminations}
+        flags = {a: last[a] if any(last.get(a, ())) else (True, False) for a in self.agents}
+        flags = {} if env.agents else flags
         return [{agent: both[which] for agent, both in flags.items()} for which in (0, 1)]
 
     def batch(self, cells):

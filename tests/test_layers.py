@@ -30,6 +30,7 @@ BELOW = {
         "progress",
         "values",
         "spaces",
+        "engine",
         "fronts",
         "recording",
         "wrappers",

@@ -2,6 +2,8 @@
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError
 
+from shmvec.errors import ResultError
+
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
@@ -249,12 +251,13 @@ cdef inline void finish(WorkerLoop self, uint32_t position, bint publish) noexce
 cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except -1:
     """In the caller it runs no Python code, so a second Ctrl-C cannot make a command run twice."""
     cdef Mailbox* mailbox = self.block.mailbox(env)
+    cdef bint in_env = self.in_env and not isinstance(error, ResultError)
     mailbox.failed = True
     if self.report is None:
-        self.errors[env] = error, self.in_env, self.counters.phase
+        self.errors[env] = error, in_env, self.counters.phase
     else:
         begin_message(mailbox, self.writer)
-        self.writer.put(self.report(env, error, self.in_env, self.counters.phase), "the error")
+        self.writer.put(self.report(env, error, in_env, self.counters.phase), "the error")
         end_message(self.block, mailbox, self.writer)
     finish(self, position, True)
     self.block.processes.raise_alarm()

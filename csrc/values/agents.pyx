@@ -8,13 +8,16 @@ under the agent's position.
 from collections.abc import Mapping
 
 import numpy as np
+from gymnasium.error import ResetNeeded
+
+from shmvec.errors import ResultError
 
 cimport cython
 cimport numpy as cnp
 from cpython.dict cimport PyDict_GetItemWithError, PyDict_Size
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.object cimport PyObject
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from shmvec.native.arrays cimport new_view
 from shmvec.native.codec cimport Codec
@@ -32,7 +35,7 @@ cdef Leaf REWARD = Leaf("the reward", np.float64, ()), FLAG = Leaf("a flag", np.
 cdef class AgentDicts:
     """An observation is a dict with every agent, zeros for the absent. An action is a tuple."""
     cdef readonly object env
-    cdef Py_ssize_t index, count
+    cdef Py_ssize_t count
     cdef Py_ssize_t last_place  # that was looked up
     cdef tuple agents, keys  # equal: the env's objects and the codec's, for lookups by address
     cdef tuple blanks, status
@@ -41,11 +44,11 @@ cdef class AgentDicts:
     cdef double* rewards
     cdef char* flags
 
-    def __init__(self, env, Py_ssize_t index, layout):
+    def __init__(self, env, layout):
         """`layout` is that of a Dict with every agent's observation."""
         cdef bytes zeros = bytes(layout.nbytes)
         cdef dict blanks = Codec(layout).read_row(zeros, 0, [None] * len(layout.packed_paths))
-        self.env, self.index = env, index
+        self.env = env
         self.keys, self.blanks, self.count = tuple(blanks), tuple(blanks.values()), len(blanks)
         self.agents = tuple(layout.root.children)
         self.places = {agent: place for place, agent in enumerate(self.agents)}
@@ -63,12 +66,17 @@ cdef class AgentDicts:
         return self.observation(True), self.by_place(infos)
 
     def step(self, actions):
+        if self.seen is None:
+            raise ResetNeeded("reset() must be called before step()")
         result = self.env.step(self.live_actions(actions))
         observations, rewards, terminations, truncations, infos = self.dicts_of(result, 5, "step()")
         self.take_observations(observations)
         self.take_numbers(rewards, -1, "a reward")
         self.take_numbers(terminations, TERMINATED, "a termination")
         self.take_numbers(truncations, TRUNCATED, "a truncation")
+        if self.all_flagged():  # some envs leave `agents` as it is when the episode ends
+            self.live = []
+            memset(self.flags + <int>ALIVE * self.count, 0, self.count)
         return self.observation(False), 0.0, not self.live, False, self.by_place(infos)
 
     def cut_short(self, dict last):
@@ -89,6 +97,14 @@ cdef class AgentDicts:
             self.by_key[self.keys[place]] = self.seen[place]
         return self.by_key
 
+    cdef bint all_flagged(self) noexcept:
+        cdef Py_ssize_t place, count = self.count
+        for place in range(count):
+            if (self.flags[<int>ALIVE * count + place]
+                    and not (self.flags[place] or self.flags[count + place])):
+                return False
+        return True
+
     cdef list dicts_of(self, result, Py_ssize_t length, str method):
         cdef list parts
         cdef Py_ssize_t position
@@ -101,7 +117,7 @@ cdef class AgentDicts:
                     parts[position] = dict(parts[position])
             else:
                 return parts
-        raise ValueError(f"env {self.index}: {method} must return {length} dicts by agent")
+        raise ResultError(f"{method} must return {length} dicts by agent")
 
     @cython.final
     cdef Py_ssize_t place_of(self, agent, str what) except -1:
@@ -110,8 +126,8 @@ cdef class AgentDicts:
         self.last_place = self.last_place + 1 if self.last_place + 1 < self.count else 0
         if self.agents[self.last_place] is not agent:
             if (place := PyDict_GetItemWithError(self.places, agent)) == NULL:
-                raise ValueError(f"env {self.index} has {what} for agent {agent!r}, which is not "
-                                 "in possible_agents")
+                raise ResultError(f"there is {what} for agent {agent!r}, which is not in "
+                                  "possible_agents")
             self.last_place = <object>place
         return self.last_place
 
@@ -137,7 +153,7 @@ cdef class AgentDicts:
     cdef Py_ssize_t place_of_observer(self, agent) except -1:
         cdef Py_ssize_t place = self.place_of(agent, "an entry in agents")
         if not self.flags[<int>PRESENT * self.count + place]:
-            raise ValueError(f"env {self.index} has no observation for live agent {agent!r}")
+            raise ResultError(f"there is no observation for live agent {agent!r}")
         return place
 
     cdef int take_numbers(self, dict numbers, int flag, str what) except -1:
@@ -170,28 +186,27 @@ cdef class AgentDicts:
         return found
 
     cdef blaming(self, Py_ssize_t place, problem):
-        return ValueError(f"env {self.index}, agent {self.agents[place]!r}: {problem}")
+        return ResultError(f"agent {self.agents[place]!r}: {problem}")
 
 
 cdef class AgentRows(AgentDicts):
     """An observation is {"rows": a batch with a row for each agent}, and an action such a batch.
 
-    An agent's flags are held back until the episode ends, and then every agent has one.
+    There are flags only when the episode ends, and then every agent has one. An agent that left
+    before is terminated, so that nobody bootstraps a value from its zeros.
     """
     cdef Codec codec
     cdef cnp.ndarray memory
     cdef dict rows
     cdef object split
-    cdef bytearray held
 
-    def __init__(self, env, Py_ssize_t index, layout, row_layout, split):
+    def __init__(self, env, layout, row_layout, split):
         """`split` gives each agent's part of an action."""
-        super().__init__(env, index, layout)
+        super().__init__(env, layout)
         self.codec, self.split = Codec(row_layout), split
         self.memory = np.zeros(row_layout.nbytes + 1, np.uint8)
         rows = self.codec.read_batch(cnp.PyArray_BYTES(self.memory), self.memory, None)
         self.rows = {"rows": rows, None: self.status}
-        self.held = bytearray(2 * self.count)
 
     def cut_short(self, dict last):
         alive = last[None][1][ALIVE]
@@ -204,19 +219,18 @@ cdef class AgentRows(AgentDicts):
 
     cdef observation(self, bint first):
         cdef Py_ssize_t place, count = self.count
-        cdef char* held = self.held  # laid out as the first two rows of the flags
         for place in range(count):
             try:
                 self.codec.write_row(cnp.PyArray_BYTES(self.memory), place, self.seen[place], None)
             except ValueError as error:
                 raise self.blaming(place, error) from None
-            if first or self.flags[place] or self.flags[count + place]:
-                held[place], held[count + place] = self.flags[place], self.flags[count + place]
-        memset(self.flags, 0, 2 * count)
-        if not (first or self.live):
-            memcpy(self.flags, held, 2 * count)
+        if first or self.live:
+            memset(self.flags, 0, 2 * count)
+        else:
             for place in range(count):
-                self.flags[place] |= not held[count + place]
+                if self.seen[place] is self.blanks[place]:
+                    self.flags[count + place] = False
+                self.flags[place] |= not self.flags[count + place]
                 self.flags[<int>PRESENT * count + place] = True
         return self.rows
 

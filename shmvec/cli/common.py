@@ -19,6 +19,8 @@ import gymnasium
 from gymnasium.envs.registration import _find_spec
 from rich.console import Console
 
+from shmvec.engine import refuse_agents
+
 # These register their ids only when they are imported.
 _PACKAGES = {"ale/": "ale_py", "minigrid-": "minigrid", "babyai-": "minigrid"}
 
@@ -40,7 +42,7 @@ def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
     merged = {key: value for each in kwargs for key, value in each.items()}
     module, _, rest = name.rpartition(":")
     if module and callable(factory := _attribute(module, rest)):
-        return Target(functools.partial(factory, **merged), None, name, merged)
+        return Target(functools.partial(_make, factory, merged), None, name, merged)
     for prefix, package in _PACKAGES.items():
         if not module and rest.lower().startswith(prefix) and importlib.util.find_spec(package):
             module = package
@@ -51,6 +53,10 @@ def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
         hint = f" Nor has {module} a function {rest}." if ":" in name else ""
         raise UsageError(f"{error}{hint}") from None
     return Target(functools.partial(gymnasium.make, spec, **merged), env_id, spec.id, merged)
+
+
+def _make(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    return refuse_agents(factory(**kwargs))
 
 
 def find_callable(name: str) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from shmvec.engine.policies import RetryLimit
 from shmvec.native.control_block import Op
 from shmvec.native.replies import Reply
 from shmvec.worker.calls import Description
+from shmvec.worker.hosted_env import refuse_agents
 
 __all__ = [
     "Batch",
@@ -37,4 +38,5 @@ __all__ = [
     "check_seconds",
     "checked_seed",
     "checked_shape",
+    "refuse_agents",
 ]

@@ -5,6 +5,8 @@ from typing import Any
 
 import gymnasium
 
+from shmvec.engine import refuse_agents
+
 
 class Abnormal(Exception):
     """Carries an env's number and a result whose info says `abnormal`, and which need not fit."""
@@ -12,7 +14,7 @@ class Abnormal(Exception):
 
 class ManagedEnv(gymnasium.Wrapper):
     def __init__(self, env_fn: Callable[[], gymnasium.Env], index: int) -> None:
-        super().__init__(env_fn())
+        super().__init__(refuse_agents(env_fn()))
         self.__index = index
 
     def reset(self, **keywords: Any) -> Any:

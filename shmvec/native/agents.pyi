@@ -13,7 +13,7 @@ class Flag(enum.IntEnum):
     ALIVE = 3
 
 class AgentDicts:
-    def __init__(self, env: Any, index: int, layout: BatchLayout) -> None: ...
+    def __init__(self, env: Any, layout: BatchLayout) -> None: ...
     @property
     def env(self) -> Any: ...
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any: ...
@@ -24,7 +24,6 @@ class AgentRows(AgentDicts):
     def __init__(
         self,
         env: Any,
-        index: int,
         layout: BatchLayout,
         row_layout: BatchLayout,
         split: Callable[[Any], Iterable[Any]],

@@ -1,6 +1,7 @@
 """One env where it lives: building it, and replacing it after a failure."""
 
 import contextlib
+import inspect
 import pickle
 import traceback
 from collections.abc import Sequence
@@ -62,7 +63,7 @@ class HostedEnv(EnvHolder):
         """The env, which is built if need be."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
-            env = (self._env_fn or pickle.loads(self._recipe.factory or b""))()
+            env = refuse_agents((self._env_fn or pickle.loads(self._recipe.factory or b""))())
             if not all(hasattr(env, name) for name in ("observation_space", "reset", "step")):
                 raise TypeError(f"the factory returned a {type(env).__name__}, not an env")
             self._check_unshared(innermost := getattr(env, "unwrapped", env))
@@ -97,6 +98,16 @@ class HostedEnv(EnvHolder):
         if self.env is None:
             self._owners.pop(id(self._innermost), None)
             self.target = self.observation = self._innermost = None
+
+
+def refuse_agents(env: Any) -> Any:
+    """Returns `env`, unless it is PettingZoo's, whose spaces are methods."""
+    if inspect.ismethod(getattr(env, "observation_space", None)):
+        raise TypeError(
+            f"a {type(env).__name__} has spaces for each agent, so it needs ParallelVectorEnv or "
+            "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
+        )
+    return env
 
 
 def _close(index: int, env: Any) -> str | None:

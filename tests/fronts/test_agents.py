@@ -12,6 +12,8 @@ from gymnasium import spaces
 from gymnasium.vector.utils import iterate
 from support import assert_same, check_defaults, check_documented
 
+import shmvec
+from shmvec.cli import main
 from shmvec.integrations.pettingzoo import AgentVectorEnv, ParallelVectorEnv
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -218,10 +220,34 @@ def test_a_restart_ends_every_row_of_its_env():
     ],
 )
 def test_a_bad_result_names_the_env_and_the_agent(front, edit, message):
-    with front([partial(Crowd, PLAIN), partial(Crowd, PLAIN, edit)], num_workers=0) as envs:
+    env_fns = [partial(Crowd, PLAIN), partial(Crowd, PLAIN, edit)]
+    with front(env_fns, num_workers=0, max_restarts=9) as envs:  # a restart would hide it
         envs.reset(seed=0)
         with pytest.raises(ValueError, match=f"env 1.*{message}"):
             envs.step(sample(envs))
+
+
+def test_an_episode_ends_when_all_agents_are_flagged_but_still_listed():
+    def flag_all(env, result):
+        env.agents = list(result[0])
+        result[2].update(dict.fromkeys(env.agents, True))
+
+    with ParallelVectorEnv([partial(Crowd, PLAIN, flag_all)], num_workers=0) as envs:
+        with pytest.raises(gymnasium.error.ResetNeeded):
+            envs.step(sample(envs))
+        envs.reset(seed=0)
+        envs.step(sample(envs))
+        assert not np.any(list(envs.alive.values()))
+        envs.step(sample(envs))
+        assert envs.stats()["resets"] == 2
+
+
+def test_the_classes_for_one_agent_point_to_those_for_many(capsys):
+    for start in (shmvec.ShmVectorEnv, lambda env_fns: shmvec.EnvManager(env_fns).launch()):
+        with pytest.raises(TypeError, match="needs ParallelVectorEnv"):
+            start([Crowd])
+    assert main(["check", "agents:Crowd"]) == 1
+    assert "needs ParallelVectorEnv" in capsys.readouterr().out
 
 
 def turn_based():

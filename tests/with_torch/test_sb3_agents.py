@@ -16,7 +16,7 @@ from shmvec.integrations.sb3 import AgentVecEnv
 def test_results(make):
     loop, ends = Loop([make] * 2, "SameStep", black_death=True), 0
     with closing(AgentVecEnv([make] * 2, num_workers=1)) as envs:
-        envs.seed(5)
+        assert envs.seed(5) == [5, 5, 5, 6, 6, 6]
         loop.reset(5)
         assert_same(envs.reset(), loop.by_row()[0])
         for actions in np.random.default_rng(0).integers(4, size=(40, 6)):
@@ -31,6 +31,7 @@ def test_results(make):
                 if got[2][row]:
                     assert_same(info["terminal_observation"], want["final_obs"][row])
                     ends += 1
+        assert envs.stats()["steps"].tolist() == [40, 40]
     assert ends
 
 

@@ -73,7 +73,7 @@ class _AsGymnasium:
 class DictsEnv(_AsGymnasium, AgentDicts):
     def __init__(self, env: Any, index: int) -> None:
         _AsGymnasium.__init__(self, env, index)
-        AgentDicts.__init__(self, env, index, self._layout)
+        AgentDicts.__init__(self, env, self._layout)
 
 
 class RowsEnv(_AsGymnasium, AgentRows):
@@ -83,7 +83,7 @@ class RowsEnv(_AsGymnasium, AgentRows):
         observations = _shared_space(self.observation_space, "observation", index)
         actions = batch_space(_shared_space(self.action_space, "action", index), count)
         rows = BatchLayout(observations, count, "observation")
-        AgentRows.__init__(self, env, index, self._layout, rows, partial(iterate, actions))
+        AgentRows.__init__(self, env, self._layout, rows, partial(iterate, actions))
 
 
 def _checked_agents(env: Any, index: int) -> list[Any]:

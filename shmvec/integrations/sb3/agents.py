@@ -19,8 +19,8 @@ class AgentVecEnv(ShmVecEnv):
     """Steps PettingZoo ParallelEnvs for one shared policy. `num_envs` counts the rows.
 
     Rows and errors are as in AgentVectorEnv, and the arguments are ShmVecEnv's. `indices` name
-    rows: a call runs once in each env, and its rows share the result. After `seed(s)`, env i gets
-    the seed `s + i`. It gets the options of its first row.
+    rows: a call runs once in each env, and its rows share the result. An env gets the options of its
+    first row.
     """
 
     _adapted = True
@@ -28,6 +28,11 @@ class AgentVecEnv(ShmVecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         """Starts a step of each env, with its live agents' rows of `actions`."""
         super().step_async(self._roster.actions_by_env(actions))
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Gives env i the seed `seed + i` at the next reset. Returns the seed of each row's env."""
+        seeds = super().seed(seed)
+        return [seeds[row // len(self.possible_agents)] for row in range(self.num_envs)]
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         """One frame for each env, not for each row."""

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset
+from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset, refuse_agents
 from shmvec.fronts import applying, conventions
 
 
@@ -143,6 +143,10 @@ class ShmVecEnv(VecEnv):
         call = applying.call_of(fn, args, persist, wrapped=self._adapted)
         return tuple(self._call(indices, call))
 
+    def stats(self) -> dict[str, np.ndarray]:
+        """What each env has done so far, as in ShmVectorEnv."""
+        return self._engine.stats()
+
     def _factories(self, env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
         return [partial(_make, env_fn) for env_fn in env_fns]
 
@@ -185,7 +189,7 @@ def _ordered(observations: Any) -> Any:
 
 
 def _make(env_fn: Callable[[], gymnasium.Env]) -> gymnasium.Env:
-    return _patch_env(env_fn())
+    return _patch_env(refuse_agents(env_fn()))
 
 
 def _has_attr(env: gymnasium.Env, name: str) -> bool:
