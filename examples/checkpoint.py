@@ -20,10 +20,11 @@ from shmvec import wrappers
 # Pickling a MuJoCo env keeps only its constructor's arguments, so the state is named here.
 ATTRIBUTES = "obs_rms", "return_rms", "discounted_reward", "_elapsed_steps"
 PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION  # with the solver's warm start, unlike qpos and qvel
+POSITIONS = "xpos", "xipos"  # Ant and Humanoid read these before a step computes them anew
 
 
 def make_env() -> gymnasium.Env:
-    env = gymnasium.make("Hopper-v5", max_episode_steps=30)
+    env = gymnasium.make("Ant-v5", max_episode_steps=30)
     return wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
 
 
@@ -32,11 +33,14 @@ def save(env: Any) -> dict[str, Any]:
     physics = np.empty(mujoco.mj_stateSize(model, PHYSICS))
     mujoco.mj_getState(model, data, physics, PHYSICS)
     attributes = {name: env.get_wrapper_attr(name) for name in ATTRIBUTES}
-    return {"physics": physics, "random": env.np_random, "attributes": attributes}
+    positions = {name: getattr(data, name) for name in POSITIONS}
+    return dict(physics=physics, positions=positions, random=env.np_random, attributes=attributes)
 
 
 def restore(env: Any, state: dict[str, Any]) -> None:
     mujoco.mj_setState(env.unwrapped.model, env.unwrapped.data, state["physics"], PHYSICS)
+    for name, value in state["positions"].items():
+        getattr(env.unwrapped.data, name)[:] = value
     env.unwrapped.np_random = state["random"]
     for name, value in state["attributes"].items():
         env.set_wrapper_attr(name, value)
@@ -60,7 +64,7 @@ def run(file: Path, steps: int) -> None:
             for index, state in enumerate(states):
                 envs.apply(restore, state, indices=index)
         for step in range(done + 1, steps + 1):
-            actions = np.tanh(observations[:, :3] + random.normal(size=(4, 3)))
+            actions = np.tanh(observations[:, :8] + random.normal(size=(4, 8)))
             observations, rewards, *_ = envs.step(actions)
             if step % 10 == 0:
                 print(f"step {step} {zlib.crc32(observations.tobytes() + rewards.tobytes()):08x}")

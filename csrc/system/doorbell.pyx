@@ -97,6 +97,8 @@ cdef class Bell:
         self.memory = self.pipes = None
 
     cdef Py_ssize_t checked(self, channel) except -1:
+        if isinstance(channel, float):
+            raise TypeError(f"{channel} is no channel; for seconds, write timeout={channel}")
         cdef Py_ssize_t index = PyNumber_AsSsize_t(channel, IndexError)
         if not 0 <= index < self.n:
             raise IndexError(f"channel {index} is out of range for {self.n} channels")

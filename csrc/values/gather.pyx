@@ -49,6 +49,8 @@ cdef int find_targets(CodecNode node, out, Py_ssize_t count, list leaves) except
         raise TypeError(f"{where} must be a writable array or tensor, not a {type(out).__name__}")
     if array.shape != (shape := (count, *node.leaf.shape_tuple())):
         raise ValueError(f"{where} has shape {array.shape}, expected {shape}")
+    if 0 in [stride for stride, length in zip(array.strides, shape) if length > 1 and array.size]:
+        raise ValueError(f"{where} is expanded, so its elements share memory")
     if array.dtype != node.leaf.dtype and not holds_all(array.dtype, node.leaf.dtype):
         raise ValueError(f"{where} is {array.dtype}, which cannot hold every {node.leaf.dtype}")
     leaves.append((node, array))

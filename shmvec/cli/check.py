@@ -72,7 +72,8 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         _examine(target, arguments, findings, out)
     except Exception as error:
         where = f"\n{error.__cause__}" if _raised_by_env(error) else ""
-        findings["error"] = True, f"{type(error).__name__}: {error}. {_advice(error)}{where}"
+        message = f"{type(error).__name__}: {str(error).rstrip()}{where}".rstrip()
+        findings["error"] = True, f"{message}\n{_advice(error)}"
     for is_fault, message in findings.values():
         print(f"{'FAULT' if is_fault else 'note'}: {message}", file=out)
     faults = sum(is_fault for is_fault, _ in findings.values())

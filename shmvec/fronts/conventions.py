@@ -114,6 +114,12 @@ def split_reset_mask(options: Any, count: int) -> tuple[np.ndarray, Any]:
     return mask, options
 
 
+def policy_actions(result: Any) -> Any:
+    if type(result) is tuple and len(result) == 2 and result[1] is None:
+        raise ValueError("the policy returned (actions, None), as predict() does: return its [0]")
+    return without_tensors(result)
+
+
 def without_tensors(actions: Any) -> Any:
     """A policy's result, with arrays for torch's tensors, which may be on a GPU or in a graph."""
     if isinstance(actions, Mapping):

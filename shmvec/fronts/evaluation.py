@@ -62,6 +62,10 @@ def evaluate(
         check_count("max_steps", max_steps, 1, " or None")
     if not callable(policy):
         raise TypeError(f"policy must be a function of a batch of observations, not {policy!r}")
+    if not callable(env_fn):
+        raise TypeError(f"env_fn must be a function that makes an env, not {env_fn!r}")
+    for name in options.keys() - vars(Options()).keys():
+        raise TypeError(f"evaluate() has no option {name!r}. Set up the env in env_fn")
     chosen = Options(**{"num_workers": "auto", **options})
     result = _blank(seeds, checked_shape("reward_shape", chosen.reward_shape) or ())
     if not (count := len(result.seeds)):
@@ -126,7 +130,7 @@ class _Run:
         observations, rewards, *_ = engine.take(ids := envs.tolist())
         self._returns[envs] += rewards
         rows = (envs.copy(), self._steps[envs] == 0) if recurrent else ()
-        engine.step(conventions.without_tensors(policy(observations, *rows)), ids)
+        engine.step(conventions.policy_actions(policy(observations, *rows)), ids)
         self._steps[envs] += 1
 
     def _finish(self, envs: list[int]) -> None:

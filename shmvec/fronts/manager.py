@@ -110,7 +110,7 @@ class EnvManager:
             engine.attach(self.observation_space, self.action_space, AutoresetMode.DISABLED)
             episode_num = self._episode_num if self._auto_reset else 0
             self._launched = Episodes(engine, retries, self._records, episode_num)
-            self.reset(dict.fromkeys(range(self.env_num)) | dict(reset_param or {}))
+            self.reset(dict.fromkeys(range(self.env_num)) | _by_env(reset_param or {}))
 
     @property
     def _episodes(self) -> Episodes:
@@ -200,7 +200,7 @@ class EnvManager:
         episodes.empty_inbox()
         chosen: ResetParams = dict.fromkeys(range(self.env_num))
         if reset_param is not None:
-            chosen = {self._id(env): params for env, params in reset_param.items()}
+            chosen = {self._id(env): params for env, params in _by_env(reset_param).items()}
         for env, params in chosen.items():
             record = self._records[env]
             if params is not None:
@@ -268,3 +268,13 @@ class EnvManager:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _by_env(reset_param: Any) -> dict[int, Any]:
+    try:
+        return dict(reset_param)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"reset_param must be a dict of keywords by env, as in {{0: {{'options': ...}}}}, not "
+            f"{reset_param!r}"
+        ) from None

@@ -121,6 +121,8 @@ def open_memory(memory: Any, size: int, what: str) -> tuple[Segment | None, Memo
             raise ValueError("the SharedMemory is closed")
         segment = Segment(duplicate(shared_memory_descriptor(memory)))
         mapped = segment.map(memory.size)
+    elif isinstance(memory, str):
+        raise TypeError(f"to attach by name, give SharedMemory({memory!r}) as the memory")
     else:
         mapped = Memory.borrow(memory)
     return segment, mapped

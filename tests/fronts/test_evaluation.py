@@ -132,12 +132,14 @@ def test_vector_rewards_no_seeds_and_huge_seeds():
         ({"num_envs": 0}, ValueError, "num_envs"),
         ({"max_steps": 0}, ValueError, "max_steps"),
         ({"policy": None}, TypeError, "policy"),
-        ({"workers": 2}, TypeError, "workers"),
+        ({"workers": 2}, TypeError, "evaluate.. has no option 'workers'"),
+        ({"env_fn": "CartPole-v1"}, TypeError, "env_fn must"),
+        ({"policy": lambda each: (lean(each), None)}, ValueError, "as predict"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
-        shmvec.evaluate(cartpole, **{"policy": lean, "seeds": [0]} | arguments)
+        shmvec.evaluate(**{"env_fn": cartpole, "policy": lean, "seeds": [0]} | arguments)
 
 
 def test_a_progress_bar_only_on_a_terminal(capfd, monkeypatch):

@@ -189,3 +189,10 @@ def test_a_renewed_env_keeps_its_seed_until_a_reset_succeeds(tmp_path):
         manager.reset()
     first, second, third, fourth = (event for event in events(tmp_path, 0) if "=" in event)
     assert (first, second) == ("seed=0", "seed=None") and second != third == fourth
+
+
+def test_reset_takes_a_dict_by_env():
+    with EnvManager(counters(2)) as manager:
+        manager.launch()
+        with pytest.raises(TypeError, match="dict of keywords by env"):
+            manager.reset([None, {"seed": 1}])

@@ -107,6 +107,7 @@ def test_gather_into_out(make):
         (np.zeros(2, object), ValueError, "cannot hold"),
         ([0, 0], TypeError, "not a list"),
         (np.broadcast_to(0, 2), TypeError, "writable"),
+        (np.lib.stride_tricks.as_strided(np.zeros(1, int), (2,), (0,)), ValueError, "expanded"),
     ],
 )
 def test_an_out_that_does_not_fit_is_left_alone(second, error, message):

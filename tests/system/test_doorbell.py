@@ -23,6 +23,8 @@ def test_rings_are_counted_and_consumed():
         assert bell.wait_all([1, 1]) and bell.wait_any(timeout=0) == []
         with pytest.raises(IndexError):
             bell.ring(40)
+        with pytest.raises(TypeError, match="timeout=1"):
+            bell.wait(1.0)
         with pytest.raises(ValueError, match="no channel"):
             bell.wait_any([])
     with pytest.raises(ValueError, match="closed"):
@@ -117,3 +119,5 @@ def test_over_a_plain_buffer():
         Doorbell(4, memory)
     with pytest.raises(ValueError, match="multiple of 4"):
         Doorbell(3, memory[1:])
+    with pytest.raises(TypeError, match="attach by name"):
+        Doorbell(3, "psm_name")

@@ -19,8 +19,8 @@ class AgentVecEnv(ShmVecEnv):
     """Steps PettingZoo ParallelEnvs for one shared policy. `num_envs` counts the rows.
 
     Rows and errors are as in AgentVectorEnv, and the arguments are ShmVecEnv's. `indices` name
-    rows: a call runs once in each env, and its rows share the result. An env gets the options of its
-    first row.
+    rows: a call runs once in each env, and its rows share the result. An env gets the options of
+    its first row.
     """
 
     _adapted = True

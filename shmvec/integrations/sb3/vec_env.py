@@ -20,7 +20,16 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset, refuse_agents
+from shmvec.engine import (
+    Batch,
+    Call,
+    Description,
+    Engine,
+    NumWorkers,
+    Options,
+    Reset,
+    refuse_agents,
+)
 from shmvec.fronts import applying, conventions
 
 
