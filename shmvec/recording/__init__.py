@@ -4,7 +4,7 @@ from shmvec.errors import needs_extra
 
 with needs_extra("record"):
     from shmvec.recording.export import to_minari
-    from shmvec.recording.files import RecordingError
+    from shmvec.recording.header import RecordingError
     from shmvec.recording.reader import Episode, read_episodes
     from shmvec.recording.recorder import Recorder
 

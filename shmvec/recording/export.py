@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.errors import needs_extra
-from shmvec.recording.files import Header, RecordingError
+from shmvec.recording.header import Header, RecordingError
 from shmvec.recording.reader import find_files, opened, read_episodes
 from shmvec.spaces.tree import SpaceTree
 

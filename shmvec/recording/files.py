@@ -1,4 +1,4 @@
-"""A run's folder and its Parquet files: naming, headers, and appearing only when whole."""
+"""A run's folder and its Parquet files: naming, and appearing only when whole."""
 
 import contextlib
 import io
@@ -7,66 +7,16 @@ import json
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from gymnasium import Space
 
-from shmvec.errors import ShmvecError
-from shmvec.recording.episodes_layout import EpisodesLayout
-from shmvec.recording.steps_layout import StepsLayout
-from shmvec.recording.storable import space_from_json, space_to_json, storable_tree
-from shmvec.spaces.tree import SpaceTree
+from shmvec.recording.header import HEADER_KEY, LAYOUTS, UNFINISHED_KEY, Header
 from shmvec.system.segment import reserve_standard_streams
 
-FORMAT = 1
-LAYOUTS: dict[str, type[StepsLayout | EpisodesLayout]] = {
-    "steps": StepsLayout,
-    "episodes": EpisodesLayout,
-}
-
-HEADER_KEY = b"shmvec"
-UNFINISHED_KEY = b"shmvec.unfinished"
 _FILE_BYTES = 256 << 20  # before compression; only without rows_per_file
-
-
-class RecordingError(ShmvecError, ValueError):
-    """A file is damaged, foreign or of a newer format."""
-
-
-@dataclass
-class Header:
-    layout: str
-    env_id: str | None
-    observation_space: Space
-    action_space: Space
-    run: str
-
-    def trees(self) -> tuple[SpaceTree, SpaceTree]:
-        observations = storable_tree(self.observation_space, "observation")
-        return observations, storable_tree(self.action_space, "action")
-
-    def new_layout(self) -> StepsLayout | EpisodesLayout:
-        return LAYOUTS[self.layout](*self.trees())
-
-    def to_json(self, part: int) -> str:
-        spaces = {name: space_to_json(vars(self)[name]) for name in _SPACES}
-        return json.dumps({"format": FORMAT, **vars(self), **spaces, "part": part})
-
-    @classmethod
-    def from_json(cls, text: bytes) -> tuple["Header", int]:
-        """Also gives the file's number within its run."""
-        data = json.loads(text)
-        if data["format"] != FORMAT:
-            raise ValueError(f"its format is {data['format']}, and this shmvec reads {FORMAT}")
-        observations, actions = (space_from_json(data[name]) for name in _SPACES)
-        return cls(data["layout"], data["env_id"], observations, actions, data["run"]), data["part"]
-
-
-_SPACES = ("observation_space", "action_space")
 
 
 def new_run_folder(root: Path, env_id: str | None) -> Path:

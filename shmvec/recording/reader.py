@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from shmvec.recording.files import HEADER_KEY, UNFINISHED_KEY, Header, RecordingError
+from shmvec.recording.header import HEADER_KEY, UNFINISHED_KEY, Header, RecordingError
 from shmvec.recording.pieces import Piece, joined
 from shmvec.recording.storable import Leaves
 from shmvec.spaces.tree import SpaceTree

@@ -13,7 +13,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from shmvec.engine import check_count
 from shmvec.fronts import conventions
 from shmvec.native.leaf import Leaf
-from shmvec.recording.files import LAYOUTS, FileSeries, Header, new_run_folder
+from shmvec.recording.files import FileSeries, new_run_folder
+from shmvec.recording.header import LAYOUTS, Header
 from shmvec.recording.pieces import NOTHING, START, STEP
 from shmvec.recording.steps_layout import COLUMNS
 from shmvec.recording.storable import Leaves, is_text

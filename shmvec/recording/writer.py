@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from shmvec.recording.files import FileSeries, Header
+from shmvec.recording.files import FileSeries
+from shmvec.recording.header import Header
 from shmvec.recording.pieces import Chunk, Cutter, Piece
 from shmvec.system.limits import naming_limits
 
