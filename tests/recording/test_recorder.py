@@ -1,111 +1,28 @@
-"""The envs keep their own diaries, and a recording must equal those."""
+"""A recording equals the envs' diaries, and survives what it can."""
 
 import gc
-import json
-import pickle
-import shutil
 import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import minari
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from diaries import NESTED, STORABLE, Diarist, check, layouts, record
 from envs import SPACES, UNSIZED_SPACES, Counter, Sampler, action_for, counters
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array
-from support import assert_same, check_documented, eventually, run_script, start_script
+from support import check_documented, eventually, run_script, start_script
 
 import shmvec
 from shmvec.cli import main
 from shmvec.recording import (
     Recorder,
-    RecordingError,
     episodes_layout,
     read_episodes,
-    to_minari,
-    writer,
 )
-
-FIXTURE = Path(__file__).parent / "format-1"
-NESTED = spaces.Dict(
-    {
-        "camera.left": spaces.Box(0, 255, (6, 5, 3), np.uint8),
-        "arm": spaces.Tuple(
-            [SPACES["discrete"], spaces.Dict(q=spaces.Box(-np.inf, np.arange(3.0), dtype=float))]
-        ),
-        "say": spaces.Text(5, min_length=0, charset="aé😀 "),
-    }
-)
-STORABLE = {k: v for k, v in SPACES.items() if k not in ("empty", "text", "one_of", "nested")}
-STORABLE |= {"nested": NESTED, "text": NESTED["say"]}
-STORABLE["bytes"] = spaces.Tuple([spaces.Box(0, 255, s, np.uint8) for s in [(128,), (7, 7, 3)]])
-
-layouts = pytest.mark.parametrize("layout", ["steps", "episodes"])
-
-
-class Diarist(Sampler):
-    def __init__(self, space):
-        super().__init__(space)
-        self.diary = []
-
-    def reset(self, **arguments):
-        observation, _ = super().reset(**arguments)
-        self.diary.append({"observations": [observation], "actions": [], "rewards": []})
-        return observation, {}
-
-    def step(self, action):
-        observation, reward, terminated, truncated, _ = super().step(action)
-        for key, value in {
-            "observations": observation,
-            "actions": action,
-            "rewards": reward,
-        }.items():
-            self.diary[-1][key].append(value)
-        self.diary[-1]["flags"] = terminated, truncated
-        return observation, reward, terminated, truncated, {}
-
-
-def record(envs, path, steps=40, **options):
-    """With masked resets at random. Returns each env's diary."""
-    random = np.random.default_rng(0)
-    with Recorder(envs, path, **options) as recorder:
-        recorder.action_space.seed(0)
-        recorder.reset(seed=0)
-        for _ in range(steps):
-            _, _, terminated, truncated, _ = recorder.step(recorder.action_space.sample())
-            mask = random.random(envs.num_envs) < 0.05
-            if envs.autoreset_mode == AutoresetMode.DISABLED:
-                mask |= terminated | truncated
-            if mask.any():
-                recorder.reset(options={"reset_mask": mask})
-        return envs.get_attr("diary")
-
-
-def check(path, space, diaries):
-    def batch(values):
-        return concatenate(space, values, create_empty_array(space, len(values)))
-
-    episodes = sorted(read_episodes(path), key=lambda e: [*map(int, e.id.split("-")[1:])])
-    pages = [page for diary in diaries for page in diary if page["rewards"]]
-    for episode, page in zip(episodes, pages, strict=True):
-        assert_same(episode.observations, batch(page["observations"]))
-        assert_same(episode.actions, batch(page["actions"]))
-        assert_same(episode.rewards, np.array(page["rewards"]))
-        flags = (*page["flags"], False) if any(page["flags"]) else (False, True, True)
-        assert_same((episode.terminated, episode.truncated, episode.unfinished), flags)
-    return episodes
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(writer, "_CHUNK_ROWS", 21)
 
 
 @layouts
@@ -255,81 +172,6 @@ def test_unwritable_folders(tmp_path):
     with pytest.raises(FileNotFoundError):
         recorder.close()
     assert "shmvec-recorder" not in [thread.name for thread in threading.enumerate()]
-
-
-@layouts
-def test_format_1_still_opens(layout):
-    episodes = list(read_episodes(FIXTURE / layout))
-    expected = json.loads((FIXTURE / "expected.json").read_text())
-    assert [summary(episode) for episode in episodes] == expected
-
-
-def summary(episode):
-    def plain(value):
-        if isinstance(value, dict):
-            return {key: plain(part) for key, part in value.items()}
-        return (
-            value.tolist()
-            if isinstance(value, np.ndarray)
-            else [*map(plain, value)]
-            if isinstance(value, tuple)
-            else value
-        )
-
-    return plain({key: value for key, value in vars(episode).items() if key != "id"})
-
-
-def newer(file):
-    table = pq.read_table(file)
-    header = json.loads(table.schema.metadata[b"shmvec"]) | {"format": 2}
-    pq.write_table(table.replace_schema_metadata({"shmvec": json.dumps(header)}), file)
-
-
-def flip_a_bit(file):
-    column = pq.read_metadata(file).row_group(0).column(0)
-    data = bytearray(file.read_bytes())
-    data[
-        (column.dictionary_page_offset or column.data_page_offset)
-        + column.total_compressed_size
-        - 3
-    ] ^= 1
-    file.write_bytes(data)
-
-
-@layouts
-@pytest.mark.parametrize(
-    ("harm", "reason"),
-    [
-        (lambda file: file.write_bytes(file.read_bytes()[:-20]), ""),
-        (
-            lambda file: pq.write_table(pa.table({"item": [pickle.dumps(1)]}), file),
-            "not written by shmvec",
-        ),
-        (newer, "format is 2"),
-        (flip_a_bit, "checksum"),
-    ],
-)
-def test_bad_files_are_named(harm, reason, layout, tmp_path):
-    file = Path(shutil.copy(next((FIXTURE / layout).rglob("*.parquet")), tmp_path))
-    harm(file)
-    with pytest.raises(RecordingError, match=f"{file}.*{reason}"):
-        list(read_episodes(tmp_path))
-
-
-@layouts
-@pytest.mark.parametrize("name", ["nested", "image", "bytes", "discrete"])
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_minari_loads_equal_arrays(name, layout, tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-    record(SyncVectorEnv([partial(Diarist, STORABLE[name])] * 2), tmp_path / "in", layout=layout)
-    to_minari(tmp_path / "in", "test/export-v0")
-    dataset = minari.load_dataset("test/export-v0")
-    assert dataset.observation_space == STORABLE[name]
-    for theirs, ours in zip(dataset, read_episodes(tmp_path / "in"), strict=True):
-        for field in ("observations", "actions", "rewards"):
-            np.testing.assert_equal(getattr(theirs, field), getattr(ours, field))
-        assert theirs.terminations.tolist() == [False] * (len(ours) - 1) + [ours.terminated]
-        assert theirs.truncations[-1] == ours.truncated
 
 
 @layouts
