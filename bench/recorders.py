@@ -1,6 +1,7 @@
 """The cost of recording. Run it through compare.py."""
 
 import os
+import resource
 import tempfile
 import time
 import warnings
@@ -30,6 +31,7 @@ def recording(options: Options) -> Results:
             if key == "cartpole":
                 subjects["Minari"] = collected(WORKLOADS[key].make)
             row |= compare(subjects, (options.windows + 1) * _WINDOW * len(subjects))
+            row["peak MiB so far"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return results
 
 
@@ -37,7 +39,8 @@ def recorded(envs: Any, layout: str, row: dict[str, float]) -> Subject:
     from shmvec.recording import Recorder
 
     def run(_: float) -> float:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "an observation has")
             recorder = Recorder(envs, folder, layout)
             subject = stepping(recorder)
             start = time.perf_counter()

@@ -98,7 +98,7 @@ def check_documented(public):
         member = getattr(public, name)
         if inspect.isroutine(member) or isinstance(member, property):
             assert member.__doc__, name
-        if inspect.isroutine(member):
+        if callable(member) and inspect.isroutine(member):
             inspect.signature(member)
 
 

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import IO
 
-from shmvec.cli import bench, check, record
-from shmvec.cli.common import UsageError, keywords
+from shmvec.cli import bench, check, inspect, record
+from shmvec.cli.common import UsageError
 from shmvec.system.segment import duplicate
 
-_COMMANDS = {"bench": bench, "check": check, "record": record}
+_COMMANDS = {"bench": bench, "check": check, "record": record, "inspect": inspect}
 
 
 def command() -> int:
@@ -31,15 +31,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        subparser.add_argument("env", metavar="ENV_ID", help="a registered id, or module:factory")
-        subparser.add_argument(
-            "--env-kwargs",
-            type=keywords,
-            action="append",
-            default=[],
-            metavar="KWARGS",
-            help="for the env or factory: a JSON object, or name=value,name=value",
-        )
         module.configure(subparser)
     return parser.parse_args(argv)
 

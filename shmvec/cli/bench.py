@@ -36,6 +36,7 @@ class _Contender:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_env_arguments(parser)
     parser.add_argument("--num-envs", type=common.positive(int), default=16, help="default: 16")
     parser.add_argument(
         "--seconds",

@@ -52,6 +52,7 @@ Findings = dict[str, tuple[bool, str]]  # by subject: whether it is a fault, and
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_env_arguments(parser)
     parser.add_argument(
         "--steps",
         type=common.positive(int),

@@ -37,6 +37,18 @@ class Target:
     kwargs: dict[str, Any]  # those that `make` passes on
 
 
+def add_env_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("env", metavar="ENV_ID", help="a registered id, or module:factory")
+    parser.add_argument(
+        "--env-kwargs",
+        type=keywords,
+        action="append",
+        default=[],
+        metavar="KWARGS",
+        help="for the env or factory: a JSON object, or name=value,name=value",
+    )
+
+
 def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
     """Of `kwargs`, the later win."""
     merged = {key: value for each in kwargs for key, value in each.items()}

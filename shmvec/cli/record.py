@@ -6,13 +6,13 @@ import copy
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from rich import filesize
 
 from shmvec.cli import common
+from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
 
@@ -20,8 +20,9 @@ _RAY_FRAGMENT = 1000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_env_arguments(parser)
     count = common.positive(int)
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to record into")
+    parser.add_argument("out", metavar="OUT", help="the folder to record into")
     amount = parser.add_mutually_exclusive_group(required=True)
     amount.add_argument("--steps", type=count, metavar="N")
     amount.add_argument("--episodes", type=count, metavar="N")
@@ -35,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compression", type=str.lower, choices=["lz4", "zstd", "none"], default="lz4"
     )
+    parser.add_argument("--infos", nargs="+", metavar="KEY", help="the infos to store")
     parser.add_argument("--seed", type=int)
     parser.add_argument(
         "--ray-actors",
@@ -50,6 +52,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     if arguments.ray_actors and arguments.episodes:
         raise common.UsageError("--ray-actors works with --steps, not --episodes")
     options = {"layout": arguments.layout, "compression": arguments.compression}
+    options |= {"infos": arguments.infos, "metadata": {"policy": arguments.policy or "random"}}
     start = time.monotonic()
     with progress_bar("recording", arguments.steps or arguments.episodes) as report:
         record = _record_on_ray if arguments.ray_actors else _record_here
@@ -78,7 +81,7 @@ def _record_here(
         envs.action_space.seed(arguments.seed)
         observations, _ = recorder.reset(seed=arguments.seed)
         while recorder.steps_left and recorder.episodes_left.any():
-            actions = policy(observations) if policy else envs.action_space.sample()
+            actions = policy_actions(policy(observations)) if policy else envs.action_space.sample()
             observations = recorder.step(actions)[0]
             report(recorder.steps if arguments.steps else recorder.episodes)
     files = list(recorder.run_path.iterdir())

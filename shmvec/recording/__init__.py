@@ -3,9 +3,10 @@
 from shmvec.errors import needs_extra
 
 with needs_extra("record"):
+    from shmvec.recording.dataset import Dataset
     from shmvec.recording.export import to_minari
     from shmvec.recording.header import RecordingError
     from shmvec.recording.reader import Episode, read_episodes
     from shmvec.recording.recorder import Recorder
 
-__all__ = ["Episode", "Recorder", "RecordingError", "read_episodes", "to_minari"]
+__all__ = ["Dataset", "Episode", "Recorder", "RecordingError", "read_episodes", "to_minari"]

@@ -1,105 +1,179 @@
 """The "episodes" layout: one row per episode, the msgpack of RLlib's SingleAgentEpisode state."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgpack
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from shmvec.recording.pieces import Piece, joined
+from shmvec.recording.pieces import Notes, Piece, Span, joined, nested
 from shmvec.recording.storable import Leaves, dtype_of
 from shmvec.spaces.tree import SpaceTree
 
-# Parquet cannot hold a value of 2 GiB, so a longer episode goes on in another row.
-_ROW_BYTES = 1 << 30
-_TABLE_BYTES = 16 << 20
+# Episodes under way wait in memory. Past either limit, the longest goes on in another row.
+_ROW_BYTES = 32 << 20
+_WAITING_BYTES = 128 << 20
+_PIECE_OVERHEAD = 1024  # of its Python objects
+_SPLICED_BYTES = 1 << 16  # from here on, msgpack gives bytes a length of 32 bits
+
+# Beside `item`, so that episodes can be listed without reading them. In the order of a Span.
+_SUMMARY = pa.schema(
+    {"eps_id": pa.string(), "first_step": pa.int64(), "steps": pa.int64(), "return": pa.float64()}
+    | dict.fromkeys(("terminated", "truncated", "unfinished"), pa.bool_())
+)
+_ABSENT = dict.fromkeys(
+    ("agent_id", "module_id", "multi_agent_episode_id", "_observation_space", "_action_space")
+) | dict.fromkeys(("_start_time", "_last_step_time"))
 
 
 class EpisodesLayout:
     ROWS_PER_FILE = 1000
+    WRITES_EACH_STEP = False
 
     def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
         self._observations = observations
         self._actions = actions
-        self._open: dict[str, list[Piece]] = defaultdict(list)
+        self._waiting: dict[str, list[Piece]] = defaultdict(list)
         self._nbytes: Counter[str] = Counter()
 
-    def encode(
-        self, pieces: list[Piece], *, final: bool
-    ) -> Iterator[tuple[pa.Table, dict[int, str]]]:
-        items: list[bytes] = []
-        size = 0
-        for episode in self._whole(pieces, final):
-            items.append(msgpack.packb(self._state(episode)))
-            if (size := size + len(items[-1])) > _TABLE_BYTES:
-                yield pa.table({"item": pa.array(items, pa.binary())}), {}
-                items, size = [], 0
-        if items:
-            yield pa.table({"item": pa.array(items, pa.binary())}), {}
-
-    def _whole(self, pieces: list[Piece], final: bool) -> Iterator[Piece]:
+    def gather(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """The pieces that are to be written now."""
         for piece in pieces:
             name = piece.episode_id
-            self._open[name].append(piece)
-            self._nbytes[name] += piece.nbytes
+            self._waiting[name].append(piece)
+            if not piece.done:
+                self._nbytes[name] += piece.nbytes + _PIECE_OVERHEAD
             if piece.done or self._nbytes[name] > _ROW_BYTES:
-                del self._nbytes[name]
-                yield joined(self._open.pop(name))
-        while final and self._open:
-            yield joined(self._open.popitem()[1]).cut_short()
+                yield self._take(name)
+        excess = self._nbytes.total() - _WAITING_BYTES
+        for name, nbytes in self._nbytes.most_common() if excess > 0 else ():
+            yield self._take(name)
+            if (excess := excess - nbytes) <= 0:
+                break
 
-    def _state(self, episode: Piece) -> dict[str, Any]:
+    def _take(self, name: str) -> Piece:
+        del self._nbytes[name]
+        return joined(self._waiting.pop(name))
+
+    def rows_of(self, piece: Piece) -> int:
+        return 1
+
+    def encode(self, pieces: list[Piece]) -> pa.Table:
+        rows = [(p.episode_id, p.first_step, len(p), p.rewards.sum(), *_flags(p)) for p in pieces]
+        summary = pa.table(list(map(list, zip(*rows, strict=True))), schema=_SUMMARY)
+        return summary.add_column(0, "item", _items(map(self._state, pieces)))
+
+    def _state(self, piece: Piece) -> dict[str, Any]:
         def buffer(data: Any, finalized: bool = True) -> dict[str, Any]:
             return {"data": data, "lookback": 0, "finalized": finalized, "space": None}
 
-        absent = "agent_id module_id multi_agent_episode_id extra_model_outputs"
-        absent += " _observation_space _action_space _start_time _last_step_time"
-        return dict.fromkeys(absent.split()) | {
-            "id_": episode.episode_id,
-            "observations": buffer(self._observations.nest([*map(_packed, episode.observations)])),
-            "actions": buffer(self._actions.nest([*map(_packed, episode.actions)])),
-            "rewards": buffer(_packed(episode.rewards)),
-            "infos": buffer([{}] * (len(episode) + 1), finalized=False),
-            "is_terminated": episode.terminated,
-            "is_truncated": episode.truncated or not episode.done,  # or RLlib would refuse it
+        extras = nested(piece.notes, "extras")
+        infos = [(key[1:], _packed(v)) for key, v in piece.notes.items() if key[0] == "infos"]
+        marks = {"unfinished": piece.unfinished, "continued": not piece.done}
+        return _ABSENT | {
+            # RLlib drops a row whose id it has already.
+            "id_": piece.episode_id + (f"+{piece.first_step}" if piece.first_step else ""),
+            "observations": buffer(self._observations.nest([*map(_packed, piece.observations)])),
+            "actions": buffer(self._actions.nest([*map(_packed, piece.actions)])),
+            "rewards": buffer(_packed(piece.rewards)),
+            "infos": buffer([{}] * (len(piece) + 1), finalized=False),
+            "extra_model_outputs": {k: buffer(_packed(v)) for k, v in extras.items()} or None,
+            "is_terminated": piece.terminated,
+            "is_truncated": piece.truncated or not piece.done,  # or RLlib would refuse it
             "t_started": 0,
-            "t": len(episode),
-            "custom_data": {"unfinished": episode.unfinished, "continued": not episode.done},
+            "t": len(piece),
+            "custom_data": marks | {"infos": infos} if infos else marks,
         }
 
-    def decode(self, table: pa.Table) -> Iterator[Piece]:
-        for item in table["item"]:
-            state = msgpack.unpackb(item.as_buffer())
-            steps, marks = state["t"], state["custom_data"]
+    def survey(self, parquet: pq.ParquetFile, version: int) -> Iterator[list[Span]]:
+        """The spans of each row group."""
+        for group in range(parquet.num_row_groups):
+            if version == 1:
+                items = parquet.read_row_group(group, ["item"], use_threads=False)["item"]
+                rows: Iterable[Any] = map(_summary_in_format_1, items)
+            else:
+                table = parquet.read_row_group(group, _SUMMARY.names, use_threads=False)
+                rows = zip(*(table[name].to_pylist() for name in _SUMMARY.names), strict=True)
+            yield [Span(name, slice(i, i + 1), *more) for i, (name, *more) in enumerate(rows)]
+
+    def decode(self, table: pa.Table, spans: list[Span]) -> Iterator[Piece]:
+        """Their arrays may be read-only, and their flags are the spans'."""
+        for span in spans:
+            state, steps = msgpack.unpackb(table["item"][span.rows.start].as_buffer()), span.steps
+            extras, infos = (
+                state["extra_model_outputs"] or {},
+                state["custom_data"].get("infos", ()),
+            )
+            notes: Notes = {("extras", name): _unpacked(v["data"]) for name, v in extras.items()}
+            notes |= {("infos", *key): _unpacked(packed) for key, packed in infos}
             yield Piece(
-                state["id_"],
+                span.episode_id,
+                span.first_step or 0,
                 _unpacked_leaves(self._observations, state["observations"]["data"], steps + 1),
                 _unpacked_leaves(self._actions, state["actions"]["data"], steps),
                 _unpacked(state["rewards"]["data"]).reshape(steps),
-                state["is_terminated"],
-                state["is_truncated"] and not marks["continued"],
-                marks["unfinished"],
+                notes,
             )
+
+
+def _items(states: Iterable[dict[str, Any]]) -> pa.Array:
+    """Large arrays bypass the packer, whose buffer would grow into new pages for each row."""
+    splices: list[tuple[int, np.ndarray]] = []
+
+    def splice(array: np.ndarray) -> None:  # the packer writes this None, as one byte
+        splices.append((len(packer.getbuffer()), array))
+
+    packer = msgpack.Packer(autoreset=False, default=splice)
+    parts: list[Any] = []
+    ends = [0]
+    for state in states:
+        packer.pack(state)
+        packed, start, first = packer.bytes(), 0, len(parts)
+        for at, array in splices:
+            parts += packed[start:at], b"\xc6" + len(array).to_bytes(4, "big"), array
+            start = at + 1
+        parts.append(packed[start:])
+        ends.append(ends[-1] + sum(map(len, parts[first:])))
+        packer.reset()
+        splices.clear()
+    with pa.FixedSizeBufferWriter(data := pa.allocate_buffer(ends[-1])) as sink:
+        sink.writelines(parts)
+    offsets = pa.array(ends, pa.int32()).buffers()[1]
+    return pa.Array.from_buffers(pa.binary(), len(ends) - 1, [None, offsets, data])
+
+
+def _flags(piece: Piece) -> tuple[bool, bool, bool]:
+    return piece.terminated, piece.truncated, piece.unfinished
+
+
+def _summary_in_format_1(item: pa.BinaryScalar) -> tuple[Any, ...]:
+    state = msgpack.unpackb(item.as_buffer())
+    marks, reward = state["custom_data"], _unpacked(state["rewards"]["data"]).sum()
+    truncated = state["is_truncated"] and not marks["continued"]
+    flags = state["is_terminated"], truncated, marks["unfinished"]
+    return state["id_"], None, state["t"], float(reward), *flags
 
 
 def _packed(array: np.ndarray) -> dict[bytes, Any]:
     """In msgpack-numpy's form. That would pickle objects, so text becomes a string array."""
     array = np.ascontiguousarray(array.astype(str) if array.dtype == object else array)
-    data = array.reshape(-1).view(np.uint8).data
+    data = array.reshape(-1).view(np.uint8)
     return {
         b"nd": True,
         b"type": array.dtype.str,
         b"kind": b"",
         b"shape": array.shape,
-        b"data": data,
+        b"data": data if data.nbytes >= _SPLICED_BYTES else data.data,
     }
 
 
 def _unpacked(packed: dict[bytes, Any]) -> np.ndarray:
     # frombuffer refuses objects, so nothing in a file can run code.
-    return np.frombuffer(packed[b"data"], packed[b"type"]).reshape(packed[b"shape"]).copy()
+    array = np.frombuffer(packed[b"data"], packed[b"type"]).reshape(packed[b"shape"])
+    return array.astype(object) if array.dtype.kind == "U" else array
 
 
 def _unpacked_leaves(tree: SpaceTree, data: Any, length: int) -> Leaves:

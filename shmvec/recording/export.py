@@ -2,98 +2,163 @@
 
 import inspect
 import io
+import itertools
+import json
 import os
+import re
+import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shmvec.errors import needs_extra
-from shmvec.recording.header import Header, RecordingError
-from shmvec.recording.reader import find_files, opened, read_episodes
-from shmvec.spaces.tree import SpaceTree
+from shmvec.recording.dataset import Dataset
+from shmvec.recording.header import RecordingError
+from shmvec.recording.pieces import blank_like
+from shmvec.recording.reader import Episode
+from shmvec.spaces.tree import Part, SpaceTree
+
+_COMPRESSED_FROM = 64 << 10  # bytes in an array
+_CHUNK_BYTES = 256 << 10
 
 
-def to_minari(path: str | os.PathLike[str], dataset_id: str, **metadata: Any) -> Any:
+def to_minari(
+    path: str | os.PathLike[str], dataset_id: str, *, skip_damaged: bool = False, **metadata: Any
+) -> Any:
     """Makes a local Minari dataset of every episode under `path`, and returns it.
 
     `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description`, ...
+    Without `env`, the recorded spec is kept. `skip_damaged` and the errors are Dataset's.
     """
     with needs_extra("minari"):
         import h5py  # noqa: F401 (Minari would only miss it halfway)
         import minari
-        from minari.data_collector import EpisodeBuffer
+        from minari.storage import get_dataset_path
 
-    header = _common_header(path)
-    observations, actions = header.trees()
-    for key in (key for part in (*observations, *actions) for key in part.children or ()):
-        if key in ("", ".") or "/" in str(key):
-            raise ValueError(f"Minari cannot store the Dict key {key!r}: HDF5 reads it as a path")
+    source = Dataset(path, skip_damaged=skip_damaged)
+    for run in source.runs:
+        if run["env_id"] != source.runs[0]["env_id"]:
+            raise RecordingError(f"{run['path']} is of another env than the runs before it")
     # Minari 0.5.3, the last for Python 3.10, has no such option.
     raw = "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters
+    converter = _Converter(source, get_dataset_path(dataset_id) / "data/main_data.hdf5", raw)
+    spec = None if metadata.get("env") else _common_spec(source)
     started = False
 
     def buffers() -> Iterator[Any]:
         nonlocal started
         started = True
-        for episode in read_episodes(path):
-            last = np.arange(len(episode)) == len(episode) - 1
-            yield EpisodeBuffer(
-                observations=_for_minari(observations, episode.observations, raw),
-                actions=_for_minari(actions, episode.actions, raw),
-                rewards=episode.rewards,
-                terminations=last & episode.terminated,
-                truncations=last & episode.truncated,
-            )
+        yield from map(converter.buffer, itertools.count(), source)
 
     try:
-        return minari.create_dataset_from_buffers(
-            dataset_id,
-            buffers(),
-            observation_space=header.observation_space,
-            action_space=header.action_space,
-            data_format="hdf5",  # its Arrow formats return wrong data for very long episodes
-            **{"jpeg_encoding": False} if raw else {},
-            **{"description": f"{header.env_id or 'An env'}, recorded by shmvec"} | metadata,
-        )
+        with warnings.catch_warnings():
+            if spec is not None:
+                warnings.filterwarnings("ignore", ".*env_spec is None")
+            dataset = minari.create_dataset_from_buffers(
+                dataset_id,
+                buffers(),
+                observation_space=source.observation_space,
+                action_space=source.action_space,
+                data_format="hdf5",  # its Arrow formats return wrong data for very long episodes
+                **{"jpeg_encoding": False} if raw else {},
+                **{"description": f"{source.env_id or 'An env'}, recorded by shmvec"} | metadata,
+            )
+        if spec is not None:  # as `env`, Minari would make it, and so run what a file names
+            dataset.storage.update_metadata({"env_spec": json.dumps(spec)})
+        return minari.MinariDataset(dataset.storage)
     except BaseException:
         if started:  # so the dataset is ours, and half of it must not pass for the whole
             minari.delete_dataset(dataset_id)
         raise
 
 
-def _common_header(path: str | os.PathLike[str]) -> Header:
-    first = None
-    for file in find_files(path):
-        with opened(file) as (_, header, _):
-            first = first or header
-        names = ("env_id", "observation_space", "action_space")
-        if any(getattr(header, name) != getattr(first, name) for name in names):
-            raise RecordingError(f"{file} is of another env than the files before it")
-    if first is None:
-        raise RecordingError(f"{path} holds no episode")
-    return first
+def _common_spec(source: Dataset) -> dict[str, Any] | None:
+    spec = source.runs[0]["spec"]
+    if all(run["spec_is_exact"] and run["spec"] == spec for run in source.runs):
+        return spec
+    if spec is not None:
+        warnings.warn(
+            "the envs' specs differ, or hold what JSON cannot, so Minari gets none", stacklevel=3
+        )
+    return None
 
 
-def _for_minari(tree: SpaceTree, batch: Any, raw: bool) -> Any:
-    leaves = tree.flatten(batch)
-    for i, leaf in enumerate(tree.leaves):
-        if isinstance(leaves[i], tuple):  # of strings, which Minari would take for a Tuple space
-            leaves[i] = list(leaves[i])
-        elif leaves[i].dtype == np.uint8 and not raw:
-            leaves[i] = _without_jpeg(leaf.path, leaf.space, leaves[i])
-    return tree.nest(leaves)
+class _Converter:
+    """Minari cannot compress without loss, but it appends to a compressed array that it finds."""
+
+    def __init__(self, source: Dataset, file: Path, raw: bool) -> None:
+        self._file = file
+        self._raw = raw
+        self._observations = SpaceTree(source.observation_space, "observations")
+        self._actions = SpaceTree(source.action_space, "actions")
+        for part in (*self._observations, *self._actions):
+            for key in part.children or ():
+                if key in ("", ".") or "/" in str(key):
+                    raise ValueError(
+                        f"Minari cannot store the Dict key {key!r}: HDF5 reads it as a path"
+                    )
+
+    def buffer(self, number: int, episode: Episode) -> Any:
+        from minari.data_collector import EpisodeBuffer
+
+        group = f"episode_{number}"
+        last = np.arange(len(episode)) == len(episode) - 1
+        return EpisodeBuffer(
+            id=number,
+            observations=self._batch(f"{group}/observations", self._observations, episode),
+            actions=self._batch(f"{group}/actions", self._actions, episode),
+            rewards=episode.rewards,
+            terminations=last & episode.terminated,
+            truncations=last & episode.truncated,
+            infos=self._infos(f"{group}/infos", episode.infos) or None,
+        )
+
+    def _batch(self, name: str, tree: SpaceTree, episode: Episode) -> Any:
+        from minari.dataset.minari_storage import is_image_space
+
+        leaves = tree.flatten(getattr(episode, tree.root.path))
+        for i, leaf in enumerate(tree.leaves):
+            keys = (f"_index_{key}" if isinstance(key, int) else key for key in leaf.keys)
+            if not self._raw and is_image_space(leaf.space):
+                leaves[i] = _as_png(leaf, leaves[i])
+            else:
+                leaves[i] = self._array("/".join([name, *keys]), leaves[i])
+        return tree.nest(leaves)
+
+    def _infos(self, name: str, infos: dict[str, Any]) -> dict[str, Any]:
+        """Minari's first entry is the reset's, which was not recorded."""
+        found: dict[str, Any] = {}
+        for key, values in infos.items():
+            key = re.sub(r"[%/]|^\.$", lambda odd: f"%{ord(odd[0]):02X}", key)
+            if isinstance(values, dict):
+                found[key] = self._infos(f"{name}/{key}", values)
+            else:
+                padded = np.concatenate([blank_like(values.data, 1), values.data])
+                found[key] = self._array(f"{name}/{key}", padded)
+                found[f"_{key}"] = np.append(False, ~values.mask.reshape(len(values), -1)[:, 0])
+        return found
+
+    def _array(self, name: str, values: Any) -> Any:
+        import h5py
+
+        if isinstance(values, tuple) or values.dtype == object:
+            return list(values)  # of strings
+        if values.nbytes >= _COMPRESSED_FROM:
+            rows, shape = min(len(values), 1 + _CHUNK_BYTES // values[:1].nbytes), values.shape[1:]
+            options = {"chunks": (rows, *shape), "maxshape": (None, *shape), "compression": "gzip"}
+            with h5py.File(self._file, "a") as file:
+                file.create_dataset(name, (0, *shape), values.dtype, **options)
+        return values if self._raw or values.dtype != np.uint8 else _NotAnImage(values)
 
 
-def _without_jpeg(path: str, space: Any, frames: np.ndarray) -> Any:
-    """Minari 0.5.3 writes any uint8 array as JPEG, but reads an image in whatever format it is."""
-    from minari.dataset.minari_storage import is_image_space
+def _as_png(leaf: Part, frames: np.ndarray) -> np.ndarray:
+    """Minari 0.5.3 reads an image in whatever format it is."""
     from PIL import Image
 
-    if not is_image_space(space):
-        return _NotAnImage(frames)
-    if space.shape[2:] not in [(), (2,), (3,), (4,)]:
-        raise ValueError(f"{path} has shape {space.shape}, and such an image needs Minari 0.5.4")
+    if (shape := leaf.space.shape)[2:] not in [(), (2,), (3,), (4,)]:
+        raise ValueError(f"{leaf.path} has shape {shape}, and such an image needs Minari 0.5.4")
     files = [io.BytesIO() for _ in frames]
     for frame, file in zip(frames, files, strict=True):
         Image.fromarray(frame).save(file, "PNG")
@@ -101,7 +166,7 @@ def _without_jpeg(path: str, space: Any, frames: np.ndarray) -> Any:
 
 
 class _NotAnImage(Sequence[Any]):
-    """An array to HDF5, but not to Minari."""
+    """An array to HDF5, but not to Minari 0.5.3, which writes any uint8 array as JPEG."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array

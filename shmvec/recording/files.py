@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shmvec.recording.header import HEADER_KEY, LAYOUTS, UNFINISHED_KEY, Header
+from shmvec.recording.header import HEADER_KEY, Header
+from shmvec.recording.pieces import Piece
+from shmvec.recording.steps_layout import CONTINUED_KEY, RESERVED, UNFINISHED_KEY
 from shmvec.system.segment import reserve_standard_streams
 
 _FILE_BYTES = 256 << 20  # before compression; only without rows_per_file
+
+
+def part_name(part: int) -> str:
+    return f"part-{part:06d}.parquet"
 
 
 def new_run_folder(root: Path, env_id: str | None) -> Path:
@@ -31,7 +38,7 @@ def new_run_folder(root: Path, env_id: str | None) -> Path:
 
 
 class FileSeries:
-    """Appends tables to part-000000.parquet and its successors."""
+    """Appends pieces to part-000000.parquet and its successors."""
 
     def __init__(
         self,
@@ -43,7 +50,7 @@ class FileSeries:
     ) -> None:
         self._folder = folder
         self._header = header
-        self._rows_per_file = rows_per_file or LAYOUTS[header.layout].ROWS_PER_FILE
+        self._rows_per_file = rows_per_file or header.codec.ROWS_PER_FILE
         self._bytes_per_file = None if rows_per_file else _FILE_BYTES
         self._compression = compression
         self._compressed = compressed
@@ -54,15 +61,25 @@ class FileSeries:
     def _draft(self) -> Path:
         return self._folder / f".part-{self._part:06d}.draft"
 
-    def append(self, table: pa.Table, unfinished: dict[int, str]) -> None:
-        start = 0
+    def append(self, pieces: list[Piece]) -> None:
+        """As one row group, unless a file ends within it."""
+        codec = self._header.codec
+        table, start = codec.encode(pieces), 0
+        bounds = [0, *itertools.accumulate(map(codec.rows_of, pieces))]
+        if self._writer is not None and table.schema != self._writer.schema:  # an info is new
+            self.finish_file()
         while start < len(table):
             if self._writer is None:
                 self._open(table.schema)
             rows = table.slice(start, self._rows_per_file - self._rows)
             self._writer.write_table(rows)
-            self._unfinished += [i for row, i in unfinished.items() if 0 <= row - start < len(rows)]
-            start += len(rows)
+            stop = start + len(rows)
+            for i in range(bisect_right(bounds, start) - 1, bisect_left(bounds, stop)):
+                piece, skipped = pieces[i], max(start - bounds[i], 0)
+                self._first_steps.setdefault(piece.episode_id, piece.first_step + skipped)
+                if piece.unfinished and bounds[i + 1] <= stop:
+                    self._unfinished.append(piece.episode_id)
+            start = stop
             self._rows += len(rows)
             self._nbytes += rows.nbytes
             too_large = self._bytes_per_file is not None and self._nbytes >= self._bytes_per_file
@@ -73,13 +90,14 @@ class FileSeries:
         columns = _leaf_columns(schema)
         self._rows = self._nbytes = 0
         self._unfinished: list[str] = []
+        self._first_steps: dict[str, int] = {}
         reserve_standard_streams()
         self._file = pa.OSFile(str(self._draft), "wb")
         self._writer = pq.ParquetWriter(
             self._file,
             schema.with_metadata({HEADER_KEY: self._header.to_json(self._part)}),
             compression={
-                path: self._compression if path.split(".")[0] in self._compressed else "none"
+                path: self._compression if _column_of(path) in self._compressed else "none"
                 for path in columns
             },
             # Parquet stores a byte in an INT32, which a dictionary shrinks again.
@@ -91,12 +109,17 @@ class FileSeries:
 
     def finish_file(self) -> None:
         if self._writer is not None:
-            self._writer.add_key_value_metadata({UNFINISHED_KEY: json.dumps(self._unfinished)})
+            continued = {name: step for name, step in self._first_steps.items() if step}
+            footer = {UNFINISHED_KEY: self._unfinished, CONTINUED_KEY: continued}
+            self._writer.add_key_value_metadata({k: json.dumps(v) for k, v in footer.items()})
             self._writer.close()
             self._file.close()
-            with self._draft.open("r+b") as draft:  # before pyarrow 25, its files have no fileno()
-                os.fsync(draft)
-            self._draft.rename(self._folder / f"part-{self._part:06d}.parquet")
+            _sync(self._draft)
+            self._draft.rename(self._folder / part_name(self._part))
+            # The names must be on disk too: at first, also those of the run's and the env's folder.
+            for folder in [self._folder, *self._folder.parents][: 1 if self._part else 3]:
+                with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+                    _sync(folder)
             self._writer = None
             self._part += 1
 
@@ -114,3 +137,16 @@ def _leaf_columns(schema: pa.Schema) -> dict[str, str]:
     empty = io.BytesIO()
     pq.ParquetWriter(empty, schema).close()
     return {column.path: column.physical_type for column in pq.read_metadata(empty).schema}
+
+
+def _column_of(path: str) -> str:
+    name = path.partition(".")[0]
+    return name if name in RESERVED else "extras"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,15 +1,17 @@
 """What passes from the recorder to the writer, and from the files to the reader."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec.recording.storable import Leaves, dtype_of
-from shmvec.spaces.tree import SpaceTree
+from shmvec.recording.storable import Leaves
 
-# What a frame says about an env.
-NOTHING, START, STEP = range(3)
+# Infos and extras, by their keys: ("extras", "logp") or ("infos", "episode", "r"). Beside each info
+# is a mask, under `mask_key`, of the steps that have it.
+Key = tuple[str, ...]
+Notes = dict[Key, np.ndarray]
 
 
 @dataclass
@@ -17,9 +19,11 @@ class Piece:
     """Consecutive steps of one episode. It has one observation more than it has steps."""
 
     episode_id: str  # "<run>-<env>-<number>"
+    first_step: int  # how many of the episode's steps come before it
     observations: Leaves
     actions: Leaves
     rewards: np.ndarray
+    notes: Notes = field(default_factory=dict)
     terminated: bool = False
     truncated: bool = False
     unfinished: bool = False  # truncated by a reset, a restart or close(), not by the env
@@ -33,93 +37,96 @@ class Piece:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.observations, *self.actions, self.rewards))
+        arrays = *self.observations, *self.actions, self.rewards, *self.notes.values()
+        return sum([array.nbytes for array in arrays])
 
     def steps(self, start: int, stop: int) -> "Piece":
         """Of a piece that is not done."""
-        observations = [leaf[start : stop + 1] for leaf in self.observations]
-        actions = [leaf[start:stop] for leaf in self.actions]
-        return Piece(self.episode_id, observations, actions, self.rewards[start:stop])
+        return Piece(
+            self.episode_id,
+            self.first_step + start,
+            [leaf[start : stop + 1] for leaf in self.observations],
+            [leaf[start:stop] for leaf in self.actions],
+            self.rewards[start:stop],
+            {key: values[start:stop] for key, values in self.notes.items()},
+        )
 
     def cut_short(self) -> "Piece":
         return replace(self, truncated=True, unfinished=True)
 
 
+class Span(NamedTuple):
+    """Where a piece lies in a row group, and what is known of it without reading its arrays."""
+
+    episode_id: str
+    rows: slice
+    first_step: int | None  # format 1 does not say
+    steps: int
+    reward: float
+    terminated: bool
+    truncated: bool
+    unfinished: bool
+
+
+class Joiner:
+    """Copies consecutive pieces into one of `steps` steps, so that they need not all be held."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._filled = 0
+
+    def add(self, piece: Piece) -> None:
+        steps, start = self._steps, self._filled
+        stop = self._filled = start + len(piece)
+        if start == 0:
+            observations = [_room(leaf, steps + 1) for leaf in piece.observations]
+            actions = [_room(leaf, steps) for leaf in piece.actions]
+            rewards = np.empty(steps)
+            self.whole = Piece(piece.episode_id, piece.first_step, observations, actions, rewards)
+        whole = self.whole
+        for target, leaf in zip(whole.observations, piece.observations, strict=True):
+            target[start : stop + 1] = leaf
+        for target, leaf in zip(whole.actions, piece.actions, strict=True):
+            target[start:stop] = leaf
+        whole.rewards[start:stop] = piece.rewards
+        for key, values in piece.notes.items():
+            if key not in whole.notes:
+                whole.notes[key] = blank_like(values, steps)
+            whole.notes[key][start:stop] = values
+        whole.terminated, whole.truncated = piece.terminated, piece.truncated
+        whole.unfinished = piece.unfinished
+
+
 def joined(pieces: Sequence[Piece]) -> Piece:
     if len(pieces) == 1:
         return pieces[0]
-    observations = [
-        np.concatenate([first, *(later[1:] for later in rest)])
-        for first, *rest in zip(*(piece.observations for piece in pieces), strict=True)
-    ]
-    actions = [np.concatenate(leaf) for leaf in zip(*(p.actions for p in pieces), strict=True)]
-    rewards = np.concatenate([piece.rewards for piece in pieces])
-    return replace(pieces[-1], observations=observations, actions=actions, rewards=rewards)
+    joiner = Joiner(sum(map(len, pieces)))
+    for piece in pieces:
+        joiner.add(piece)
+    return joiner.whole
 
 
-class Chunk:
-    """Frames: what some consecutive calls of reset() and step() gave and returned, time by env."""
-
-    def __init__(self, observations: SpaceTree, actions: SpaceTree, frames: int, envs: int) -> None:
-        def room(tree: SpaceTree) -> Leaves:
-            return [
-                np.empty((frames, envs, *(leaf.space.shape or ())), dtype_of(leaf.space))
-                for leaf in tree.leaves
-            ]
-
-        self.size = 0
-        self.kinds = np.empty((frames, envs), np.uint8)
-        self.observations, self.actions = room(observations), room(actions)
-        self.rewards = np.empty((frames, envs))
-        self.terminated, self.truncated = np.empty((2, frames, envs), bool)
+def mask_key(key: Key) -> Key:
+    return *key[:-1], f"_{key[-1]}"
 
 
-class Cutter:
-    """Cuts chunks into pieces. It holds each env's latest step back until it knows what follows."""
+def blank_like(values: np.ndarray, *lengths: int) -> np.ndarray:
+    """What stands for missing rows of `values`: NaN, zero or an empty string."""
+    filler = {"f": np.nan, "O": ""}.get(values.dtype.kind, 0)
+    return np.full((*lengths, *values.shape[1:]), filler, values.dtype)
 
-    def __init__(self, run: str, envs: int) -> None:
-        self._run = run
-        self._episodes = [0] * envs
-        self._held: dict[int, Piece] = {}
 
-    def cut(self, chunk: Chunk) -> Iterator[Piece]:
-        """The pieces own their memory, so they do not keep the chunk alive."""
-        for env, kinds in enumerate(chunk.kinds[: chunk.size].T):
-            frames = np.flatnonzero(kinds)
-            for run in np.split(frames, np.flatnonzero(kinds[frames] == START)):
-                if len(run):
-                    yield from self._cut_run(chunk, env, run, kinds[run[0]] == START)
+def nested(flat: dict[Key, Any], root: str) -> dict[str, Any]:
+    """The entries whose keys start with `root`, as dicts."""
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        if key[0] == root:
+            inner = tree
+            for name in key[1:-1]:
+                inner = inner.setdefault(name, {})
+            inner[key[-1]] = value
+    return tree
 
-    def _cut_run(self, chunk: Chunk, env: int, frames: np.ndarray, starts: bool) -> Iterator[Piece]:
-        held = self._held.pop(env, None)
-        observations = [leaf[frames, env] for leaf in chunk.observations]
-        if starts:
-            if held:
-                yield held.cut_short()
-            self._episodes[env] += 1
-            frames = frames[1:]
-        elif held is None:  # the frame with its start was lost to Ctrl-C
-            return
-        else:
-            if held:
-                yield held
-            pairs = zip(held.observations, observations, strict=True)
-            observations = [np.concatenate([last[-1:], later]) for last, later in pairs]
-        actions = [leaf[frames, env] for leaf in chunk.actions]
-        name = f"{self._run}-{env}-{self._episodes[env]}"
-        piece = Piece(name, observations, actions, chunk.rewards[frames, env])
-        if steps := len(piece):
-            piece.terminated = bool(chunk.terminated[frames[-1], env])
-            piece.truncated = bool(chunk.truncated[frames[-1], env])
-        if piece.done:
-            yield piece
-            return
-        self._held[env] = piece.steps(max(steps - 1, 0), steps)
-        if steps > 1:
-            yield piece.steps(0, steps - 1)
 
-    def release(self, *, final: bool) -> Iterator[Piece]:
-        for env, held in self._held.items():
-            self._held[env] = held.steps(len(held), len(held))
-            if held:
-                yield held.cut_short() if final else held
+def _room(leaf: np.ndarray, length: int) -> np.ndarray:
+    return np.empty((length, *leaf.shape[1:]), leaf.dtype)

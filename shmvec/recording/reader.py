@@ -1,25 +1,35 @@
-"""Streams a recording back as episodes."""
+"""Reads episodes, a few at a time."""
 
-import contextlib
-import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
-from shmvec.recording.header import HEADER_KEY, UNFINISHED_KEY, Header, RecordingError
-from shmvec.recording.pieces import Piece, joined
+from shmvec.recording.catalogue import Entry, RowGroup, entries_of
+from shmvec.recording.header import RecordingError
+from shmvec.recording.pieces import Joiner, Notes, Piece, Span, mask_key, nested
+from shmvec.recording.runs import OnDamage, Source, damage_handler, opened
 from shmvec.recording.storable import Leaves
 from shmvec.spaces.tree import SpaceTree
+
+# Short episodes share row groups, so they are read together, up to this size. If they are a smaller
+# share of their groups than this, more are taken, which keeps the time in proportion to the data.
+_BATCH_BYTES = 16 << 20
+_LEAST_SHARE = 1 / 16
+_STEP_OVERHEAD = 128
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """Observations and actions are batched over time as Gymnasium batches them over envs."""
+    """Observations and actions are batched over time as Gymnasium batches them over envs.
+
+    `infos` and `extras` have an array for each key, with an entry for each step. Those of `infos`
+    are masked arrays, masked where the env did not report the key.
+    """
 
     id: str
     observations: Any  # one more than there are steps
@@ -28,97 +38,114 @@ class Episode:
     terminated: bool
     truncated: bool
     unfinished: bool  # truncated because the recording of it stopped, not by the env
+    infos: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rewards)
 
 
-def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
-    """The episodes of one file, or of all files below a folder, run by run, as each ends."""
-    return _episodes(find_files(path))
+def read_episodes(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> Iterator[Episode]:
+    """The episodes of one file, or of all files below a folder, run by run, as each ends.
+
+    Raises RecordingError for a file that cannot be read, or a run that lacks a part. With
+    `skip_damaged` that is a warning, and the episodes that are whole are read.
+    """
+    source, on_damage = Source.at(path), damage_handler(skip_damaged)
+
+    def episodes() -> Iterator[Episode]:
+        for run in source.runs(on_damage):
+            yield from read(entries_of(run, on_damage, source.is_folder), on_damage)
+
+    return episodes()
 
 
-def find_files(path: str | os.PathLike[str]) -> list[Path]:
-    root = Path(path).expanduser()
-    if not root.is_dir():
-        root.stat()
-        return [root]
-    folders = os.walk(root, onerror=_raise)  # rglob would skip what it cannot open
-    files = sorted(Path(at, n) for at, _, names in folders for n in names if n.endswith(".parquet"))
-    if not files and not root.name.startswith("run-") and not any(root.rglob("run-*")):
-        raise FileNotFoundError(f"there is no recording in {root}")
-    return files
+def read(entries: Iterable[Entry], on_damage: OnDamage) -> Iterator[Episode]:
+    failed: set[RowGroup] = set()
+    for batch in _batches(entries):
+        joiners = {entry: Joiner(entry.steps) for entry in batch}
+        _fill(joiners, failed, on_damage)
+        for entry in list(joiners):
+            yield _episode(entry, joiners.pop(entry).whole)
 
 
-def _raise(error: OSError) -> None:
-    if not isinstance(error, PermissionError) or Path(error.filename).name != "lost+found":
-        raise error
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    groups: set[RowGroup] = set()
+    nbytes = wanted = to_read = 0
+    for entry in entries:
+        batch.append(entry)
+        wanted += entry.steps
+        for group, span in entry.spans:
+            each = max(group.header.step_nbytes, group.nbytes // group.steps) + _STEP_OVERHEAD
+            nbytes += span.steps * each
+            to_read += 0 if group in groups else group.steps
+            groups.add(group)
+        if nbytes >= _BATCH_BYTES and wanted >= to_read * _LEAST_SHARE:
+            yield batch
+            batch, groups, nbytes, wanted, to_read = [], set(), 0, 0, 0
+    yield batch
 
 
-@contextlib.contextmanager
-def opened(file: Path) -> Iterator[tuple[pq.ParquetFile, Header, int]]:
-    """The file, its header and its number. Whatever goes wrong inside names the file."""
-    with file.open("rb") as handle:
-        try:
-            parquet = pq.ParquetFile(handle, page_checksum_verification=True)
-            if HEADER_KEY not in (parquet.metadata.metadata or {}):
-                raise ValueError("it was not written by shmvec")
-            yield parquet, *Header.from_json(parquet.metadata.metadata[HEADER_KEY])
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise RecordingError(f"cannot read {file}: {error}") from error
+def _fill(joiners: dict[Entry, Joiner], failed: set[RowGroup], on_damage: OnDamage) -> None:
+    """Reads each row group once. An episode with steps in one that is damaged is taken out."""
+    wanted: dict[RowGroup, list[tuple[Entry, Span]]] = defaultdict(list)
+    for entry in joiners:
+        for group, span in entry.spans:
+            wanted[group].append((entry, span))
+    in_order = sorted(wanted, key=lambda group: (group.header.run, group.part, group.index))
+    for file, groups in groupby(in_order, lambda group: group.file):
+        left = [group for group in groups if group not in failed]
+        while left:
+            try:
+                with opened(file) as parquet:
+                    while left:
+                        _add(parquet, left[0], wanted[left[0]], joiners)
+                        del left[0]
+            except RecordingError as error:
+                on_damage(error)
+                failed.add(left.pop(0))
+    for group in failed & wanted.keys():
+        for entry, _ in wanted[group]:
+            joiners.pop(entry, None)
 
 
-def _episodes(files: list[Path]) -> Iterator[Episode]:
-    assembler, expected = None, None
-    for file in files:
-        with opened(file) as (parquet, header, part):
-            if assembler is None or (header.run, part) != expected:  # a new run, or a file is gone
-                yield from assembler.rest() if assembler else ()
-                assembler = _Assembler(*header.trees())
-            expected = header.run, part + 1
-            layout = header.new_layout()
-            unfinished = set(json.loads(parquet.metadata.metadata[UNFINISHED_KEY]))
-            for group in range(parquet.num_row_groups):
-                for piece in layout.decode(parquet.read_row_group(group, use_threads=False)):
-                    piece.unfinished |= piece.episode_id in unfinished
-                    yield from assembler.add(piece)
-    yield from assembler.rest() if assembler else ()
+def _add(
+    parquet: Any, group: RowGroup, wanted: list[tuple[Entry, Span]], joiners: dict[Entry, Joiner]
+) -> None:
+    table = parquet.read_row_group(group.index, use_threads=False)
+    pieces = group.header.codec.decode(table, [span for _, span in wanted])
+    for (entry, _), piece in zip(wanted, pieces, strict=True):
+        joiners[entry].add(piece)
 
 
-class _Assembler:
-    """Holds at most one incomplete episode for each env."""
-
-    def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
-        self._observations = observations
-        self._actions = actions
-        self._open: dict[str, list[Piece]] = {}
-
-    def add(self, piece: Piece) -> Iterator[Episode]:
-        env = piece.episode_id.rpartition("-")[0]
-        if env in self._open and self._open[env][0].episode_id != piece.episode_id:
-            yield self._episode(env)
-        self._open.setdefault(env, []).append(piece)
-        if piece.done:
-            yield self._episode(env)
-
-    def rest(self) -> Iterator[Episode]:
-        return map(self._episode, list(self._open))
-
-    def _episode(self, env: str) -> Episode:
-        whole = joined(self._open.pop(env))
-        whole = whole if whole.done else whole.cut_short()
-        return Episode(
-            whole.episode_id,
-            _batched(self._observations, whole.observations),
-            _batched(self._actions, whole.actions),
-            whole.rewards,
-            whole.terminated,
-            whole.truncated,
-            whole.unfinished,
-        )
+def _episode(entry: Entry, whole: Piece) -> Episode:
+    header = entry.spans[0][0].header
+    observations, actions = header.trees
+    return Episode(
+        entry.id,
+        _batched(observations, whole.observations),
+        _batched(actions, whole.actions),
+        whole.rewards,
+        *entry.flags,
+        _infos(whole.notes, header.infos, entry.steps),
+        nested(whole.notes, "extras"),
+    )
 
 
 def _batched(tree: SpaceTree, leaves: Leaves) -> Any:
     return tree.nest([tuple(leaf) if leaf.dtype == object else leaf for leaf in leaves])
+
+
+def _infos(notes: Notes, names: list[str], steps: int) -> dict[str, Any]:
+    masked = {}
+    for key, values in notes.items():
+        if (present := notes.get(mask_key(key))) is not None:
+            missing = np.zeros(values.shape, bool)
+            missing[~present] = True
+            masked[key] = np.ma.MaskedArray(values, missing)
+    found = nested(masked, "infos")
+    return {
+        name: found[name] if name in found else np.ma.MaskedArray(np.full(steps, np.nan), True)
+        for name in names
+    }

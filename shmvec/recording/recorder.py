@@ -1,10 +1,10 @@
 """Recorder: decides what each result means for each env, and copies it for the writer."""
 
-import contextlib
+import math
 import os
 import secrets
-from collections.abc import Callable, Collection
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,15 +12,19 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from shmvec.engine import check_count
 from shmvec.fronts import conventions
-from shmvec.native.leaf import Leaf
+from shmvec.recording.chunks import NOTHING, START, STEP
 from shmvec.recording.files import FileSeries, new_run_folder
+from shmvec.recording.flattening import flattener
 from shmvec.recording.header import LAYOUTS, Header
-from shmvec.recording.pieces import NOTHING, START, STEP
+from shmvec.recording.notes import NoteTaker
+from shmvec.recording.origin import as_json, origin_of
 from shmvec.recording.steps_layout import COLUMNS
-from shmvec.recording.storable import Leaves, is_text
+from shmvec.recording.storable import Leaves, stored_space
 from shmvec.recording.writer import ChunkWriter
-from shmvec.spaces.tree import SpaceTree
+from shmvec.system.paths import local_path
 from shmvec.system.stdlib import finalizer
+
+_IMAGE_VALUES = 4096  # in an observation; from here on the steps layout is several times slower
 
 _Self = TypeVar("_Self")
 
@@ -33,9 +37,11 @@ class Recorder(VectorWrapper):
         rows_per_file: None means 100,000 steps or 1,000 episodes, or 256 MiB if that comes first.
         compression: "lz4", "zstd" or None.
         compress_columns: The columns to compress; None means all.
+        infos: The keys of the infos to store.
+        metadata: Anything of yours that JSON can hold, to keep with the run.
 
     Raises TypeError for a space that cannot be stored. An error in writing is raised by the next
-    `step`, `reset` or `close`.
+    `step`, `reset`, `flush` or `close`.
     """
 
     def __init__(
@@ -46,6 +52,9 @@ class Recorder(VectorWrapper):
         rows_per_file: int | None = None,
         compression: str | None = "lz4",
         compress_columns: Collection[str] | None = None,
+        *,
+        infos: Collection[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(envs)
         layout = _choice("layout", layout, LAYOUTS)
@@ -54,21 +63,22 @@ class Recorder(VectorWrapper):
             check_count("rows_per_file", rows_per_file, 1, " or None")
         if getattr(getattr(envs, "reward_space", None), "shape", ()):
             raise TypeError("a recording has scalar rewards, and these envs have a reward_shape")
-        spaces = envs.single_observation_space, envs.single_action_space
-        header = Header(layout, _env_id(envs), *spaces, run=secrets.token_hex(6))
-        observations, actions = header.trees()
-        self._observations = _checker(observations, (self.num_envs,))
-        self._final_observation = _checker(observations, ())
-        self._actions = _checker(actions, (self.num_envs,))
+        root, compressed = local_path(path), _compressed(compress_columns)
+        self._notes = NoteTaker(infos, self.num_envs)
+        self._header = header = _header(envs, layout, self._notes.names, metadata)
+        batch = (self.num_envs,)
+        self._observations = flattener(envs.single_observation_space, "observation", batch)
+        self._final_observation = flattener(envs.single_observation_space, "observation", ())
+        self._actions = flattener(envs.single_action_space, "action", batch)
         mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
         self._same_step = conventions.autoreset_mode(mode or "NextStep") == AutoresetMode.SAME_STEP
         # Envs whose next observation starts an episode. While a call is under way that is all of
         # them: should it fail or be interrupted, nobody knows which envs have moved.
         self._all = np.ones(self.num_envs, bool)
+        self._none = ~self._all
         self._starting = self._all
 
-        compressed = _compressed(compress_columns)
-        self.run_path = new_run_folder(Path(path).expanduser().absolute(), header.env_id)
+        self.run_path = new_run_folder(root, header.env_id)
         files = FileSeries(self.run_path, header, rows_per_file, compression, compressed)
         self._writer = ChunkWriter(files, header, self.num_envs)
         self._finalize = finalizer(self, self._writer.close, priority=20)
@@ -79,15 +89,20 @@ class Recorder(VectorWrapper):
         mask, _ = conventions.split_reset_mask(options, self.num_envs)
         starting, self._starting = self._starting, self._all
         result = self.env.reset(seed=seed, options=options)
+        if self._header.origin["seed"] is None:
+            self._header.origin["seed"] = as_json(seed)[0]
         self._add_starts(mask, self._observations(result[0]))
         self._starting = starting & ~mask
         return result
 
-    def step(self, actions: Any) -> Any:
-        """Steps the envs and records the transitions. It waits if the disk cannot keep up."""
-        self._writer.check()
-        if not self._finalize.still_active():
-            raise ValueError("the recorder is closed")
+    def step(self, actions: Any, extras: Mapping[str, Any] | None = None) -> Any:
+        """Steps the envs and records the transitions. It waits if the disk cannot keep up.
+
+        `extras` has batches to store with the actions, under the same keys on every step. An extra
+        or an info that changes its shape or type is a ValueError.
+        """
+        self._check_open()
+        notes = self._notes.take_extras(extras)
         action_leaves = [leaf.copy() for leaf in self._actions(actions)]  # an env may edit them
         starting, self._starting = self._starting, self._all
         result = observations, rewards, terminated, truncated, infos = self.env.step(actions)
@@ -95,6 +110,8 @@ class Recorder(VectorWrapper):
         stepped = ~starting
         if "_restart_cause" in infos:  # that step never happened
             stepped &= ~(infos["_restart_cause"] & truncated)
+        if self._notes.names:
+            notes += self._notes.take_infos(infos, stepped, done if self._same_step else self._none)
         stepped = self._admit(stepped, done)
 
         chunk = self._writer.chunk()
@@ -108,6 +125,11 @@ class Recorder(VectorWrapper):
         chunk.rewards[frame] = rewards
         chunk.terminated[frame] = terminated
         chunk.truncated[frame] = truncated
+        if notes:
+            chunk.notes[frame] = notes
+            chunk.notes_nbytes += sum(values[:1].nbytes for *_, values in notes) * self.num_envs
+        else:
+            chunk.notes.pop(frame, None)  # those of a step that failed half way
         restarts = self._same_step and done.any()
         for env in np.flatnonzero(done & stepped) if restarts else ():
             final = self._final_observation(infos["final_obs"][env])
@@ -116,8 +138,38 @@ class Recorder(VectorWrapper):
         chunk.size += 1
         if restarts:
             self._add_starts(done, leaves)
-        self._starting = ~self._all if self._same_step else done
+        self._starting = self._none if self._same_step else done
         return result
+
+    def flush(self) -> None:
+        """Returns when every episode that has ended is on disk. Each call finishes a file."""
+        self._check_open()
+        self._writer.flush()
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """That of the vector env."""
+        return self._inner.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """That of the vector env."""
+        return self._inner.get_attr(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """That of the vector env."""
+        self._inner.set_attr(name, values)
+
+    def apply(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Any, ...]:
+        """That of the vector env, which must be shmvec's. What `fn` does is not recorded."""
+        return self._inner.apply(fn, *args, **options)
+
+    @property
+    def _inner(self) -> Any:
+        return self.env.unwrapped
+
+    def _check_open(self) -> None:
+        self._writer.check()
+        if not self._finalize.still_active():
+            raise ValueError("the recorder is closed")
 
     def _admit(self, stepped: np.ndarray, done: np.ndarray) -> np.ndarray:
         """Which of these transitions to keep."""
@@ -132,11 +184,14 @@ class Recorder(VectorWrapper):
 
     def close(self, **kwargs: Any) -> None:
         """Writes what is left, unfinished episodes included, and closes the envs."""
+        is_open = "_finalize" in vars(self) and self._finalize.still_active()
         try:
-            if "_finalize" in vars(self):
+            if is_open:
                 self._finalize()
         finally:
             self.env.close(**kwargs)
+        if is_open and (unseen := self._notes.unseen):
+            warnings.warn(f"no recorded step had these infos: {unseen}", stacklevel=2)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -163,31 +218,21 @@ class LimitedRecorder(Recorder):
         self.episodes += int((kept & done).sum())
         return kept
 
-    def flush(self) -> None:
-        self._writer.flush()
 
-
-def _checker(tree: SpaceTree, batch: tuple[int, ...]) -> Callable[[Any], Leaves]:
-    """Flattens a value, and gives each leaf its space's dtype and shape without wrapping it."""
-    checks = [
-        _text_check(leaf.path, batch)
-        if is_text(leaf.space)
-        else Leaf(leaf.path, leaf.space.dtype, batch + leaf.space.shape).conform
-        for leaf in tree.leaves
-    ]
-    return lambda value: [
-        check(part) for check, part in zip(checks, tree.flatten(value), strict=True)
-    ]
-
-
-def _text_check(path: str, shape: tuple[int, ...]) -> Callable[[Any], np.ndarray]:
-    def check(value: Any) -> np.ndarray:
-        array = np.array(value, object)
-        if array.shape != shape or not all(isinstance(text, str) for text in array.flat):
-            raise ValueError(f"{path} must be one string for each env")
-        return array
-
-    return check
+def _header(envs: VectorEnv, layout: str, infos: list[str], metadata: Any) -> Header:
+    observations = stored_space(envs.single_observation_space, "observation")
+    actions = stored_space(envs.single_action_space, "action")
+    origin = origin_of(envs, metadata)
+    env_id = str(envs.spec.id) if envs.spec else origin["spec"] and str(origin["spec"]["id"])
+    header = Header(layout, env_id, observations, actions, secrets.token_hex(6), infos, origin)
+    values = sum(math.prod(leaf.space.shape or ()) for leaf in header.trees[0].leaves)
+    if layout == "steps" and values >= _IMAGE_VALUES:
+        warnings.warn(
+            f'an observation has {values} values, which layout="episodes" (--layout episodes) '
+            "records many times faster than the steps layout",
+            stacklevel=3,
+        )
+    return header
 
 
 def _choice(name: str, value: Any, choices: Collection[str]) -> str:
@@ -197,15 +242,7 @@ def _choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def _compressed(columns: Collection[str] | None) -> set[str]:
-    known = (*COLUMNS, "item")
+    known = (*COLUMNS, "infos", "extras", "item")
     names = known if columns is None else [columns] if isinstance(columns, str) else columns
     chosen = {_choice("each of compress_columns", name, known) for name in names}
     return chosen | {"item"} if chosen else chosen  # an episode's row holds all of the others
-
-
-def _env_id(envs: Any) -> str | None:
-    spec = envs.spec
-    if spec is None:
-        with contextlib.suppress(Exception):  # a vector env need not have get_attr
-            spec = envs.unwrapped.get_attr("spec")[0]
-    return None if spec is None else str(spec.id)

@@ -1,39 +1,55 @@
 """The "steps" layout: one row per transition, in RLlib's columns."""
 
+import json
 import math
-from collections.abc import Iterator
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from shmvec.recording.pieces import Piece
+from shmvec.recording.pieces import Key, Notes, Piece, Span, blank_like, nested
 from shmvec.recording.storable import Leaves, dtype_of
 from shmvec.spaces.tree import SpaceTree
 
 COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds", "eps_id")
+# RLlib takes any other column for an extra model output.
+RESERVED = {*COLUMNS, "infos", "item", "t", "type", "dones"}
+RESERVED |= {"agent_id", "agent_index", "module_id", "unroll_id"}
+
+# In a file's footer, about the episodes that have rows in it.
+UNFINISHED_KEY = b"shmvec.unfinished"  # the ids of those that end in it, unfinished
+CONTINUED_KEY = b"shmvec.continued"  # by id, how many steps earlier files have
 
 
 class StepsLayout:
     ROWS_PER_FILE = 100_000
+    WRITES_EACH_STEP = True
 
     def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
         self._observations = observations
         self._actions = actions
+        self._known: Notes = {}  # each with no rows
 
-    def encode(
-        self, pieces: list[Piece], *, final: bool
-    ) -> Iterator[tuple[pa.Table, dict[int, str]]]:
-        """Tables, each with the ids of the unfinished episodes that end in it, by row."""
-        if not pieces:
-            return
+    def gather(self, pieces: Iterable[Piece]) -> Iterable[Piece]:
+        """The pieces that are to be written now."""
+        return pieces
+
+    def rows_of(self, piece: Piece) -> int:
+        return len(piece)
+
+    def encode(self, pieces: list[Piece]) -> pa.Table:
         lengths = [len(piece) for piece in pieces]
         ends = np.cumsum(lengths) - 1
 
         def column(tree: SpaceTree, parts: list[Leaves], rows: slice = slice(None)) -> pa.Array:
             leaves = [np.concatenate([a[rows] for a in leaf]) for leaf in zip(*parts, strict=True)]
-            return _to_arrow(tree, leaves)
+            if tree.root.children is None:
+                return _to_arrow(leaves[0])
+            return tree.nest([*map(_nested_lists, leaves)], lambda _, inner: _struct(inner))
 
         def flags(at_ends: list[bool]) -> np.ndarray:
             spread = np.zeros(ends[-1] + 1, bool)
@@ -51,40 +67,90 @@ class StepsLayout:
             flags([piece.truncated for piece in pieces]),
             ids.take(np.repeat(np.arange(len(pieces)), lengths)),
         ]
-        unfinished = {
-            int(e): p.episode_id for e, p in zip(ends, pieces, strict=True) if p.unfinished
-        }
-        yield pa.table(columns, COLUMNS), unfinished
+        return pa.table(dict(zip(COLUMNS, columns, strict=True)) | self._note_columns(pieces))
 
-    def decode(self, table: pa.Table) -> Iterator[Piece]:
-        before = _from_arrow(self._observations, table["obs"])
-        after = _from_arrow(self._observations, table["new_obs"])
-        actions = _from_arrow(self._actions, table["actions"])
-        rewards, terminated, truncated, ids = (table[name].to_numpy() for name in COLUMNS[3:])
-        for start, stop in pairwise([0, *np.flatnonzero(ids[1:] != ids[:-1]) + 1, len(ids)]):
+    def _note_columns(self, pieces: list[Piece]) -> dict[str, pa.Array]:
+        for piece in pieces:
+            for key in sorted(piece.notes.keys() - self._known.keys()):
+                self._known[key] = blank_like(piece.notes[key], 0)
+        notes = {
+            key: np.concatenate(
+                [p.notes[key] if key in p.notes else blank_like(known, len(p)) for p in pieces]
+            )
+            for key, known in self._known.items()
+        }
+        columns = {name: _to_arrow(values) for name, values in nested(notes, "extras").items()}
+        infos = nested({k: _nested_lists(v) for k, v in notes.items() if k[0] == "infos"}, "infos")
+        return columns | {"infos": _struct(infos)} if infos else columns
+
+    def survey(self, parquet: pq.ParquetFile, version: int) -> Iterator[list[Span]]:
+        """The spans of each row group."""
+        unfinished = set(_footer(parquet, UNFINISHED_KEY))
+        before = Counter(_footer(parquet, CONTINUED_KEY) if version > 1 else {})
+        for group in range(parquet.num_row_groups):
+            table = parquet.read_row_group(group, COLUMNS[3:], use_threads=False)
+            ids, spans = table["eps_id"].cast(pa.string()), []
+            if not len(table):
+                yield []
+                continue
+            stops = np.append(np.flatnonzero(pc.not_equal(ids[1:], ids[:-1])) + 1, len(ids))
+            starts = np.append(0, stops[:-1])
+            rewards = np.add.reduceat(table["rewards"].to_numpy(), starts).tolist()
+            last = (table[name].take(stops - 1).to_pylist() for name in COLUMNS[4:])
+            for start, stop, reward, terminated, truncated, name in zip(
+                starts.tolist(), stops.tolist(), rewards, *last, strict=True
+            ):
+                first_step = before[name] if version > 1 else None
+                flags = terminated, truncated, truncated and name in unfinished
+                spans.append(
+                    Span(name, slice(start, stop), first_step, stop - start, reward, *flags)
+                )
+                before[name] += stop - start
+            yield spans
+
+    def decode(self, table: pa.Table, spans: list[Span]) -> Iterator[Piece]:
+        """Their arrays may be read-only, and their flags are the spans'."""
+        before = _leaves(self._observations, table["obs"])
+        after = _leaves(self._observations, table["new_obs"])
+        actions, rewards = _leaves(self._actions, table["actions"]), table["rewards"].to_numpy()
+        notes: Notes = {}
+        for name in table.column_names:
+            if name == "infos" or name not in RESERVED:
+                key = (name,) if name == "infos" else ("extras", name)
+                notes.update(_notes(key, table[name].combine_chunks()))
+        for name, rows, first_step, *_ in spans:
             pairs = zip(before, after, strict=True)
             yield Piece(
-                ids[start],
-                [np.concatenate([old[start : start + 1], new[start:stop]]) for old, new in pairs],
-                [leaf[start:stop].copy() for leaf in actions],
-                rewards[start:stop].copy(),
-                bool(terminated[stop - 1]),
-                bool(truncated[stop - 1]),
+                name,
+                first_step or 0,
+                [np.concatenate([old[rows][:1], new[rows]]) for old, new in pairs],
+                [leaf[rows] for leaf in actions],
+                rewards[rows],
+                {key: values[rows] for key, values in notes.items()},
             )
 
 
-def _to_arrow(tree: SpaceTree, leaves: Leaves) -> pa.Array:
-    if tree.root.children is None and leaves[0].ndim > 2:
-        # RLlib gets the shape from a tensor, but only outside a struct.
-        shape = leaves[0].shape[1:]
-        storage = _nested_lists(leaves[0].reshape(-1, math.prod(shape)))
-        kind = pa.fixed_shape_tensor(storage.type.value_type, shape)
-        return pa.ExtensionArray.from_storage(kind, storage)
-    return tree.nest([_nested_lists(leaf) for leaf in leaves], _struct)
+def _footer(parquet: pq.ParquetFile, key: bytes) -> Any:
+    if key not in (footer := parquet.metadata.metadata):
+        raise ValueError(
+            f"it lacks the metadata key {key.decode()}, which tells whole episodes from others. "
+            "Rewriting a file with pyarrow drops that: read the original"
+        )
+    return json.loads(footer[key])
 
 
-def _struct(part: Any, children: dict[Any, pa.Array]) -> pa.Array:
-    return pa.StructArray.from_arrays(list(children.values()), list(map(str, children)))
+def _to_arrow(leaf: np.ndarray) -> pa.Array:
+    """RLlib gets the shape from a tensor, but only outside a struct."""
+    if leaf.ndim <= 2:
+        return _nested_lists(leaf)
+    storage = _nested_lists(leaf.reshape(-1, math.prod(leaf.shape[1:])))
+    kind = pa.fixed_shape_tensor(storage.type.value_type, leaf.shape[1:])
+    return pa.ExtensionArray.from_storage(kind, storage)
+
+
+def _struct(children: dict[Any, Any]) -> pa.Array:
+    arrays = [_struct(each) if isinstance(each, dict) else each for each in children.values()]
+    return pa.StructArray.from_arrays(arrays, list(map(str, children)))
 
 
 def _nested_lists(leaf: np.ndarray) -> pa.Array:
@@ -94,16 +160,31 @@ def _nested_lists(leaf: np.ndarray) -> pa.Array:
     return array
 
 
-def _from_arrow(tree: SpaceTree, column: pa.ChunkedArray) -> Leaves:
+def _from_arrow(array: pa.Array) -> np.ndarray:
+    shape = [len(array), *getattr(array.type, "shape", ())]
+    if len(shape) > 1:
+        array = array.storage.flatten()
+    while pa.types.is_fixed_size_list(array.type):
+        shape.append(array.type.list_size)
+        array = array.flatten()
+    if array.null_count or pa.types.is_nested(array.type):
+        raise ValueError(f"a column of {array.type} has nulls or no fixed shape")
+    return array.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _leaves(tree: SpaceTree, column: pa.ChunkedArray) -> Leaves:
     leaves = []
     arrays = tree.flatten(column.combine_chunks(), lambda struct, key: struct.field(str(key)))
     for leaf, array in zip(tree.leaves, arrays, strict=True):
-        space = leaf.space
-        array = getattr(array, "storage", array)
-        while pa.types.is_fixed_size_list(array.type):
-            array = array.flatten()
-        values = array.to_numpy(zero_copy_only=False)
-        if array.null_count or values.dtype != dtype_of(space):
-            raise ValueError(f"a column of {array.type} does not fit {space}")
-        leaves.append(values.reshape(len(column), *(space.shape or ())))
+        if (values := _from_arrow(array)).dtype != dtype_of(leaf.space):
+            raise ValueError(f"a column of {array.type} does not fit {leaf.space}")
+        leaves.append(values.reshape(len(column), *(leaf.space.shape or ())))
     return leaves
+
+
+def _notes(key: Key, array: pa.Array) -> Iterator[tuple[Key, np.ndarray]]:
+    if pa.types.is_struct(array.type):
+        for field, inner in zip(array.type, array.flatten(), strict=True):
+            yield from _notes((*key, field.name), inner)
+    else:
+        yield key, _from_arrow(array)

@@ -1,13 +1,42 @@
 """Which spaces a recording can hold, and their form as JSON."""
 
+import re
+import string
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from shmvec.spaces.tree import ARRAY_SPACES, Part, SpaceTree
+from shmvec.spaces.layout import adapter_of
+from shmvec.spaces.tree import ARRAY_SPACES, STAND_IN, Part, SpaceTree, Subspaces, in_containers
 
 Leaves = list[np.ndarray]  # one array for each leaf; Text is an array of objects
+
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def stored_space(space: Space, name: str) -> Space:
+    """With its storage for a registered space, and Text for any other space of strings."""
+
+    def split(part: Part) -> Subspaces | None:
+        if is_registered(part.space) and (adapter := adapter_of(part.space)):
+            return [(STAND_IN, adapter.storage(part.space))]
+        return in_containers(part)
+
+    def stored(part: Part, inner: dict[Any, Space]) -> Space:
+        if STAND_IN in inner:
+            return inner[STAND_IN]
+        if isinstance(part.space, spaces.Dict):
+            return spaces.Dict(list(inner.items()))
+        if isinstance(part.space, spaces.Tuple):
+            return spaces.Tuple(inner.values())
+        if is_text(part.space) and not isinstance(part.space, spaces.Text):
+            return spaces.Text(4096, min_length=0, charset=string.printable)
+        return part.space
+
+    return SpaceTree(space, name, split).fold(stored)
 
 
 def storable_tree(space: Space, name: str) -> SpaceTree:
@@ -20,7 +49,18 @@ def storable_tree(space: Space, name: str) -> SpaceTree:
 
 
 def is_text(leaf: Space) -> bool:
-    return isinstance(leaf, spaces.Text)
+    """Text, or a space such as MiniGrid's missions."""
+    return leaf.shape is None and leaf.dtype is not None and leaf.dtype.kind == "U"
+
+
+def is_registered(space: Any) -> bool:
+    """A subclass of a space that the format has a place for is stored as that."""
+    known = (*ARRAY_SPACES, spaces.Text, spaces.Dict, spaces.Tuple)
+    return not isinstance(space, known) and adapter_of(space) is not None
+
+
+def are_storable_strings(values: Iterable[Any]) -> bool:
+    return all(isinstance(text, str) and not _UNSTORABLE.search(text) for text in values)
 
 
 def dtype_of(leaf: Space) -> Any:
@@ -33,10 +73,10 @@ def _objection(space: Any) -> str | None:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return None if space.spaces else "it is empty"
     if isinstance(space, spaces.Text):
-        odd = any(c == "\0" or "\ud800" <= c <= "\udfff" for c in space.character_set)
+        odd = not are_storable_strings(space.character_set)
         return "its charset holds a NUL or a surrogate" if odd else None
     if not isinstance(space, ARRAY_SPACES):
-        return f"the format has no place for a {type(space).__name__}"
+        return f"the format has no place for a {type(space).__name__}; see register_space"
     if 0 in (space.shape or ()):
         return "it is empty"
     return f"Parquet has no {space.dtype}" if np.dtype(space.dtype).itemsize > 8 else None

@@ -6,28 +6,31 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+import pyarrow as pa
+
+from shmvec.recording.chunks import Chunk, Cutter
 from shmvec.recording.files import FileSeries
 from shmvec.recording.header import Header
-from shmvec.recording.pieces import Chunk, Cutter, Piece
+from shmvec.recording.pieces import Piece
 from shmvec.system.limits import naming_limits
 
 _CHUNKS = 3  # being filled, queued or written; beyond that, the caller waits
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 8 << 20
 _CHUNK_ROWS = 8192
+_GROUP_BYTES = 1 << 20  # a larger piece has a row group to itself, so it can be read alone
 
 
 class ChunkWriter:
     """The caller adds frames to `chunk()`."""
 
     def __init__(self, files: FileSeries, header: Header, envs: int) -> None:
-        trees = header.trees()
-        frame = Chunk(*trees, 1, envs)
-        nbytes = sum(leaf.nbytes for leaf in (*frame.observations, *frame.actions))
-        self._frames = max(2, min(_CHUNK_BYTES // nbytes, _CHUNK_ROWS // envs))
-        self._new_chunk = lambda: Chunk(*trees, self._frames, envs)
+        # This has pyarrow import pandas, if that is installed. At exit it would be too late.
+        pa.array([""])
+        self._frames = max(2, min(_CHUNK_BYTES // (header.step_nbytes * envs), _CHUNK_ROWS // envs))
+        self._new_chunk = lambda: Chunk(*header.trees, self._frames, envs)
         self._files = files
         self._cutter = Cutter(header.run, envs)
-        self._layout = header.new_layout()
+        self._layout = header.codec
         self._error: Exception | None = None
         self._reported = False
         self._pid = os.getpid()
@@ -40,7 +43,7 @@ class ChunkWriter:
 
     def chunk(self) -> Chunk:
         """One with room for another frame."""
-        if self._chunk.size == self._frames:
+        if self._chunk.size == self._frames or self._chunk.notes_nbytes > _CHUNK_BYTES:
             self._await(self._sent - _CHUNKS + 2)
             self._send(None)
         return self._chunk
@@ -52,7 +55,7 @@ class ChunkWriter:
             raise self._error
 
     def flush(self) -> None:
-        """Returns when every row so far is in a finished file."""
+        """Returns when every episode that has ended is in a finished file."""
         self._send("flush")
         self._await(self._sent)
         self.check()
@@ -90,11 +93,20 @@ class ChunkWriter:
 
     def _do(self, chunk: Chunk, then: str | None) -> None:
         with naming_limits("write the recording"):
-            self._write(self._cutter.cut(chunk), final=False)
+            self._write(self._cutter.cut(chunk))
+            if then == "close" or (then == "flush" and self._layout.WRITES_EACH_STEP):
+                self._write(self._cutter.release(final=then == "close"))
             if then is not None:
-                self._write(self._cutter.release(final=then == "close"), then == "close")
                 self._files.finish_file()
 
-    def _write(self, pieces: Iterable[Piece], final: bool) -> None:
-        for table, unfinished in self._layout.encode(list(pieces), final=final):
-            self._files.append(table, unfinished)
+    def _write(self, pieces: Iterable[Piece]) -> None:
+        group: list[Piece] = []
+        room = _GROUP_BYTES
+        for piece in self._layout.gather(pieces):
+            if (nbytes := piece.nbytes) > room and group:
+                self._files.append(group)
+                group, room = [], _GROUP_BYTES
+            group.append(piece)
+            room -= nbytes
+        if group:
+            self._files.append(group)

@@ -117,7 +117,7 @@ class BatchLayout:
             node = self._column(kind, path, np.int64, ())
         else:
             node = LayoutNode(kind, path)
-        if adapter := _adapter(space):
+        if adapter := adapter_of(space):
             node.encode, node.decode = (
                 partial(adapter.encode, space),
                 partial(adapter.decode, space),
@@ -153,7 +153,7 @@ def action_layout(space: Space, n: int, keyless: bool = False) -> BatchLayout:
     return layout
 
 
-def _adapter(space: Space) -> _Adapter | None:
+def adapter_of(space: Space) -> _Adapter | None:
     return next((_adapters[cls] for cls in type(space).__mro__ if cls in _adapters), None)
 
 
@@ -163,7 +163,7 @@ def _kind(part: Part, packed: bool) -> Kind:
         raise TypeError(
             f"the space of {part.path} is a {type(space).__name__}, not a Gymnasium space"
         )
-    if _adapter(space):
+    if adapter_of(space):
         return Kind.CUSTOM
     if isinstance(space, ARRAY_SPACES):
         return Kind.ARRAY
@@ -180,7 +180,7 @@ def _kind(part: Part, packed: bool) -> Kind:
 
 
 def _split(part: Part, packed: bool) -> Subspaces | None:
-    if adapter := _adapter(part.space):
+    if adapter := adapter_of(part.space):
         return [(STAND_IN, adapter.storage(part.space))]
     return subspaces(part.space) if _kind(part, packed) == Kind.ONE_OF else in_containers(part)
 

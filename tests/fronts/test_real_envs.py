@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 from support import ROOT, check_parity
 
 from shmvec.cli import main
+from shmvec.recording import Dataset
 
 IDS = [
     "CartPole-v1",
@@ -52,3 +53,15 @@ def test_a_run_that_is_killed_and_resumed_equals_one_that_is_not(tmp_path):
         process.kill()
     resumed = subprocess.check_output(command("killed"), text=True).splitlines()
     assert 0 < len(resumed) < len(whole) and resumed == whole[-len(resumed) :]
+
+
+@pytest.mark.parametrize("layout", ["steps", "episodes"])
+def test_minigrids_missions_are_recorded_as_strings(layout, tmp_path):
+    name = "MiniGrid-Fetch-5x5-N2-v0"
+    options = ["--episodes", "2", "--seed", "3", "--layout", layout]
+    assert main(["record", name, str(tmp_path), *options]) == 0
+    dataset, env = Dataset(tmp_path), gymnasium.make(name)
+    for episode in dataset:
+        mission = env.reset(seed=3 + int(episode.id.split("-")[1]))[0]["mission"]
+        assert episode.observations["mission"] == (mission,) * (len(episode) + 1)
+        assert mission in dataset.observation_space["mission"]

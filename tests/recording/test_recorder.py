@@ -1,12 +1,14 @@
 """A recording equals the envs' diaries, and survives what it can."""
 
 import gc
+import importlib.util
 import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -19,6 +21,7 @@ from support import check_documented, eventually, run_script, start_script
 import shmvec
 from shmvec.cli import main
 from shmvec.recording import (
+    Dataset,
     Recorder,
     episodes_layout,
     read_episodes,
@@ -27,6 +30,7 @@ from shmvec.recording import (
 
 @layouts
 @pytest.mark.parametrize("name", STORABLE)
+@pytest.mark.filterwarnings("ignore:an observation has")
 def test_spaces_come_back_exactly(name, layout, tmp_path):
     space = STORABLE[name]
     diaries = record(SyncVectorEnv([partial(Diarist, space)] * 3), tmp_path, layout=layout)
@@ -45,10 +49,12 @@ def test_autoreset_modes_and_file_boundaries(cls, mode, layout, tmp_path, small_
     assert sum(rows) == (sum(map(len, episodes)) if layout == "steps" else len(episodes))
 
 
-def test_an_episode_too_long_for_one_row(tmp_path, small_chunks, monkeypatch):
-    monkeypatch.setattr(episodes_layout, "_ROW_BYTES", 1)
+@pytest.mark.parametrize("limit", ["_ROW_BYTES", "_WAITING_BYTES"])
+def test_an_episode_too_long_for_one_row(limit, tmp_path, small_chunks, monkeypatch):
+    monkeypatch.setattr(episodes_layout, limit, 1)
     envs = SyncVectorEnv([partial(Diarist, NESTED)] * 3)
-    check(tmp_path, NESTED, record(envs, tmp_path, layout="episodes"))
+    episodes = check(tmp_path, NESTED, record(envs, tmp_path, layout="episodes"))
+    assert pq.read_table(tmp_path).num_rows > len(episodes)
 
 
 @layouts
@@ -112,6 +118,7 @@ def test_runs_never_collide_and_ids_stay_inside_the_folder(tmp_path):
 
 
 def test_memory_stays_flat(tmp_path):
+    Recorder(SyncVectorEnv([Counter]), tmp_path).close()  # for its imports
     peaks = []
     for steps in (2000, 20000):
         gc.collect()
@@ -157,6 +164,7 @@ def test_a_full_disk_raises_in_the_caller(tmp_path):
 
 
 def test_a_recorder_that_is_never_closed_loses_nothing(tmp_path):
+    assert importlib.util.find_spec("pandas"), "pyarrow imports it late, which is the danger"
     run_script(tmp_path, ENDLESS, tmp_path, 100)
     assert sum(map(len, read_episodes(tmp_path))) == 400
 
@@ -198,6 +206,65 @@ def test_the_command_favours_no_short_episodes(tmp_path):
     episodes = list(read_episodes(tmp_path))
     assert all(episode.terminated and episode.actions.all() for episode in episodes)
     assert np.bincount([int(e.id.split("-")[1]) for e in episodes]).tolist() == [12, 12, 13, 13]
+
+
+@layouts
+def test_flush_keeps_every_finished_episode(layout, tmp_path):
+    with Recorder(shmvec.ShmVectorEnv([partial(Diarist, NESTED)] * 3), tmp_path, layout) as envs:
+        for _ in range(3):
+            envs.reset(seed=0)
+            for _ in range(15):
+                envs.step(envs.action_space.sample())
+            envs.flush()
+            pages = [page for diary in envs.get_attr("diary") for page in diary]
+            finished = sum(any(page.get("flags", ())) for page in pages)
+            assert (
+                sum(not episode.unfinished for episode in read_episodes(tmp_path)) == finished > 0
+            )
+    assert sum(map(len, read_episodes(tmp_path))) == sum(len(page["rewards"]) for page in pages)
+    with pytest.raises(ValueError, match="closed"):
+        envs.flush()
+
+
+def test_calls_pass_through(tmp_path):
+    inner = gymnasium.wrappers.vector.RecordEpisodeStatistics(shmvec.make_vec("CartPole-v1", 2))
+    with Recorder(inner, tmp_path) as envs:
+        envs.set_attr("length", [1.0, 2.0])
+        assert envs.get_attr("length") == envs.call("get_wrapper_attr", "length") == (1.0, 2.0)
+        assert envs.apply(lambda env, by: env.unwrapped.length * by, 3, indices=1) == (6.0,)
+
+
+class Turn(spaces.Space):
+    def sample(self):
+        return 1j ** int(self.np_random.integers(4))
+
+    def __eq__(self, other):
+        return isinstance(other, Turn)
+
+
+@layouts
+@pytest.mark.parametrize("cls", [SyncVectorEnv, shmvec.ShmVectorEnv])
+def test_a_registered_space_is_stored_as_its_storage(cls, layout, tmp_path):
+    storage = spaces.Dict(x=spaces.Discrete(3, start=-1), y=spaces.Box(-1, 1, ()))
+    shmvec.register_space(
+        Turn,
+        storage=lambda _: storage,
+        encode=lambda _, turn: {"x": turn.real, "y": turn.imag},
+        decode=lambda _, stored: complex(stored["x"], stored["y"]),
+    )
+    envs = cls([lambda: Diarist(spaces.Dict(turn=Turn()))], autoreset_mode="SameStep")
+    (pages,), dataset = record(envs, tmp_path, layout=layout), Dataset(tmp_path)
+    assert dataset.observation_space == spaces.Dict(turn=storage)
+    for episode, page in zip(dataset, [page for page in pages if page["rewards"]], strict=True):
+        for name in ("observations", "actions"):
+            turns = getattr(episode, name)["turn"]
+            assert (turns["x"] + 1j * turns["y"]).tolist() == [each["turn"] for each in page[name]]
+
+
+def test_the_steps_layout_points_images_to_the_other(tmp_path):
+    envs = SyncVectorEnv([partial(Sampler, spaces.Box(0, 255, (84, 84), np.uint8))])
+    with pytest.warns(UserWarning, match='layout="episodes"'):
+        Recorder(envs, tmp_path).close()
 
 
 @pytest.mark.parametrize("name", shmvec.recording.__all__)

@@ -16,11 +16,12 @@ from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.offline.offline_data import OfflineData
+from ray.rllib.offline.offline_prelearner import OfflinePreLearner
 from support import eventually, gone, run_script
 
 from shmvec.cli import main
 from shmvec.integrations.ray import register_env
-from shmvec.recording import Recorder, read_episodes
+from shmvec.recording import Recorder, episodes_layout, read_episodes, writer
 
 pytestmark = [
     pytest.mark.usefixtures("cluster"),
@@ -111,9 +112,34 @@ def test_100_steps_are_100_rows(space, options, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["steps", "episodes"])
-def test_bc_trains_on_a_recording_with_unfinished_episodes(layout, tmp_path):
-    main(["record", "CartPole-v1", str(tmp_path), "--steps", "1000", "--layout", layout])
-    assert any(episode.unfinished for episode in read_episodes(tmp_path))
+def test_bc_trains_on_extras_late_infos_and_split_episodes(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(episodes_layout, "_ROW_BYTES", 2000)
+    wrappers = [gymnasium.wrappers.RecordEpisodeStatistics]
+    envs = gymnasium.make_vec("CartPole-v1", 4, "sync", wrappers=wrappers)
+    with Recorder(envs, tmp_path, layout, infos=["episode"]) as recorder:
+        observations, _ = recorder.reset(seed=0)
+        for _ in range(250):
+            extras = {"logp": observations[:, 0], "memory": observations.reshape(4, 2, 2)}
+            observations = recorder.step(envs.action_space.sample(), extras)[0]
+    ours = list(read_episodes(tmp_path))
+    assert any(episode.unfinished for episode in ours)
+    config = offline(tmp_path, layout)
+    batch = OfflineData(config).data.take_batch(2000)
+    if layout == "steps":
+        reader = object.__new__(OfflinePreLearner)
+        reader.config = config
+        theirs = reader._map_to_episodes(batch)["episodes"]
+    else:
+        states = [msgpack.unpackb(item, object_hook=msgpack_numpy.decode) for item in batch["item"]]
+        theirs = list(map(SingleAgentEpisode.from_state, states))
+        assert len({each.id_ for each in theirs}) == len(theirs) > len(ours)
+    assert sum(map(len, theirs)) == sum(map(len, ours))
+    for each in theirs:
+        assert each.extra_model_outputs.keys() == {"logp", "memory"}
+        first = each.get_observations(0)
+        assert each.get_extra_model_outputs("logp", 0) == first[0]
+        assert np.array_equal(each.get_extra_model_outputs("memory", 0), first.reshape(2, 2))
     algorithm = offline(tmp_path, layout).build_algo()
     result = algorithm.train()
     algorithm.stop()

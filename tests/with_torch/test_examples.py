@@ -8,6 +8,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RUNS = {
     "checkpoint.py": (["run.pickle", "--steps", "20"], "step 20"),
+    "clone_cartpole.py": (["data"], "clone: mean return 500"),
     "custom_manager.py": ([], "episodes in 16000 steps"),
     "nested_robot.py": ([], "camera (4, 120, 160, 3) is a view: True"),
     "ppo_cartpole.py": ([], "solved in"),

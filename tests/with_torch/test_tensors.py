@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import shmvec
+from shmvec.cli import main
+from shmvec.recording import Dataset, Recorder
 
 
 def test_tensors_as_a_policys_actions_and_as_gathers_target():
@@ -21,3 +23,19 @@ def test_tensors_as_a_policys_actions_and_as_gathers_target():
         assert out.tolist() == [[0, 0], [3, 4], [1, 2]]
         with pytest.raises(TypeError, match="cannot be written to"):
             buffer.gather([0, 0, 0], out=out.requires_grad_())
+
+
+def push(observations):
+    return torch.ones(len(observations), 1, requires_grad=True) * 1
+
+
+def test_the_recorder_takes_tensors_from_a_policy(tmp_path):
+    policy = f"{__name__}:push"
+    assert (
+        main(["record", "Pendulum-v1", str(tmp_path / "a"), "--steps", "9", "--policy", policy])
+        == 0
+    )
+    assert all(episode.actions.all() for episode in Dataset(tmp_path / "a"))
+    with Recorder(shmvec.make_vec("CartPole-v1", 2), tmp_path / "b") as envs:
+        envs.step([0, 0], extras={"value": push(envs.reset()[0])})
+    assert Dataset(tmp_path / "b")[0].extras["value"].tolist() == [[1]]

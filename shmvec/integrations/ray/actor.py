@@ -13,6 +13,7 @@ import ray
 from gymnasium.vector import AutoresetMode
 
 from shmvec.engine import WithoutMain
+from shmvec.fronts import conventions
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.spaces.tree import SpaceTree
 
@@ -98,7 +99,7 @@ class Actor:
         for time in range(length):
             if not recording:
                 seen.add(self._observations)
-            actions = self._policy(self._observations)
+            actions = conventions.policy_actions(self._policy(self._observations))
             self._observations, *outcome, infos = envs.step(actions)
             taken.add(actions)
             outcomes.append(outcome)

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -19,6 +18,7 @@ from ray import exceptions
 from shmvec.engine import check_count
 from shmvec.errors import WorkerDiedError
 from shmvec.integrations.ray.actor import Actor, Fragment, Plan
+from shmvec.system.paths import local_path
 from shmvec.system.stdlib import finalizer
 
 logger = logging.getLogger("shmvec")
@@ -72,7 +72,7 @@ def collect(
         cpus=int(cpus_per_actor),
         seed=None if seed is None else int(seed),
         vector_kwargs=vector_kwargs or {},
-        record_to=None if record_to is None else Path(record_to).expanduser().absolute(),
+        record_to=None if record_to is None else local_path(record_to),
         record_options=record_options or {},
     )
     return Collection(plan, num_actors, fragment_length * envs_per_actor, total_steps)

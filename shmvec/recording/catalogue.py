@@ -1,0 +1,96 @@
+"""Lists a run's episodes, and where their steps lie, without reading their arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shmvec.recording.header import Header, RecordingError
+from shmvec.recording.pieces import Span
+from shmvec.recording.runs import OnDamage, Run, opened
+
+
+@dataclass(eq=False)
+class RowGroup:
+    header: Header
+    file: Path
+    part: int
+    index: int
+    steps: int
+    nbytes: int  # before compression
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One episode."""
+
+    id: str
+    whole: bool  # no step is missing before its last
+    spans: list[tuple[RowGroup, Span]] = field(default_factory=list)
+    steps: int = 0
+    reward: float = 0.0
+
+    @property
+    def flags(self) -> tuple[bool, bool, bool]:
+        """Whether it is terminated, truncated and unfinished."""
+        last = self.spans[-1][1]
+        return last[-3:] if last.terminated or last.truncated else (False, True, True)
+
+
+def entries_of(run: Run, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[Entry]:
+    """The whole ones, as each ends."""
+    under_way: dict[str, Entry] = {}  # by env
+    since_gap: set[str] = set()  # the envs that have had steps
+    expected, gap = 0, None
+
+    def if_whole(entry: Entry) -> Iterator[Entry]:
+        nonlocal gaps_are_told
+        if entry.whole:
+            yield entry
+        elif gap is None:
+            on_damage(RecordingError(f"the run in {run.folder} lacks steps of episode {entry.id}"))
+        elif not gaps_are_told:
+            gaps_are_told = True
+            on_damage(
+                RecordingError(f"episode {entry.id} may begin before {file}: read the whole run")
+            )
+
+    for part, file in run.files.items():
+        try:
+            spans = _survey(run.header, file, part)
+        except RecordingError as error:
+            on_damage(error)
+            spans, expected, gaps_are_told = [], -1, True
+        if part != expected:
+            gap, since_gap = part, set()
+            for entry in under_way.values():
+                entry.whole = False
+        expected = part + 1
+        for group, span in spans:
+            env = span.episode_id.rpartition("-")[0]
+            if env in under_way and under_way[env].id != span.episode_id:
+                yield from if_whole(under_way.pop(env))
+            if env not in under_way:
+                # In format 1, only a row of the episodes layout is sure to be a beginning.
+                unsure = span.first_step is None and run.header.layout == "steps"
+                doubtful = unsure and gap is not None and env not in since_gap
+                under_way[env] = Entry(span.episode_id, whole=not doubtful)
+            since_gap.add(env)
+            entry = under_way[env]
+            entry.whole &= span.first_step in (None, entry.steps)
+            entry.spans.append((group, span))
+            entry.steps += span.steps
+            entry.reward += span.reward
+            if span.terminated or span.truncated:
+                yield from if_whole(under_way.pop(env))
+    for entry in under_way.values():
+        yield from if_whole(entry)
+
+
+def _survey(header: Header, file: Path, part: int) -> list[tuple[RowGroup, Span]]:
+    found = []
+    with opened(file) as parquet:
+        for index, spans in enumerate(header.codec.survey(parquet, header.format)):
+            nbytes = parquet.metadata.row_group(index).total_byte_size
+            group = RowGroup(header, file, part, index, sum(span.steps for span in spans), nbytes)
+            found += [(group, span) for span in spans]
+    return found

@@ -1,0 +1,114 @@
+"""Results by time, as the recorder gets them, and how they are cut into pieces of episodes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shmvec.recording.pieces import Key, Notes, Piece, blank_like, mask_key
+from shmvec.recording.storable import Leaves, dtype_of
+from shmvec.spaces.tree import SpaceTree
+
+# What a frame says about an env.
+NOTHING, START, STEP = range(3)
+
+# One step's infos and extras: each with the envs that have it (None for all), and their values.
+FrameNotes = list[tuple[Key, np.ndarray | None, np.ndarray]]
+
+
+class Chunk:
+    """Frames: what some consecutive calls of reset() and step() gave and returned, time by env."""
+
+    def __init__(self, observations: SpaceTree, actions: SpaceTree, frames: int, envs: int) -> None:
+        def room(tree: SpaceTree) -> Leaves:
+            return [
+                np.empty((frames, envs, *(leaf.space.shape or ())), dtype_of(leaf.space))
+                for leaf in tree.leaves
+            ]
+
+        self.size = 0
+        self.kinds = np.empty((frames, envs), np.uint8)
+        self.observations, self.actions = room(observations), room(actions)
+        self.rewards = np.empty((frames, envs))
+        self.terminated, self.truncated = np.empty((2, frames, envs), bool)
+        self.notes: dict[int, FrameNotes] = {}
+        self.notes_nbytes = 0
+
+
+class Cutter:
+    """Cuts chunks into pieces. It holds each env's latest step back until it knows what follows."""
+
+    def __init__(self, run: str, envs: int) -> None:
+        self._run = run
+        self._episodes = [0] * envs
+        self._held: dict[int, Piece] = {}
+        self._known: Notes = {}  # each with no rows
+
+    def cut(self, chunk: Chunk) -> Iterator[Piece]:
+        """The pieces own their memory, so they do not keep the chunk alive."""
+        notes = self._notes_of(chunk)
+        for env, kinds in enumerate(chunk.kinds[: chunk.size].T):
+            frames = np.flatnonzero(kinds)
+            for run in np.split(frames, np.flatnonzero(kinds[frames] == START)):
+                if len(run):
+                    yield from self._cut_run(chunk, notes, env, run)
+
+    def release(self, *, final: bool) -> Iterator[Piece]:
+        for env, held in self._held.items():
+            self._held[env] = held.steps(len(held), len(held))
+            if held:
+                yield held.cut_short() if final else held
+
+    def _notes_of(self, chunk: Chunk) -> Notes:
+        """Time by env, with every key that the run has had so far."""
+        given = [(frame, *note) for frame, notes in chunk.notes.items() for note in notes]
+        for _, key, envs, values in given:
+            if key not in self._known:
+                self._known[key] = blank_like(values, 0)
+                if envs is not None:
+                    self._known[mask_key(key)] = np.zeros(0, bool)
+        shape = chunk.size + 1, len(self._episodes)  # Ctrl-C may have left notes past the end
+        dense = {key: blank_like(values, *shape) for key, values in self._known.items()}
+        for frame, key, envs, values in given:
+            if envs is None:
+                dense[key][frame] = values
+            else:
+                dense[key][frame, envs] = values
+                dense[mask_key(key)][frame, envs] = True
+        return dense
+
+    def _cut_run(self, chunk: Chunk, notes: Notes, env: int, frames: np.ndarray) -> Iterator[Piece]:
+        held = self._held.pop(env, None)
+        if chunk.kinds[frames[0], env] == START:
+            if held:
+                yield held.cut_short()
+            self._episodes[env] += 1
+            observations = [leaf[frames, env] for leaf in chunk.observations]
+            first_step, frames = 0, frames[1:]
+        elif held is None:  # the frame with its start was lost to Ctrl-C
+            return
+        else:
+            if held:
+                yield held
+            first_step = held.first_step + len(held)
+            # A row too many is taken and then replaced, which spares the others a second copy.
+            padded = np.concatenate([frames[:1], frames])
+            observations = [leaf[padded, env] for leaf in chunk.observations]
+            for leaf, last in zip(observations, held.observations, strict=True):
+                leaf[0] = last[-1]
+        piece = Piece(
+            f"{self._run}-{env}-{self._episodes[env]}",
+            first_step,
+            observations,
+            [leaf[frames, env] for leaf in chunk.actions],
+            chunk.rewards[frames, env],
+            {key: values[frames, env] for key, values in notes.items()},
+        )
+        if steps := len(piece):
+            piece.terminated = bool(chunk.terminated[frames[-1], env])
+            piece.truncated = bool(chunk.truncated[frames[-1], env])
+        if piece.done:
+            yield piece
+            return
+        self._held[env] = piece.steps(max(steps - 1, 0), steps)
+        if steps > 1:
+            yield piece.steps(0, steps - 1)

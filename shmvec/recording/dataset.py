@@ -1,0 +1,96 @@
+"""Dataset: a recording whose episodes can be counted and picked."""
+
+import operator
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shmvec.recording.catalogue import Entry, entries_of
+from shmvec.recording.header import RecordingError
+from shmvec.recording.reader import Episode, read
+from shmvec.recording.runs import Run, Source, damage_handler
+
+
+class Dataset:
+    """The episodes of one file, or of all files below a folder, in `read_episodes`' order.
+
+    It has `len`, indexing and iteration, and reads an episode's arrays only when asked for it.
+    Files that are written after it was made are not part of it.
+
+    Attributes:
+        env_id, observation_space, action_space: Those of one env.
+        metadata: The entries of the recorders' `metadata` that all runs share.
+        runs: For each run, a dict of where it came from.
+
+    Raises RecordingError for a file that cannot be read, a run that lacks a part, or runs with
+    different spaces. With `skip_damaged`, the first two are warnings, and what is whole is kept.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, skip_damaged: bool = False) -> None:
+        source, self._on_damage = Source.at(path), damage_handler(skip_damaged)
+        self._runs, self._is_folder = source.runs(self._on_damage), source.is_folder
+        if not self._runs:
+            raise RecordingError(f"{path} holds no episode")
+        first = self._runs[0].header
+        self.observation_space, self.action_space = first.observation_space, first.action_space
+        for run in self._runs:
+            if not run.header.has_spaces_of(first):
+                raise RecordingError(
+                    f"the run in {run.folder} is of another env than that in "
+                    f"{self._runs[0].folder}: their spaces differ"
+                )
+        self.runs = [describe(run) for run in self._runs]
+        alike = all(run["env_id"] == first.env_id for run in self.runs)
+        self.env_id = first.env_id if alike else None
+        self.metadata = {
+            key: value
+            for key, value in self.runs[0]["metadata"].items()
+            if all(_has(run["metadata"], key, value) for run in self.runs)
+        }
+
+    @cached_property
+    def returns(self) -> np.ndarray:
+        """The sum of each episode's rewards."""
+        return np.array([entry.reward for entry in self._entries], np.float64)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """The number of each episode's steps."""
+        return np.array([entry.steps for entry in self._entries], np.int64)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        """An Episode, or a list of them for a slice. Damage within it is always an error."""
+        strict = damage_handler(skip=False)
+        if isinstance(index, slice):
+            return list(read(self._entries[index], strict))
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"episode {index} is out of range for {len(self)} episodes")
+        return next(read([self._entries[index]], strict))
+
+    def __iter__(self) -> Iterator[Episode]:
+        return read(vars(self).get("_entries") or self._listed(), self._on_damage)
+
+    @cached_property
+    def _entries(self) -> list[Entry]:
+        return list(self._listed())
+
+    def _listed(self) -> Iterator[Entry]:
+        for run in self._runs:
+            yield from entries_of(run, self._on_damage, self._is_folder)
+
+
+def describe(run: Run) -> dict[str, Any]:
+    header = run.header
+    facts = {"id": header.run, "path": run.folder, "env_id": header.env_id}
+    facts |= {"format": header.format, "layout": header.layout, "infos": header.infos}
+    return header.origin | facts
+
+
+def _has(metadata: dict[str, Any], key: str, value: Any) -> bool:
+    return key in metadata and (metadata[key] is value or metadata[key] == value)

@@ -1,0 +1,107 @@
+"""Where a run came from, as JSON."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from shmvec.fronts.vector import ShmVectorEnv
+
+_MAX_METADATA = 1 << 20  # every file has a copy
+_PACKAGES = ("shmvec", "gymnasium", "numpy", "pyarrow")
+_VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs")
+
+
+def origin_of(envs: VectorEnv, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The seed is filled in by the first reset that has one."""
+    checked = _checked(metadata)
+    first, *others = _specs(envs)
+    spec, exact = first
+    wrappers, layer = [], envs
+    while layer is not envs.unwrapped:
+        wrappers.append(type(layer).__name__)
+        layer = getattr(layer, "env", envs.unwrapped)
+    return {
+        "spec": spec,
+        "spec_is_exact": exact and all(other == first for other in others),
+        "vector_wrappers": wrappers,
+        "num_envs": envs.num_envs,
+        "seed": None,
+        "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "versions": _versions(spec),
+        "metadata": checked,
+    }
+
+
+def as_json(value: Any) -> tuple[Any, bool]:
+    """Also says whether that is all of it. What JSON cannot hold is replaced by its repr."""
+    with contextlib.suppress(TypeError, ValueError):
+        return json.loads(json.dumps(value, default=_plain)), True
+    return json.loads(json.dumps(value, default=repr, skipkeys=True)), False
+
+
+def _checked(metadata: Any) -> dict[str, Any]:
+    if not (metadata is None or isinstance(metadata, Mapping)):
+        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}")
+    try:
+        text = json.dumps(metadata or {}, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TypeError(f"metadata cannot be stored as JSON: {error}") from None
+    if len(text) > _MAX_METADATA:
+        raise ValueError(f"metadata takes {len(text)} bytes as JSON; the limit is {_MAX_METADATA}")
+    return json.loads(text)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _specs(envs: Any) -> list[tuple[Any, bool]]:
+    inner = envs.unwrapped
+    with contextlib.suppress(Exception):  # a vector env need not have get_attr, nor an env a spec
+        if isinstance(inner, ShmVectorEnv):
+            return list(inner.apply(_spec_of))
+        # A spec that cannot be pickled would end AsyncVectorEnv's workers.
+        if isinstance(inner, SyncVectorEnv) or envs.spec is None:
+            return [_spec_as_json(spec) for spec in inner.get_attr("spec")]
+        return [_spec_as_json(envs.spec, without=_VECTOR_KWARGS)]
+    return [(None, False)]
+
+
+def _spec_of(env: Any) -> tuple[Any, bool]:
+    return _spec_as_json(env.spec)
+
+
+def _spec_as_json(spec: EnvSpec | None, without: tuple[str, ...] = ()) -> tuple[Any, bool]:
+    """In the form of `EnvSpec.to_json`."""
+    if spec is None:
+        return None, False
+    fields = {f.name: getattr(spec, f.name) for f in dataclasses.fields(spec) if f.init}
+    fields["kwargs"] = {name: value for name, value in spec.kwargs.items() if name not in without}
+    fields["additional_wrappers"] = [vars(wrapper) for wrapper in spec.additional_wrappers]
+    return as_json(fields)
+
+
+def _versions(spec: Any) -> dict[str, str]:
+    """With the env's own package, and MuJoCo, on which a Gymnasium env's results depend."""
+    entry_point = str(spec and spec["entry_point"]).partition(":")[0].split(".")
+    found = {"python": platform.python_version()}
+    for name in (*_PACKAGES, entry_point[0], *{"mujoco"}.intersection(entry_point)):
+        with contextlib.suppress(PackageNotFoundError, ValueError):
+            found[name] = version(name)
+    return found

@@ -1,0 +1,145 @@
+"""Finds the files under a path, and sorts them into runs."""
+
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from shmvec.recording.files import part_name
+from shmvec.recording.header import HEADER_KEY, Header, RecordingError
+from shmvec.system.paths import local_path
+
+# Is told of damage and of gaps. If it returns, reading goes on with what is whole.
+OnDamage = Callable[[RecordingError], None]
+
+
+def damage_handler(skip: bool) -> OnDamage:
+    return _warn if skip else _raise
+
+
+@dataclass
+class Run:
+    header: Header
+    files: dict[int, Path] = field(default_factory=dict)  # by part, in order
+
+    @property
+    def folder(self) -> Path:
+        return next(iter(self.files.values())).parent
+
+    def gap_before(self, part: int, expected: int) -> RecordingError:
+        first, last = part_name(expected), part_name(part - 1)
+        parts = first if first == last else f"{first} to {last}"
+        return RecordingError(f"the run in {self.folder} lacks {parts}")
+
+
+@dataclass
+class Source:
+    """What a path holds. One file that is named by itself need not be its run's first."""
+
+    files: list[Path]
+    dangling: list[Path]
+    is_folder: bool
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Source":
+        if not (root := local_path(path)).is_dir():
+            root.stat()
+            return cls([root], [], is_folder=False)
+        source, has_runs = cls([], [], is_folder=True), False
+        for folder, names in _walk(root):
+            has_runs |= folder.name.startswith("run-")
+            for file in (folder / name for name in names if not name.startswith(".")):
+                if not file.exists():
+                    source.dangling.append(file)
+                elif file.suffix == ".parquet":
+                    source.files.append(file)
+        if not (source.files or source.dangling or has_runs):
+            raise FileNotFoundError(f"there is no recording in {root}")
+        source.files.sort()
+        return source
+
+    def runs(self, on_damage: OnDamage) -> list[Run]:
+        """Reads only the footers. A part that is there twice, as a link or a copy, counts once."""
+        for link in filter(Path.is_symlink, self.dangling):
+            is_ours = link.name.startswith("run-") or link.suffix == ".parquet" or not self.files
+            (on_damage if is_ours else _warn)(RecordingError(f"the link {link} leads nowhere"))
+        runs: dict[str, Run] = {}
+        unreadable = set()
+        for file in self.files:
+            try:
+                _add(file, runs)
+            except RecordingError as error:
+                unreadable.add(file)
+                on_damage(error)
+        for run in runs.values():
+            run.files, expected = dict(sorted(run.files.items())), 0
+            for part in run.files if self.is_folder else ():
+                told = part == expected + 1 and run.folder / part_name(expected) in unreadable
+                if part != expected and not told:
+                    on_damage(run.gap_before(part, expected))
+                expected = part + 1
+        return list(runs.values())
+
+
+@contextlib.contextmanager
+def opened(file: Path) -> Iterator[pq.ParquetFile]:
+    """Whatever goes wrong inside names the file."""
+    with file.open("rb") as handle:
+        try:
+            yield pq.ParquetFile(handle, page_checksum_verification=True)
+        except MemoryError:
+            raise
+        except Exception as error:
+            problem = f"something is missing: {error}" if type(error) is KeyError else error
+            raise RecordingError(f"cannot read {file}: {problem}") from error
+
+
+def _add(file: Path, runs: dict[str, Run]) -> None:
+    with opened(file) as parquet:
+        if HEADER_KEY not in (footer := parquet.metadata.metadata or {}):
+            raise ValueError(
+                "it lacks the metadata key shmvec, with the spaces. It was not written by shmvec, "
+                "or was rewritten by a program that drops metadata, as pandas does"
+            )
+        data: dict[str, Any] = json.loads(footer[HEADER_KEY])
+        Header.check_format(data)
+        if type(part := data["part"]) is not int or part < 0:
+            raise ValueError(f"its part is {part!r}")
+        if (run := runs.get(data["run"])) is None:
+            run = runs[data["run"]] = Run(Header.from_json(data))
+        twin = run.files.setdefault(part, file)
+        if twin.stat().st_size != file.stat().st_size:
+            raise ValueError(f"it is the same part of the same run as {twin}, but differs from it")
+        if run.header.origin.get("seed") is None:  # it may have been given later
+            run.header.origin = Header.origin_in(data)
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Follows links, but enters no folder twice. rglob would skip what it cannot open."""
+    entered = set()
+    for folder, inner, names in os.walk(root, onerror=_unless_lost_and_found, followlinks=True):
+        if (real := Path(folder).resolve()) in entered:
+            inner.clear()
+        else:
+            entered.add(real)
+            inner.sort()
+            yield Path(folder), names
+
+
+def _unless_lost_and_found(error: OSError) -> None:
+    if not isinstance(error, PermissionError) or Path(error.filename).name != "lost+found":
+        raise error
+
+
+def _raise(error: RecordingError) -> None:
+    raise error
+
+
+def _warn(error: RecordingError) -> None:
+    warnings.warn(f"skipping what is not whole: {error}", stacklevel=2)
