@@ -1,9 +1,9 @@
 /* Times an env's calls for less than the cheapest step can feel.
  *
- * The exact clock takes some 25 ns to read, twice for each step. The coarse one takes a few, and
- * moves only at the kernel's ticks, 1 to 10 ms apart. Adding up its differences is a sample without
- * bias: a call is charged a whole tick as often as its length is a share of one. So calls are timed
- * exactly until many in a row were short, and again as soon as one seems long.
+ * Reading the clock twice takes some 50 ns, which is under 2% of FAIR_CALL_NS. So each timed call
+ * spends that much credit and earns its own length, and calls are timed while credit lasts. An env
+ * whose calls are that long on average, by rare stalls too, is always timed. A quicker one runs out
+ * and is sampled, until a sample is long.
  */
 #ifndef SHMVEC_STOPWATCH_H
 #define SHMVEC_STOPWATCH_H
@@ -11,32 +11,43 @@
 #include <stdint.h>
 #include <time.h>
 
-#ifndef CLOCK_MONOTONIC_COARSE
-#define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
-#endif
-
-#define SHORT_CALL_NS 3000
-#define SHORT_CALLS 512
+#define FAIR_CALL_NS 3000
+#define FIRST_CREDIT_NS (10000 * FAIR_CALL_NS)
+#define MAX_CREDIT_NS 1000000000
+#define UNTIMED_CALLS 60 /* between two samples; their period is a prime, unlike most envs' own */
 
 /* All zeros is a valid state. */
 typedef struct {
     int64_t started;
-    int short_calls; /* in a row, up to SHORT_CALLS */
+    int64_t credit; /* less FIRST_CREDIT_NS */
+    int untimed;    /* calls until the next sample */
+    float sample;   /* the seconds that stand for each of them */
 } stopwatch_t;
 
-static inline int64_t stopwatch_now(const stopwatch_t *watch) {
+static inline int64_t stopwatch_now(void) {
     struct timespec now;
-    clock_gettime(watch->short_calls < SHORT_CALLS ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE, &now);
+    clock_gettime(CLOCK_MONOTONIC, &now);
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static inline void stopwatch_start(stopwatch_t *watch) { watch->started = stopwatch_now(watch); }
+static inline void stopwatch_start(stopwatch_t *watch) {
+    if (!watch->untimed) watch->started = stopwatch_now();
+}
 
 /* The seconds since the start. */
 static inline float stopwatch_stop(stopwatch_t *watch) {
-    int64_t elapsed = stopwatch_now(watch) - watch->started;
-    if (elapsed > SHORT_CALL_NS) watch->short_calls = 0;
-    else watch->short_calls += watch->short_calls < SHORT_CALLS;
+    if (watch->untimed) {
+        watch->untimed--;
+        return watch->sample;
+    }
+    int64_t elapsed = stopwatch_now() - watch->started;
+    watch->credit += elapsed - FAIR_CALL_NS;
+    if (watch->credit > MAX_CREDIT_NS) watch->credit = MAX_CREDIT_NS;
+    if (watch->credit < -FIRST_CREDIT_NS) {
+        watch->credit = -FIRST_CREDIT_NS;
+        watch->untimed = UNTIMED_CALLS;
+        watch->sample = elapsed * 1e-9f;
+    }
     return elapsed * 1e-9f;
 }
 

@@ -188,12 +188,15 @@ def test_stats_count_what_the_envs_did(mode, steps):
 class Spiky(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Discrete(2)
 
+    def __init__(self, pause=0.1):
+        self.pause = pause
+
     def reset(self, *, seed=None, options=None):
         return 0, {}
 
     def step(self, action):
         if action:
-            time.sleep(0.1)
+            time.sleep(self.pause)
         return 0, 0.0, False, False, {}
 
 
@@ -205,3 +208,18 @@ def test_sampling_does_not_miss_a_rare_slow_step():
             pool.send([int(step % 2000 == 1999)], [0])
         stats = pool.stats()
     assert stats["steps"] == [6000] and stats["step_seconds"] >= 3 * 0.08
+
+
+def test_a_sampled_env_that_turns_slow_is_timed_again():
+    with vector([partial(Spiky, pause=0.002)], num_workers=0) as envs:
+        envs.reset()
+        start, quick = time.monotonic(), np.zeros(1, int)
+        for _ in range(50_000):
+            envs.step(quick)
+        before = envs.stats()["step_seconds"][0]
+        assert 0 < before < time.monotonic() - start
+        start = time.monotonic()
+        for _ in range(160):
+            envs.step([1])
+        after = envs.stats()["step_seconds"][0]
+        assert 100 * 0.002 <= after - before < time.monotonic() - start
