@@ -10,7 +10,7 @@ import numpy as np
 
 from shmvec.recording.catalogue import Entry, entries_of
 from shmvec.recording.header import RecordingError
-from shmvec.recording.reader import Episode, read
+from shmvec.recording.reader import Episode, read, readable
 from shmvec.recording.runs import Run, Source, damage_handler
 
 
@@ -26,14 +26,19 @@ class Dataset:
         runs: For each run, a dict of where it came from.
 
     Raises RecordingError for a file that cannot be read, a run that lacks a part, or runs with
-    different spaces. With `skip_damaged`, the first two are warnings, and what is whole is kept.
+    different spaces. With `skip_damaged`, the first two are warnings, and what is whole is kept;
+    the first use of `len`, an index, `returns` or `lengths` then reads everything.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, skip_damaged: bool = False) -> None:
         source, self._on_damage = Source.at(path), damage_handler(skip_damaged)
         self._runs, self._is_folder = source.runs(self._on_damage), source.is_folder
+        self._skip_damaged = skip_damaged
         if not self._runs:
-            raise RecordingError(f"{path} holds no episode")
+            raise RecordingError(
+                f"{path} holds no episode. A recorder's first file appears when it is full, or at "
+                "flush() or close()"
+            )
         first = self._runs[0].header
         self.observation_space, self.action_space = first.observation_space, first.action_space
         for run in self._runs:
@@ -65,20 +70,28 @@ class Dataset:
         return len(self._entries)
 
     def __getitem__(self, index: Any) -> Any:
-        """An Episode, or a list of them for a slice. Damage within it is always an error."""
-        strict = damage_handler(skip=False)
+        """An Episode; or a list of them for a slice, a list of indices or a mask."""
+        strict, entries = damage_handler(skip=False), self._entries
         if isinstance(index, slice):
-            return list(read(self._entries[index], strict))
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"episode {index} is out of range for {len(self)} episodes")
-        return next(read([self._entries[index]], strict))
+            return list(read(entries[index], strict))
+        if np.ndim(index) == 0:
+            if not -len(self) <= operator.index(index) < len(self):
+                raise IndexError(f"episode {index} is out of range for {len(self)} episodes")
+            return next(read([entries[index]], strict))
+        if np.ndim(index) > 1 or isinstance(index, tuple):
+            raise IndexError("a dataset has one axis")
+        chosen = [entries[i] for i in np.arange(len(self))[index].tolist()]
+        distinct = dict.fromkeys(chosen)
+        episodes = dict(zip(distinct, read(distinct, strict), strict=True))
+        return [episodes[entry] for entry in chosen]
 
     def __iter__(self) -> Iterator[Episode]:
         return read(vars(self).get("_entries") or self._listed(), self._on_damage)
 
     @cached_property
     def _entries(self) -> list[Entry]:
-        return list(self._listed())
+        listed = self._listed()
+        return readable(listed, self._on_damage) if self._skip_damaged else list(listed)
 
     def _listed(self) -> Iterator[Entry]:
         for run in self._runs:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import platform
+from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from importlib.metadata import PackageNotFoundError, version
@@ -52,13 +53,21 @@ def as_json(value: Any) -> tuple[Any, bool]:
 def _checked(metadata: Any) -> dict[str, Any]:
     if not (metadata is None or isinstance(metadata, Mapping)):
         raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}")
-    try:
-        text = json.dumps(metadata or {}, default=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TypeError(f"metadata cannot be stored as JSON: {error}") from None
-    if len(text) > _MAX_METADATA:
+    for key, value in (metadata := metadata or {}).items():
+        try:
+            json.dumps({key: value}, default=_plain)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise TypeError(f"metadata[{key!r}] cannot be stored as JSON: {error}") from None
+    if len(text := json.dumps(metadata, default=_plain)) > _MAX_METADATA:
         raise ValueError(f"metadata takes {len(text)} bytes as JSON; the limit is {_MAX_METADATA}")
-    return json.loads(text)
+    return json.loads(text, object_pairs_hook=_without_twins)
+
+
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"metadata has two keys that are both {key!r} as JSON")
+    return dict(pairs)
 
 
 def _plain(value: Any) -> Any:

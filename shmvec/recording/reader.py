@@ -4,7 +4,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, starmap
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Episode:
 
 
 def read_episodes(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> Iterator[Episode]:
-    """The episodes of one file, or of all files below a folder, run by run, as each ends.
+    """The episodes of one file, or of all files below a folder, run by run, each env's in order.
 
     Raises RecordingError for a file that cannot be read, or a run that lacks a part. With
     `skip_damaged` that is a warning, and the episodes that are whole are read.
@@ -61,12 +62,21 @@ def read_episodes(path: str | os.PathLike[str], *, skip_damaged: bool = False) -
 
 
 def read(entries: Iterable[Entry], on_damage: OnDamage) -> Iterator[Episode]:
+    return starmap(_episode, _joined(entries, on_damage))
+
+
+def readable(entries: Iterable[Entry], on_damage: OnDamage) -> list[Entry]:
+    """Those that `read` gives. Only reading them tells."""
+    return list(map(itemgetter(0), _joined(entries, on_damage)))
+
+
+def _joined(entries: Iterable[Entry], on_damage: OnDamage) -> Iterator[tuple[Entry, Piece]]:
     failed: set[RowGroup] = set()
     for batch in _batches(entries):
         joiners = {entry: Joiner(entry.steps) for entry in batch}
         _fill(joiners, failed, on_damage)
         for entry in list(joiners):
-            yield _episode(entry, joiners.pop(entry).whole)
+            yield entry, joiners.pop(entry).whole
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -158,6 +158,10 @@ def test_a_damaged_part_can_be_skipped(run, harm, capsys):
     with pytest.warns(UserWarning, match=file.name):
         rest = by_id(read_episodes(run, skip_damaged=True))
     assert untouched <= rest.keys() < whole.keys() and rest.items() <= whole.items()
+    with pytest.warns(UserWarning, match=file.name):
+        count = len(dataset := Dataset(run, skip_damaged=True))
+    assert by_id(dataset[i] for i in range(count)) == by_id(dataset) == rest
+    np.testing.assert_allclose(dataset.returns, [episode.rewards.sum() for episode in dataset])
     assert main(["inspect", str(run), "--verify"]) == 1
     assert capsys.readouterr().out.count("FAULT") == 1
 
@@ -236,11 +240,15 @@ def test_a_dataset_picks_what_iteration_gives(run, batch, monkeypatch):
     dataset = pickle.loads(pickle.dumps(dataset))
     assert [summary(dataset[i]) for i in np.arange(-len(dataset), 0)] == expected
     assert [summary(episode) for episode in dataset[::-3]] == expected[::-3]
+    for index in ([5, -1, 5, 0], dataset.lengths > 3, np.argsort(dataset.returns)[-3:], []):
+        picked = [expected[i] for i in np.arange(len(expected))[index]]
+        assert [summary(episode) for episode in dataset[index]] == picked
     assert dataset.lengths.tolist() == [len(episode) for episode in episodes]
     np.testing.assert_allclose(dataset.returns, [episode.rewards.sum() for episode in episodes])
     assert dataset.observation_space == dataset.action_space == NESTED
-    with pytest.raises(IndexError):
-        dataset[len(dataset)]
+    for index in (len(dataset), [len(dataset)], [True], [0.5], [[0]], (0,)):
+        with pytest.raises(IndexError):
+            dataset[index]
 
 
 @layouts
@@ -268,8 +276,10 @@ def test_runs_say_where_they_came_from(tmp_path):
     for seed, run in enumerate(dataset.runs):
         assert run["seed"] == run["metadata"]["trial"] == seed
         assert run["spec"]["kwargs"] == {"g": 3.0} and run["versions"]["numpy"] == np.__version__
-    with pytest.raises(TypeError, match=r"metadata .*holds a set"):
+    with pytest.raises(TypeError, match=r"metadata\['tags'\] .*holds a set"):
         Recorder(SyncVectorEnv([Counter]), tmp_path, metadata={"tags": {1}})
+    with pytest.raises(ValueError, match="both '1'"):
+        Recorder(SyncVectorEnv([Counter]), tmp_path, metadata={"by seed": {1: 2, "1": 3}})
     record(SyncVectorEnv([partial(Diarist, NESTED)]), tmp_path)
     with pytest.raises(RecordingError, match="spaces differ"):
         Dataset(tmp_path)
