@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     for fault in dict.fromkeys(map(_text, faults)):
         print(f"FAULT: {fault}", file=out)
     if arguments.verify and not faults:
-        print("Everything was read, and is whole.", file=out)
+        print("Every file was read: no damage and no gap.", file=out)
     return int(bool(faults))
 
 

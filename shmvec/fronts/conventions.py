@@ -126,7 +126,10 @@ def without_tensors(actions: Any) -> Any:
         return {key: without_tensors(part) for key, part in actions.items()}
     if type(actions) is tuple:
         return tuple(map(without_tensors, actions))
-    return actions.detach().cpu().numpy() if hasattr(actions, "detach") else actions
+    if not hasattr(actions, "detach"):
+        return actions
+    tensor = actions.detach().cpu()
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
 
 
 def check_callable_name(name: str) -> None:

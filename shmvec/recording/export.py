@@ -37,6 +37,8 @@ def to_minari(
         import minari
         from minari.storage import get_dataset_path
 
+    if not re.search(r"-v\d+\Z", dataset_id):  # Minari would write it, and then fail to list any
+        raise ValueError(f"Minari's ids end in a version, as in {dataset_id + '-v0'!r}")
     source = Dataset(path, skip_damaged=skip_damaged)
     for run in source.runs:
         if run["env_id"] != source.runs[0]["env_id"]:

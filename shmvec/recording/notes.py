@@ -18,6 +18,8 @@ _MAX_AXES = 8
 
 class NoteTaker:
     def __init__(self, infos: Iterable[str] | None, envs: int) -> None:
+        if not (infos is None or isinstance(infos, Iterable)):
+            raise TypeError(f"infos must be a list of the keys to store, not {infos!r}")
         self.names = list(dict.fromkeys([infos] if isinstance(infos, str) else infos or ()))
         for name in self.names:
             _check_name(("infos", name))
@@ -103,7 +105,11 @@ class NoteTaker:
             first = self._first[key] = values[:0].astype(values.dtype.newbyteorder("="))
         fits = values.dtype.kind == first.dtype.kind and values.itemsize <= first.itemsize
         if not fits or values.shape[1:] != first.shape[1:]:
-            raise ValueError(f"{_path(key)} has changed from {_form(first)} to {_form(values)}")
+            mixed = {first.dtype.kind, values.dtype.kind} == {"i", "f"}
+            raise ValueError(
+                f"{_path(key)} has changed from {_form(first)} to {_form(values)}"
+                + "; give a float on every step, such as 0.0 for 0" * mixed
+            )
         return values.astype(first.dtype, order="C")
 
 
@@ -111,7 +117,11 @@ def _array(key: Key, value: Any) -> np.ndarray:
     if np.ma.is_masked(value):
         raise ValueError(f"{_path(key)} is masked in part or whole; fill it with numbers")
     try:
-        return value if type(value) is np.ndarray else np.asarray(without_tensors(value))
+        if type(value) is np.ndarray:
+            return value
+        array = np.asarray(without_tensors(value))
+        # Beside a string, NumPy turns numbers into strings.
+        return np.array(value, object) if array.dtype.kind == "U" else array
     except Exception as error:
         raise ValueError(f"{_path(key)} cannot be read as an array: {error}") from error
 

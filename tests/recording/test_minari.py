@@ -60,6 +60,13 @@ def test_the_env_can_be_recovered_and_infos_come_along(tmp_path):
         assert ends["r"][5] == pytest.approx(dataset[1].rewards.sum())
 
 
+def test_an_id_without_a_version_leaves_nothing(tmp_path):
+    roll(shmvec.make_vec("CartPole-v1"), tmp_path / "in", 5)
+    with pytest.raises(ValueError, match="cartpole-v0"):
+        to_minari(tmp_path / "in", "cartpole")
+    assert minari.list_local_datasets() == {}
+
+
 def test_a_spec_that_json_cannot_hold_is_not_passed_off_as_the_envs(tmp_path):
     wrappers = [lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: -reward)]
     roll(shmvec.make_vec("CartPole-v1", wrappers=wrappers), tmp_path / "in", 5)

@@ -73,7 +73,8 @@ def test_they_are_aligned(cls, mode, layout, tmp_path, small_chunks, monkeypatch
     ("extras", "message"),
     [
         ({"logp": np.zeros((2, 1))}, r"'logp'\] has changed from float64 of shape \(\) to"),
-        ({"logp": [1, 2]}, r"'logp'\] has changed .* to int64"),
+        ({"logp": [1, 2]}, r"'logp'\] has changed .* to int64.*give a float"),
+        ({"logp": ["a", 0.5]}, r"'logp'\] must be numbers or a string"),
         ({"logp": ["a", "b"]}, r"'logp'\] has changed .* to a string"),
         ({"logp": np.zeros(3)}, r"'logp'\] must be an array with a row for each of 2"),
         ({"logp": [[1.0], [1.0, 2.0]]}, r"'logp'\] cannot be read"),

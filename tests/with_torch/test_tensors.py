@@ -37,5 +37,5 @@ def test_the_recorder_takes_tensors_from_a_policy(tmp_path):
     )
     assert all(episode.actions.all() for episode in Dataset(tmp_path / "a"))
     with Recorder(shmvec.make_vec("CartPole-v1", 2), tmp_path / "b") as envs:
-        envs.step([0, 0], extras={"value": push(envs.reset()[0])})
+        envs.step([0, 0], extras={"value": push(envs.reset()[0]).bfloat16()})
     assert Dataset(tmp_path / "b")[0].extras["value"].tolist() == [[1]]
