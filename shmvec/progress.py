@@ -16,6 +16,7 @@ def progress_bar(title: str, total: float) -> Iterator[Callable[[float], None]]:
     from rich.progress import Progress
 
     console = Console(file=sys.stderr)
+    console.quiet = not console.is_terminal  # an older rich ends even a disabled bar with a newline
     with Progress(
         console=console,
         auto_refresh=False,
