@@ -38,19 +38,6 @@ cdef class Leaf:
             self.shape[axis] = shape[axis]
             self.nbytes *= self.shape[axis]
 
-    cdef bint fits(self, value) noexcept:
-        """Whether `value` is an array of exactly this dtype and shape, with any strides."""
-        if not cnp.PyArray_CheckExact(value):
-            return False
-        cdef cnp.ndarray array = <cnp.ndarray>value
-        cdef int axis
-        if cnp.PyArray_TYPE(array) != self.type_num or cnp.PyArray_NDIM(array) != self.ndim:
-            return False
-        for axis in range(self.ndim):
-            if cnp.PyArray_DIM(array, axis) != self.shape[axis]:
-                return False
-        return cnp.PyArray_ISNOTSWAPPED(array)
-
     cdef bint fits_loosely(self, int ndim, const cnp.npy_intp* shape) noexcept:
         """Whether `shape` is this leaf's once the axes of length 1 are left out of both."""
         cdef int ours = 0, theirs = 0

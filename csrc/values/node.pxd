@@ -1,3 +1,8 @@
+cimport cython
+from cpython.dict cimport PyDict_CheckExact, PyDict_GetItemWithError
+from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_CheckExact
+
 from shmvec.native.leaf cimport Leaf
 
 
@@ -15,7 +20,29 @@ cdef class CodecNode:
     cdef Leaf leaf          # ARRAY, TEXT and ONE_OF: one row of the node's own column
     cdef Py_ssize_t offset  # of that column; for PACKED, the node's position among the packed
     cdef bint scalar        # a row reads as a NumPy scalar
-    cdef object layout_node        # the layout's node, for what is not hot
+    cdef object layout_node  # the layout's node, for what is not hot
 
-    cdef int check_length(self, value) except -1
-    cdef pick(self, CodecNode child, value)
+    # Plain tuples and dicts are taken apart inline: a call to another module costs more than that.
+
+    @cython.final
+    cdef inline int check_length(self, value) except -1:
+        """Refuses a value for a Tuple that has more or fewer items. A Dict may have more."""
+        if self.kind != TUPLE or (
+                PyTuple_CheckExact(value) and len(<tuple>value) == len(self.children)):
+            return 0
+        return self.check_sequence(value)
+
+    @cython.final
+    cdef inline pick(self, CodecNode child, value):
+        """The part of `value` that belongs to `child`. `check_length` must have passed it."""
+        cdef PyObject* found
+        if self.kind == TUPLE:
+            return (<tuple>value)[child.place] if PyTuple_CheckExact(value) else value[child.key]
+        if PyDict_CheckExact(value):
+            found = PyDict_GetItemWithError(value, child.key)
+            if found != NULL:
+                return <object>found
+        return self.look_up(child, value)
+
+    cdef int check_sequence(self, value) except -1
+    cdef look_up(self, CodecNode child, value)

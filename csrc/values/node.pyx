@@ -6,9 +6,6 @@ from collections.abc import Mapping
 from shmvec.errors import StructureError
 
 cimport cython
-from cpython.dict cimport PyDict_CheckExact, PyDict_GetItemWithError
-from cpython.object cimport PyObject
-from cpython.tuple cimport PyTuple_CheckExact
 
 from shmvec.native.leaf cimport Leaf
 
@@ -29,13 +26,9 @@ cdef class CodecNode:
         if layout_node.dtype is not None:
             self.leaf = Leaf(layout_node.path, layout_node.dtype, layout_node.shape)
 
-    cdef int check_length(self, value) except -1:
-        """Refuses a value for a Tuple that has more or fewer items. A Dict may have more."""
+    cdef int check_sequence(self, value) except -1:
         cdef Py_ssize_t expected = len(self.children)
-        if self.kind != TUPLE:
-            return 0
-        if not PyTuple_CheckExact(value) and (
-                isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__getitem__")
+        if (isinstance(value, (str, bytes, Mapping)) or not hasattr(value, "__getitem__")
                 or getattr(value, "ndim", 1) == 0):
             raise StructureError(
                 f"{self.path} is {reprlib.repr(value)}, expected a tuple of {expected} items")
@@ -43,21 +36,10 @@ cdef class CodecNode:
             raise ValueError(f"{self.path} has {len(value)} items, expected {expected}")
         return 0
 
-    cdef pick(self, CodecNode child, value):
-        """The part of `value` that belongs to `child`. `check_length` must have passed it."""
-        cdef PyObject* found
-        if self.kind == TUPLE:
-            return (<tuple>value)[child.place] if PyTuple_CheckExact(value) else value[child.key]
-        if PyDict_CheckExact(value):
-            found = PyDict_GetItemWithError(value, child.key)
-            if found != NULL:
-                return <object>found
-        else:
-            try:
-                return value[child.key]
-            except KeyError:
-                pass
-            except (TypeError, IndexError, ValueError):
-                raise StructureError(
-                    f"{self.path} is {reprlib.repr(value)}, expected a dict") from None
-        raise ValueError(f"{child.path} is missing")
+    cdef look_up(self, CodecNode child, value):
+        try:
+            return value[child.key]
+        except KeyError:
+            raise ValueError(f"{child.path} is missing") from None
+        except (TypeError, IndexError, ValueError):
+            raise StructureError(f"{self.path} is {reprlib.repr(value)}, expected a dict") from None
