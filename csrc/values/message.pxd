@@ -1,4 +1,6 @@
+cimport cython
 cimport numpy as cnp
+from cpython.mem cimport PyMem_Free
 from libc.stdint cimport uint8_t, uint32_t
 
 
@@ -36,13 +38,39 @@ cdef class MessageWriter:
     cdef bint overflowed  # the message has outgrown its first home and moved to the heap
     cdef object dumps
 
-    cdef void begin(self, char* home, Py_ssize_t capacity) noexcept
+    @cython.final
+    cdef inline void begin(self, char* home, Py_ssize_t capacity) noexcept:
+        if self.overflowed:
+            PyMem_Free(self.start)
+        self.start = home
+        self.capacity = capacity
+        self.size = 0
+        self.overflowed = False
+
+    @cython.final
+    cdef inline char* add(self, Tag tag, int type_num, int ndim, Py_ssize_t size) except NULL:
+        """Appends a cell, and returns its body for the caller to fill."""
+        cdef Py_ssize_t end = self.size + sizeof(Cell) + (size + 7) // 8 * 8
+        if end > self.capacity:
+            self.grow(end)
+        cdef Cell* cell = <Cell*>(self.start + self.size)
+        cell[0] = Cell(tag, type_num, ndim, 0, size)
+        self.size = end
+        return body_of(cell)
+
+    @cython.final
+    cdef inline Py_ssize_t open(self, Tag tag) except -1:
+        """Starts a container of the cells that are added until `close`."""
+        self.add(tag, 0, 0, 0)
+        return self.size
+
+    @cython.final
+    cdef inline void close(self, Py_ssize_t opened) noexcept:
+        (<Cell*>(self.start + opened) - 1).size = self.size - opened
+
     cdef int grow(self, Py_ssize_t size) except -1
-    cdef char* add(self, Tag tag, int type_num, int ndim, Py_ssize_t size) except NULL
     cdef char* add_array(self, int type_num, int ndim, const cnp.npy_intp* shape,
                          Py_ssize_t nbytes) except NULL
-    cdef Py_ssize_t open(self, Tag tag) except -1
-    cdef void close(self, Py_ssize_t opened) noexcept
     cdef int put(self, value, str path) except -1
     cdef int put_entries(self, info, str path) except -1
 

@@ -55,14 +55,6 @@ cdef class MessageWriter:
         if self.overflowed:
             PyMem_Free(self.start)
 
-    cdef void begin(self, char* home, Py_ssize_t capacity) noexcept:
-        if self.overflowed:
-            PyMem_Free(self.start)
-        self.start = home
-        self.capacity = capacity
-        self.size = 0
-        self.overflowed = False
-
     cdef int grow(self, Py_ssize_t size) except -1:
         if size > MAX_BYTES:
             raise Unsendable(f"makes a message of {size} bytes; the limit is 2 GiB")
@@ -77,16 +69,6 @@ cdef class MessageWriter:
         self.overflowed = True
         return 0
 
-    cdef char* add(self, Tag tag, int type_num, int ndim, Py_ssize_t size) except NULL:
-        """Appends a cell, and returns its body for the caller to fill."""
-        cdef Py_ssize_t end = self.size + sizeof(Cell) + (size + 7) // 8 * 8
-        if end > self.capacity:
-            self.grow(end)
-        cdef Cell* cell = <Cell*>(self.start + self.size)
-        cell[0] = Cell(tag, type_num, ndim, 0, size)
-        self.size = end
-        return body_of(cell)
-
     cdef char* add_array(self, int type_num, int ndim, const cnp.npy_intp* shape,
                          Py_ssize_t nbytes) except NULL:
         cdef cnp.npy_intp* axes = <cnp.npy_intp*>self.add(
@@ -95,14 +77,6 @@ cdef class MessageWriter:
         for axis in range(ndim):
             axes[axis] = shape[axis]
         return <char*>(axes + ndim)
-
-    cdef Py_ssize_t open(self, Tag tag) except -1:
-        """Starts a container of the cells that are added until `close`."""
-        self.add(tag, 0, 0, 0)
-        return self.size
-
-    cdef void close(self, Py_ssize_t opened) noexcept:
-        (<Cell*>(self.start + opened) - 1).size = self.size - opened
 
     cdef int put(self, value, str path) except -1:
         try:
