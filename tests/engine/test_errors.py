@@ -193,13 +193,3 @@ def test_ctrl_c_from_a_terminal_spares_the_workers(setup, tmp_path):
         eventually(lambda: (tmp_path / "env2").exists() and "step" in events(tmp_path, 2), 30)
         os.killpg(caller.pid, signal.SIGINT)
         assert caller.communicate() == ("[1. 1. 1. 1.]\n", "")
-
-
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_missing_main_guard_is_explained(method, tmp_path):
-    source = """
-        import shmvec
-        shmvec.make_vec("CartPole-v1", vector_kwargs={"context": sys.argv[1]})
-    """
-    with start_script(tmp_path, source, method) as caller:
-        assert '__name__ == "__main__"' in caller.communicate()[1].splitlines()[-1]

@@ -214,3 +214,13 @@ def test_more_workers_than_descriptors(tmp_path):
     with start_script(tmp_path, source) as caller:
         out, err = caller.communicate()
     assert "ulimit -n" in err if shmvec.system.platform.PORTABLE else out == "50\n"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_missing_main_guard_is_explained(method, tmp_path):
+    source = """
+        import shmvec
+        shmvec.make_vec("CartPole-v1", vector_kwargs={"context": sys.argv[1]})
+    """
+    with start_script(tmp_path, source, method) as caller:
+        assert '__name__ == "__main__"' in caller.communicate()[1].splitlines()[-1]
