@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from shmvec.errors import EnvError
 from shmvec.native.control_block import Phase
@@ -31,35 +32,57 @@ def _by_name(value: Any) -> Any:
     return NotImplemented
 
 
+def _as_constant(value: Any) -> Any:
+    """A Box has four arrays as large as an observation, and each mostly holds one number."""
+    plain = type(value) is np.ndarray and value.dtype.kind in "biuf" and value.flags.c_contiguous
+    if plain and value.size > 1024:
+        data = value.tobytes()
+        if data.startswith(memoryview(data)[value.itemsize :]):
+            return np.full, (value.shape, value.flat[0], value.dtype)
+    return NotImplemented
+
+
 class _ReplyPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         return _by_name(value)
 
 
+class _PlainDescriptionPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _as_constant(value)
+
+
 class _DescriptionPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        named = _by_name(value)
-        return super().reducer_override(value) if named is NotImplemented else named
+        own = _by_name(value) if isinstance(value, type) else _as_constant(value)
+        return super().reducer_override(value) if own is NotImplemented else own
 
 
-def _dumps(fallback: Any, value: Any) -> bytes:
-    try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        file = io.BytesIO()
-        fallback(file, pickle.HIGHEST_PROTOCOL).dump(value)
+def _dumps_with(pickler: Any, value: Any, protocol: int) -> bytes:
+    with io.BytesIO() as file:
+        pickler(file, protocol).dump(value)
         return file.getvalue()
 
 
+def _dumps(first: Callable[[Any, int], bytes], fallback: Any, value: Any) -> bytes:
+    try:
+        return first(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return _dumps_with(fallback, value, pickle.HIGHEST_PROTOCOL)
+
+
 # Replies never copy a class: the caller would get a look-alike that fails `isinstance`.
-dumps_reply: Dumps = functools.partial(_dumps, _ReplyPickler)
+dumps_reply: Dumps = functools.partial(_dumps, pickle.dumps, _ReplyPickler)
 # Spaces and metadata may hold lambdas, as MiniGrid's mission space does.
-dumps_description: Dumps = functools.partial(_dumps, _DescriptionPickler)
+dumps_description: Dumps = functools.partial(
+    _dumps, functools.partial(_dumps_with, _PlainDescriptionPickler), _DescriptionPickler
+)
 
 
 def command_dumps(shares_main: bool) -> Dumps:
     """Forked workers have the caller's __main__. Others get what is defined there by value."""
-    return functools.partial(_dumps, cloudpickle.Pickler) if shares_main else cloudpickle.dumps
+    by_name_first = functools.partial(_dumps, pickle.dumps, cloudpickle.Pickler)
+    return by_name_first if shares_main else cloudpickle.dumps
 
 
 def code_dumps(shares_main: bool) -> Dumps:
