@@ -57,6 +57,9 @@ def _inspect(path: str, verify: bool, faults: list[Any], console: Console) -> No
                 for done, _ in enumerate(read(entries, faults.append)):
                     report(done)
         _show(alike, entries, console)
+    for draft in source.drafts:
+        note = f"note: {_text(draft)} is unfinished, and not read. Its run was killed, or goes on."
+        console.print(note, soft_wrap=True)
 
 
 def _show(runs: list[Any], entries: list[Any], console: Console) -> None:

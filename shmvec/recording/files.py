@@ -19,6 +19,8 @@ from shmvec.recording.pieces import Piece
 from shmvec.recording.steps_layout import CONTINUED_KEY, RESERVED, UNFINISHED_KEY
 from shmvec.system.segment import reserve_standard_streams
 
+DRAFTS = ".part-*.draft"
+
 _FILE_BYTES = 256 << 20  # before compression; only without rows_per_file
 
 

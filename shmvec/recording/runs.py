@@ -1,6 +1,7 @@
 """Finds the files under a path, and sorts them into runs."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import warnings
@@ -11,7 +12,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from shmvec.recording.files import part_name
+from shmvec.recording.files import DRAFTS, part_name
 from shmvec.recording.header import HEADER_KEY, Header, RecordingError
 from shmvec.system.paths import local_path
 
@@ -45,6 +46,7 @@ class Source:
     files: list[Path]
     dangling: list[Path]
     is_folder: bool
+    drafts: list[Path] = field(default_factory=list)  # files that were never finished
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Source":
@@ -54,6 +56,7 @@ class Source:
         source, has_runs = cls([], [], is_folder=True), False
         for folder, names in _walk(root):
             has_runs |= folder.name.startswith("run-")
+            source.drafts += [folder / name for name in fnmatch.filter(names, DRAFTS)]
             for file in (folder / name for name in names if not name.startswith(".")):
                 if not file.exists():
                     source.dangling.append(file)

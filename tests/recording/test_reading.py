@@ -16,6 +16,7 @@ import pytest
 from diaries import NESTED, Diarist, layouts, record
 from envs import Counter
 from gymnasium.vector import SyncVectorEnv
+from support import run_script
 
 import shmvec
 from shmvec.cli import main
@@ -300,3 +301,19 @@ def test_inspect_counts_and_prints_text_as_text(tmp_path, capsys):
     assert re.search(rf"episodes +{len(episodes)},.*\nsteps +{sum(map(len, episodes))}\n", out)
     counts = re.findall(r"^ +[\d.]+ +[\d.]+ +(\d+) ", out, re.M)
     assert sum(map(int, counts)) == sum(not episode.unfinished for episode in episodes)
+
+
+def test_inspect_tells_of_an_unfinished_file(tmp_path, capsys):
+    source = """
+        import os, pathlib, shmvec
+        from shmvec.recording import Recorder
+        envs = Recorder(shmvec.make_vec("CartPole-v1", 8, vector_kwargs={"num_workers": 0}), "data")
+        envs.reset()
+        while not os.listdir(envs.run_path):
+            envs.step([0] * 8)
+        os._exit(0)
+    """
+    run_script(tmp_path, source, cwd=tmp_path)
+    (draft,) = tmp_path.glob("data/*/*/*")
+    assert main(["inspect", str(tmp_path / "data"), "--verify"]) == 0
+    assert f"{draft} is unfinished" in capsys.readouterr().out
