@@ -30,7 +30,7 @@ from shmvec.native.replies import Reply
 from shmvec.native.slots import LEASABLE_SLOTS, RESERVED_SLOTS, SlotRing
 from shmvec.native.worker_loop import Autoreset
 from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, action_layout, round_up
-from shmvec.system.limits import largest_file, naming_limits
+from shmvec.system.limits import free_address_space, largest_file, naming_limits
 from shmvec.system.resources import available_memory
 from shmvec.system.segment import check_memory
 from shmvec.system.stdlib import finalizer
@@ -276,12 +276,12 @@ class Engine:
 
 
 def _count_slots(stride: int, envs: int, backups: bool, viewed: bool) -> int:
-    """As many as are of use, and as half of the free memory and the limit on file size allow."""
+    """As many as are of use, and as the limit on file size and half of what is free allow."""
     needed = RESERVED_SLOTS if backups else 1
     check_memory(needed * stride, f"a batch of {envs} observations")
     if not viewed:
         return needed
-    in_memory = available_memory() // (2 * stride) - needed
+    in_memory = min(available_memory(), free_address_space()) // (2 * stride) - needed
     leasable = min(LEASABLE_SLOTS, in_memory, largest_file() // stride - RESERVED_SLOTS)
     return RESERVED_SLOTS + leasable if leasable > 0 else needed
 

@@ -88,7 +88,8 @@ class Supervisor:
         activity, group = self._table.activity(worker), self._workers.group_of(worker)
         culprit = activity.env if activity and activity.phase != Phase.WAITING else None
         blamed = list_envs(self._workers.shares[worker] if culprit is None else [culprit])
-        ending = describe_exit(group.status(worker).exit_code or 0)
+        _, pid, exit_code = group.status(worker)
+        ending = describe_exit(exit_code or 0) if pid else "has no process"
         words = f". {words}" if (words := group.last_words(worker)) else ""
         message = f"{blamed}: {self._workers.name(worker)} {ending}{words}"
         return _Death(WorkerDiedError, message, culprit)

@@ -19,7 +19,7 @@ from shmvec.processes.handle import WorkerProcess
 from shmvec.processes.kept import KeptProcesses
 from shmvec.processes.table import SharedProcessTable
 from shmvec.system.segment import Segment
-from shmvec.system.stdlib import main_module_hidden
+from shmvec.system.stdlib import can_import_main, main_module_hidden
 from shmvec.worker.config import EnvFn, SharedControlBlock, WorkerConfig
 from shmvec.worker.pickling import code_dumps, command_dumps, dumps_factory
 from shmvec.worker.program import CallerWorker, in_new_process, pickled_registry
@@ -42,7 +42,9 @@ class Workers:
         self.handles: list[WorkerProcess] = []
         self.slots = Segment.create()
         self._env_fns = env_fns
-        self._imports_main = not isinstance(options.context, WithoutMain)
+        self._hides_main = isinstance(options.context, WithoutMain) or (
+            options.start_method != "fork" and not can_import_main()
+        )
         # The workers that cannot inherit, and need to be sent their factories.
         self._distant = range(0 if options.start_method == "fork" else processes)
         self.dumps = command_dumps(shares_main=not self._distant)
@@ -74,7 +76,7 @@ class Workers:
         return list(self._entropy)
 
     def start(self) -> None:
-        with contextlib.nullcontext() if self._imports_main else main_module_hidden():
+        with main_module_hidden() if self._hides_main else contextlib.nullcontext():
             for group in self.groups:
                 group.start()
 
@@ -91,7 +93,7 @@ class Workers:
         share = self.shares[worker]
         run = len(share) > 1 and share[-1] - share[0] < len(share)
         envs = f"envs {share[0]} to {share[-1]}" if run else list_envs(share)
-        return f"the worker of {envs} (pid {self.pid(worker)})"
+        return f"the worker of {envs}" + (f" (pid {pid})" if (pid := self.pid(worker)) else "")
 
     def name_part(self, part: int) -> str:
         return f"env {part} (pid {self.pid(self.worker_of[part])})"

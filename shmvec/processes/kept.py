@@ -23,6 +23,7 @@ from shmvec.processes.group import Names, Program, WorkerStatus, describe_exit
 from shmvec.processes.signals import STACK_REQUEST, tidy_stack
 from shmvec.processes.table import SharedProcessTable
 from shmvec.processes.threads import ThreadLimits
+from shmvec.system.limits import limit_on_processes
 from shmvec.system.resources import mapped_files
 from shmvec.system.segment import Descriptor, pipe
 from shmvec.system.stdlib import start_unmanaged
@@ -73,13 +74,18 @@ class KeptProcesses:
         if self._method == "fork":
             config.threads.before_fork()
             flush_c_streams()  # or each worker would write what is in them again
+        else:
+            _check_working_directory(self._method)
         # A byte in this pipe has the keeper look at the table, and its end shows that it is gone.
         listener, self._line = pipe()
         os.set_blocking(self._line.number, False)
         with contextlib.closing(listener), clear_mpi_env_vars():
-            self._guard = start_unmanaged(
-                self._method, "shmvec-keeper", keeper.guard, config, listener
-            )
+            try:
+                self._guard = start_unmanaged(
+                    self._method, "shmvec-keeper", keeper.guard, config, listener
+                )
+            except (EOFError, ConnectionError) as error:  # the forkserver has died
+                raise _failed_start() from error
         # Only now, since OpenMP and OpenBLAS end their threads for a fork.
         self._forked_beside_threads = self._method == "fork" and psutil.Process().num_threads() > 1
 
@@ -92,13 +98,9 @@ class KeptProcesses:
         if not self._table.stopping and self.has_keeper():
             return self._table.ended_workers()
         if cause := self._table.note(self._table.workers):
-            raise WorkerDiedError(f"the workers have no keeper. {cause}")
+            raise WorkerDiedError(f"the process that starts the workers has ended. {cause}")
         if self._method != "fork" and not self.status(0).pid:
-            raise WorkerDiedError(
-                "the workers could not start; their error is printed above. Under spawn and "
-                "forkserver they import the main module, so it must create its envs under "
-                '`if __name__ == "__main__":`'
-            )
+            raise _failed_start()
         raise WorkerDiedError("all workers are gone: a process that keeps them was killed")
 
     def has_keeper(self) -> bool:
@@ -234,6 +236,24 @@ class KeptProcesses:
             else:
                 level = logging.WARNING if code else logging.INFO
                 logger.log(level, "%s %s", names.name(worker), describe_exit(code))
+
+
+def _check_working_directory(method: str) -> None:
+    try:
+        os.stat(os.path.join(os.getcwd(), os.curdir))
+    except OSError as error:
+        problem = f"under {method}, the workers must be able to enter the working directory"
+        remedy = 'Change to another, or use context="fork"'
+        raise OSError(error.errno, f"{error.strerror}: {problem}. {remedy}") from None
+
+
+def _failed_start() -> WorkerDiedError:
+    """Multiprocessing does not tell why."""
+    return WorkerDiedError(
+        "the workers could not start; their error is printed above. If it speaks of bootstrapping, "
+        'create the envs under `if __name__ == "__main__":`, since spawn and forkserver import the '
+        f"main module. If it is a BlockingIOError, {limit_on_processes()}"
+    )
 
 
 def _polling(busy: Callable[[], bool], limit: float = math.inf) -> Iterator[float]:

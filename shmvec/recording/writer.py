@@ -39,7 +39,8 @@ class ChunkWriter:
         self._progress = threading.Condition()
         self._sent = self._written = 0
         self._thread = threading.Thread(target=self._run, name="shmvec-recorder", daemon=True)
-        self._thread.start()
+        with naming_limits("start the recorder's thread"):
+            self._thread.start()
 
     def chunk(self) -> Chunk:
         """One with room for another frame."""

@@ -7,6 +7,8 @@ import resource
 import sys
 from collections.abc import Iterator
 
+import psutil
+
 from shmvec.system.resources import task_limit
 
 
@@ -14,6 +16,26 @@ def largest_file() -> int:
     """In bytes. To the kernel, a segment of shared memory is a file too."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def free_address_space() -> int:
+    """In bytes. A mapping takes its whole size of it, in use or not."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    return limit - psutil.Process().memory_info().vms
+
+
+def limit_on_processes() -> str:
+    limit, tasks = _soft(resource.RLIMIT_NPROC), task_limit()
+    cgroup = "" if tasks is None else f", and the cgroup's (pids.max) is {tasks}"
+    return f"the limit on processes and threads (RLIMIT_NPROC, `ulimit -u`) is {limit}{cgroup}"
+
+
+def _limit_on_addresses() -> str | None:
+    if (limit := _soft(resource.RLIMIT_AS)) == "unlimited":
+        return None
+    return f"the limit on address space (RLIMIT_AS, `ulimit -v`) is {limit} bytes"
 
 
 def limit_behind(error: BaseException) -> str | None:
@@ -29,10 +51,12 @@ def limit_behind(error: BaseException) -> str | None:
         return f"the limit on open file descriptors (RLIMIT_NOFILE, `ulimit -n`) is {limit}"
     if code == errno.ENFILE:
         return "the system's limit on open file descriptors (fs.file-max) is reached"
-    if code == errno.EAGAIN or str(error) == "can't start new thread":
-        limit, tasks = _soft(resource.RLIMIT_NPROC), task_limit()
-        cgroup = "" if tasks is None else f", and the cgroup's (pids.max) is {tasks}"
-        return f"the limit on processes and threads (RLIMIT_NPROC, `ulimit -u`) is {limit}{cgroup}"
+    if code == errno.ENOMEM:
+        return _limit_on_addresses()
+    if code == errno.EAGAIN:
+        return limit_on_processes()
+    if str(error) == "can't start new thread":  # or there is no room for its stack
+        return ", and ".join(filter(None, (limit_on_processes(), _limit_on_addresses())))
     return None
 
 

@@ -99,7 +99,8 @@ class Segment(Descriptor):
         return self.map(8 + size).read()[8:]
 
     def map(self, size: int) -> Memory:
-        return Memory.map(self.number, max(size, 1))
+        with naming_limits(f"map {size} bytes of shared memory"):
+            return Memory.map(self.number, max(size, 1))
 
 
 def check_memory(size: int, what: str) -> None:

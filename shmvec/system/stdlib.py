@@ -65,6 +65,13 @@ class _NameWithEnvironment(str):
         return eval, (code, {"name": str(self), "ours": dict(os.environ)})
 
 
+def can_import_main() -> bool:
+    """Not a script that came through standard input or a pipe, or has been deleted since."""
+    main = sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    return getattr(main, "__spec__", None) is not None or file is None or os.path.isfile(file)
+
+
 @contextlib.contextmanager
 def main_module_hidden() -> Iterator[None]:
     """A process that is spawned meanwhile does not import the main module."""

@@ -224,3 +224,77 @@ def test_a_missing_main_guard_is_explained(method, tmp_path):
     """
     with start_script(tmp_path, source, method) as caller:
         assert '__name__ == "__main__"' in caller.communicate()[1].splitlines()[-1]
+
+
+def test_a_script_from_standard_input(context):
+    source = f"""if True:
+        import gymnasium, shmvec
+        class Own(gymnasium.Env):
+            observation_space = action_space = gymnasium.spaces.Discrete(9)
+            def reset(self, seed=None, options=None):
+                return seed, {{}}
+        with shmvec.ShmVectorEnv([Own] * 2, context={context!r}) as envs:
+            print(envs.reset(seed=3)[0])
+    """
+    result = subprocess.run([sys.executable, "-"], input=source, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("[3 4]\n", "")
+
+
+def test_a_working_directory_that_is_gone(context, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    if context == "fork":
+        assert job(context) == DONE
+    else:
+        with pytest.raises(FileNotFoundError, match="working directory"):
+            job(context)
+
+
+def test_a_forkserver_that_dies(tmp_path):
+    (tmp_path / "fatal.py").write_text("import os, time\ntime.sleep(0.2)\nos._exit(1)")
+    source = """
+        import multiprocessing, pytest, shmvec
+        multiprocessing.set_forkserver_preload(["fatal"])
+        with pytest.raises(shmvec.WorkerDiedError, match="could not start.*ulimit -u"):
+            shmvec.make_vec("CartPole-v1", vector_kwargs={"context": "forkserver"})
+    """
+    run_script(tmp_path, source, cwd=tmp_path)
+
+
+def test_a_limit_on_address_space(tmp_path):
+    source = """
+        import functools, resource, numpy as np, psutil, pytest, shmvec
+        from envs import Scripted
+        from gymnasium.spaces import Box
+
+        size = 2 << 20
+        env_fn = functools.partial(Scripted, Box(0, 1, (size,), np.uint8), np.ones(size, "u1"))
+        limit = psutil.Process().memory_info().vms + 11 * 16 * size  # the spaces take 4 batches
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        with shmvec.ShmVectorEnv([env_fn] * 16, num_workers=1, context="fork") as envs:
+            envs.reset()
+            assert all(envs.step([0] * 16)[0].all() for _ in range(3))
+        with pytest.raises(OSError, match=f"ulimit -v.* {limit} bytes"):
+            shmvec.SharedBuffer(Box(0, 1, (size,), np.uint8), 200)
+    """
+    run_script(tmp_path, source)
+
+
+def test_large_spaces_arrive_exactly_and_constant_ones_take_no_room(tmp_path):
+    source = """
+        import functools, resource, numpy as np, shmvec
+        from envs import Scripted
+        from gymnasium.spaces import Box, Dict
+        from support import assert_identical
+
+        low = np.zeros(2000)
+        low[-1] = -0.0
+        space = Dict(image=Box(1, 9, (600, 500, 3), np.uint8), odd=Box(low, np.inf, dtype="f8"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20, 3 << 20))
+        env_fns = [functools.partial(Scripted, space, space.sample())] * 2
+        with shmvec.ShmVectorEnv(env_fns, context="fork") as envs:
+            for key, got in envs.single_observation_space.items():
+                for name in ("low", "high", "bounded_below", "bounded_above"):
+                    assert_identical(getattr(got, name), getattr(space[key], name))
+    """
+    run_script(tmp_path, source)
