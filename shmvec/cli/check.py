@@ -72,9 +72,11 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     try:
         _examine(target, arguments, findings, out)
     except Exception as error:
+        if not _raised_by_env(error):
+            _check_host()
         where = f"\n{error.__cause__}" if _raised_by_env(error) else ""
         message = f"{type(error).__name__}: {str(error).rstrip()}{where}".rstrip()
-        findings["error"] = True, f"{message}\n{_advice(error)}"
+        findings["error"] = True, f"{message}\n{_advice(error)}".rstrip()
     for is_fault, message in findings.values():
         print(f"{'FAULT' if is_fault else 'note'}: {message}", file=out)
     faults = sum(is_fault for is_fault, _ in findings.values())
@@ -96,7 +98,18 @@ def _advice(error: Exception) -> str:
         return "Leave that value out, or return a plain one."
     if _raised_by_env(error):
         return "Fix the env."
+    if isinstance(error, OSError | MemoryError):  # a limit, which the message names
+        return ""
     return "Make the env return what its spaces declare, or correct the spaces."
+
+
+def _check_host() -> None:
+    """An error that a sound env gets too is no fault of the user's."""
+    try:
+        for context in (None, "spawn"):
+            ShmVectorEnv([partial(gymnasium.make, "CartPole-v1")] * _ENVS, context=context).close()
+    except (OSError, WorkerDiedError) as error:
+        raise common.UsageError(f"no env can be checked on this host: {error}") from None
 
 
 def _examine(target: common.Target, options: Any, findings: Findings, out: IO[str]) -> None:

@@ -170,3 +170,11 @@ def test_check_goes_on_to_an_episodes_end_unless_told_how_far(capsys, monkeypatc
     assert "2 episodes ended in 401 steps" in capsys.readouterr().out
     assert main([*command, "--steps", "20"]) == 0
     assert "no episode ended in 20 steps" in capsys.readouterr().out
+
+
+def test_check_does_not_blame_the_env_for_the_host(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert main(["check", "CartPole-v1", "--steps", "3"]) == 2
+    out, err = capsys.readouterr()
+    assert "FAULT" not in out and "on this host" in err and "working directory" in err
