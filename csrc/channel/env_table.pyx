@@ -405,7 +405,7 @@ cdef int post(EnvTable self, CommandQueues queues, list envs, double delay) exce
             enqueue(queues, record.worker, env, record.op == CALL)
     if self.local is None:  # or the caller is a worker like the others
         note_cpu(queues.block.processes.cpus)
-    queues.show_workers()
+    queues.wake_workers()
     return 0
 
 
@@ -417,7 +417,7 @@ cdef int64_t post_delayed(EnvTable self, CommandQueues queues, int64_t deadline)
             enqueue(queues, self.records[<Py_ssize_t>env].worker, env, False)
         else:
             deadline = min(deadline, <int64_t>due)
-    queues.show_workers()
+    queues.wake_workers()
     return deadline
 
 
@@ -469,7 +469,7 @@ cdef int collect_replies(EnvTable self, CommandQueues queues) except -1:
                 note_reply(self, queues.block,
                            queues.block.queue_entry(worker, cursor.collected - 1)[0])
     if queues.concurrency < queues.workers:
-        queues.show_workers()
+        queues.wake_workers()
     return 0
 
 

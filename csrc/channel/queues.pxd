@@ -21,14 +21,14 @@ cdef class CommandQueues:
     cdef uint32_t alarms_seen
     cdef patience_t patience
 
-    cdef void show_workers(self) noexcept
+    cdef void wake_workers(self) noexcept
     cdef void await_replies(self, Py_ssize_t count, int64_t timeout_ns) noexcept
     cdef void clear(self, Py_ssize_t worker) noexcept
 
 
 cdef inline void enqueue(CommandQueues queues, Py_ssize_t worker, uint32_t env,
                          bint unlimited) noexcept:
-    """The worker sees nothing until `show_workers`."""
+    """The worker sees nothing until `wake_workers`."""
     cdef Cursor* cursor = queues.cursors + worker
     cdef uint32_t* entry = queues.block.queue_entry(worker, cursor.queued)
     if entry[0] != env:  # in lockstep it rarely differs, and the worker keeps the cache line

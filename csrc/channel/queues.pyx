@@ -23,7 +23,7 @@ cdef class CommandQueues:
     def __dealloc__(self):
         PyMem_Free(self.cursors)
 
-    cdef void show_workers(self) noexcept:
+    cdef void wake_workers(self) noexcept:
         """Posts the queued commands, as far as the limit on concurrency allows.
 
         The caller does the limiting because a worker could die holding a semaphore.
@@ -66,7 +66,7 @@ cdef class CommandQueues:
         self.counters[worker].posted = self.counters[worker].published = 0
         self.counters[worker].finished = 0
         self.counters[worker].phase = BUILDING
-        self.show_workers()
+        self.wake_workers()
 
 
 cdef int32_t lacking_replies(void* queues) noexcept nogil:

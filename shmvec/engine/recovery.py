@@ -16,7 +16,7 @@ from shmvec.worker.hosted_env import LostEpisode, Recipe
 logger = logging.getLogger("shmvec")
 
 # The failed step is never replayed. This one only has the lost episode reported.
-_STEP_AGAIN = Command(Op.STEP, None, "nothing")
+_END_EPISODE = Command(Op.STEP, None, "nothing")
 
 
 class Recovery:
@@ -40,7 +40,7 @@ class Recovery:
             for env in (failure.statuses if rebuild else resumed)
         }
         again = {
-            env: _STEP_AGAIN if op == Op.STEP else table.command_of(env)
+            env: _END_EPISODE if op == Op.STEP else table.command_of(env)
             for env, op in lost.items()
             if env in resumed and not (op == Op.CALL and policy.patient)
         }

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from shmvec.engine import Call, Engine, Op, Reply, Reset, RetryLimit
-from shmvec.fronts.managed import Abnormal
+from shmvec.fronts.abnormal import Abnormal
 
 
 class EnvState(str, Enum):

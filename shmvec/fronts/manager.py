@@ -23,8 +23,8 @@ from shmvec.engine import (
     checked_seed,
 )
 from shmvec.fronts import applying, conventions
+from shmvec.fronts.abnormal import Abnormal, ManagedEnv
 from shmvec.fronts.episodes import EnvState, Episodes, Record, Timestep
-from shmvec.fronts.managed import Abnormal, ManagedEnv
 
 ResetParams = Mapping[int, Mapping[str, Any] | None]
 

@@ -1,4 +1,4 @@
-"""The manager's wrapper around each env, which runs in the worker."""
+"""The manager's wrapper around each env, which turns an `abnormal` info into a failure."""
 
 from collections.abc import Callable
 from typing import Any
