@@ -215,6 +215,10 @@ cdef class EnvTable:
         cdef int backup = self.records[env].backup
         return [self.reader.read_backup(env, backup)] if backup else []
 
+    def doom_worker(self, Py_ssize_t worker):
+        """Ignores whatever the worker's present process answers from now on."""
+        open_queues(self).cursors[worker].doomed = True
+
     def lose_worker(self, Py_ssize_t worker, share):
         """Fails every command of a worker that has ended, answered or not."""
         cdef CommandQueues queues = open_queues(self)
@@ -344,7 +348,9 @@ cdef inline void move(EnvTable self, Py_ssize_t env, State state) noexcept:
 cdef bint are_idle(EnvTable self, ControlBlock block, list envs) except -1:
     cdef bint idle = True
     if self.lockstep and outstanding(self):
-        raise AlreadyPendingCallError(f"a call to {self.pending} is still pending", self.pending)
+        raise AlreadyPendingCallError(
+            f"a call to {self.pending} is still pending. After Ctrl-C, reset() drops it. A signal "
+            "handler runs in the middle of it, and should only set a flag", self.pending)
     if self.lockstep and self.counts[<int>CANCELLED]:
         return False
     if envs is not None:
@@ -459,7 +465,7 @@ cdef int collect_replies(EnvTable self, CommandQueues queues) except -1:
     cdef Cursor* cursor
     for worker in range(queues.workers):
         cursor = queues.cursors + worker
-        if cursor.posted != cursor.collected:
+        if cursor.posted != cursor.collected and not cursor.doomed:
             published = load_acquire(&queues.counters[worker].published)
             for ahead in range(published - cursor.collected):
                 prefetch_mailbox(queues.block.mailbox(

@@ -8,6 +8,7 @@ from shmvec.native.wait cimport patience_t
 cdef struct Cursor:
     uint32_t queued, posted, collected
     bint unlimited  # the queued commands start with a call, which the limit does not hold back
+    bint doomed     # the worker is being killed, and nothing more is collected from it
 
 
 cdef class CommandQueues:

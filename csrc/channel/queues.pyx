@@ -62,7 +62,7 @@ cdef class CommandQueues:
 
     cdef void clear(self, Py_ssize_t worker) noexcept:
         """Readies the queue of a worker that has ended for its successor."""
-        self.cursors[worker] = Cursor(0, 0, 0, False)
+        self.cursors[worker] = Cursor(0, 0, 0, False, False)
         self.counters[worker].posted = self.counters[worker].published = 0
         self.counters[worker].finished = 0
         self.counters[worker].phase = BUILDING
@@ -76,7 +76,7 @@ cdef int32_t lacking_replies(void* queues) noexcept nogil:
     if load_acquire((<CommandQueues>queues).alarms) != (<CommandQueues>queues).alarms_seen:
         return 0
     for worker in range((<CommandQueues>queues).workers):
-        if cursors[worker].posted != cursors[worker].collected:
+        if cursors[worker].posted != cursors[worker].collected and not cursors[worker].doomed:
             lacking -= <int32_t>(load_acquire(&(<CommandQueues>queues).counters[worker].published)
                                  - cursors[worker].collected)
     return lacking

@@ -60,24 +60,31 @@ class Watchdog:
         if not (self._options.step_timeout or self._options.reset_timeout or self.build_timeout):
             self._next_look = now + _IDLE_INTERVAL
         for worker in range(len(self._workers.handles)):
-            if (activity := self._workers.table.activity(worker)) is not None:
+            if timeout := self.timeout_of(worker):
+                self._insist(worker, timeout)
+            elif (activity := self._workers.table.activity(worker)) is not None:
                 self._look_at(worker, activity)
 
     def timeout_of(self, worker: int) -> Timeout | None:
         """If the worker's present process was killed for one."""
-        watch, restarts = self._watches.get(worker), self._workers.status(worker).restarts
-        return watch.timeout if watch and watch.restarts == restarts else None
+        watch = self._watches.get(worker)
+        if watch and watch.timeout and watch.restarts == self._workers.status(worker).restarts:
+            return watch.timeout
+        return None
+
+    def _insist(self, worker: int, timeout: Timeout) -> None:
+        if self._workers.status(worker).exit_code is None:
+            self._workers.table.doom_worker(worker)
+            self._workers.group_of(worker).kill(worker)
+            if self._watched - timeout.when > _KILL_GRACE:
+                raise EnvTimeoutError(f"{timeout.message}\nThe worker has not ended yet.")
 
     def _look_at(self, worker: int, activity: Activity) -> None:
         group, watch = self._workers.group_of(worker), self._watches.get(worker)
         restarts, _, exit_code = group.status(worker)
         if exit_code is not None:
             return
-        if timeout := self.timeout_of(worker):
-            group.kill(worker)
-            if self._watched - timeout.when > _KILL_GRACE:
-                raise EnvTimeoutError(f"{timeout.message}\nThe worker has not ended yet.")
-        elif (
+        if (
             not watch
             or (watch.restarts, watch.activity) != (restarts, activity)
             or group.is_paused(worker)
@@ -94,8 +101,11 @@ class Watchdog:
         group, slowest = self._workers.group_of(worker), self._slowest.get((env, what), 0)
         if limit is not None and seconds > limit:
             message = f"env {env}: {what} took more than {limit:g} s, so "
-            message += f"{self._workers.name(worker)} was killed. {group.stack(worker)}"
-            watch.timeout = Timeout(env, message.strip(), self._watched)
+            message += f"{self._workers.name(worker)} was killed."
+            watch.timeout = Timeout(env, message, self._watched)
+            # Asking for the stack interrupts the env's wait, and it may then return as if done.
+            self._workers.table.doom_worker(worker)
+            watch.timeout = Timeout(env, f"{message} {group.stack(worker)}".strip(), self._watched)
             group.kill(worker)
         elif watch.reported:
             self._slowest[env, what] = max(slowest, seconds)

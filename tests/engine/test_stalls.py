@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import threading
 import time
 from functools import partial
@@ -12,6 +13,7 @@ from support import vector
 
 import shmvec
 from shmvec.engine import watchdog
+from shmvec.processes.kept import KeptProcesses
 
 
 @pytest.fixture
@@ -85,3 +87,41 @@ def test_a_crash_carries_the_stack(action, ending, context):
         envs.reset()
         with pytest.raises(shmvec.WorkerDiedError, match=rf"(?s){ending}.*stalls.py.* in step"):
             envs.step([action] * 2)
+
+
+class Hasty(Counter):
+    """Like a client in C that takes an interrupted wait for its simulator's answer."""
+
+    def __init__(self, own_handler):
+        if own_handler:
+            signal.signal(signal.SIGWINCH, lambda *_: None)
+        super().__init__()
+
+    def step(self, action):
+        ctypes.CDLL(None).poll(None, 0, 1_000_000 * int(action))
+        return super().step(0)
+
+
+@pytest.mark.parametrize("own_handler", [False, True])
+def test_a_step_that_the_request_for_its_stack_cuts_short_is_no_result(own_handler):
+    with vector([partial(Hasty, own_handler)], step_timeout=0.3, max_restarts=100) as envs:
+        for _ in range(3):
+            envs.reset()
+            observations, rewards, _, truncations, infos = envs.step([1])
+            assert (observations[0, 1], rewards[0], truncations[0]) == (0, 0, True)
+            assert "EnvTimeoutError" in infos["restart_cause"][0]
+
+
+def test_ctrl_c_while_the_stack_is_awaited_does_not_save_the_step(monkeypatch):
+    def interrupted(group, worker):
+        stack(group, worker)
+        raise KeyboardInterrupt
+
+    stack = KeptProcesses.stack
+    monkeypatch.setattr(KeptProcesses, "stack", interrupted)
+    with vector([partial(Hasty, True)], step_timeout=0.3) as envs:
+        envs.reset()
+        with pytest.raises(KeyboardInterrupt):
+            envs.step([1])
+        with pytest.raises(shmvec.EnvTimeoutError):
+            envs.step_wait()
