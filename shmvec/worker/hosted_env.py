@@ -85,6 +85,8 @@ class HostedEnv(EnvHolder):
             )
 
     def lose_episode(self, lost: LostEpisode) -> None:
+        if lost.seed is None and isinstance(self.target, _AfterFailure):
+            lost.seed = self.target.lost.seed  # no reset has used it yet
         self.target = _AfterFailure(self, lost)
         self.observation = lost.observation
 
@@ -126,19 +128,19 @@ class _AfterFailure:
 
     def __init__(self, hosted: HostedEnv, lost: LostEpisode) -> None:
         self._hosted = hosted
-        self._lost = lost
+        self.lost = lost
         self._news = {"restarted": True, "restart_cause": lost.cause}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         news = self._news
-        if not self._lost.report_in_reset:
+        if not self.lost.report_in_reset:
             self._news = {}
-        env, last = self._hosted.env, self._lost.observation
+        env, last = self._hosted.env, self.lost.observation
         last = env.cut_short(last) if isinstance(env, AgentDicts) else last
         return last, self._hosted.output.no_reward, False, True, news
 
     def reset(self, *, seed: int | None = None, **more: Any) -> tuple[Any, dict[str, Any]]:
         env = self._hosted.built()
-        observation, info = env.reset(seed=self._lost.seed if seed is None else seed, **more)
+        observation, info = env.reset(seed=self.lost.seed if seed is None else seed, **more)
         self._hosted.target = env
         return observation, {**info, **self._news}

@@ -191,6 +191,13 @@ def test_a_renewed_env_keeps_its_seed_until_a_reset_succeeds(tmp_path):
     assert (first, second) == ("seed=0", "seed=None") and second != third == fourth
 
 
+def test_an_env_that_has_crashed_keeps_its_new_seed_through_failed_resets(tmp_path):
+    with launched([partial(Unlucky, 0, tmp_path)], max_retry=3, retry_waiting_time=0) as manager:
+        manager.step({0: ACTION["exit"]})
+        seed = manager.ready_obs[0][0]
+    assert [event for event in events(tmp_path, 0) if "=" in event][1:] == [f"seed={seed}"] * 3
+
+
 def test_reset_takes_a_dict_by_env():
     with EnvManager(counters(2)) as manager:
         manager.launch()
