@@ -20,7 +20,7 @@ from shmvec.processes import keeper, sweep
 from shmvec.processes.child import ProcessConfig
 from shmvec.processes.closing import STUCK_SECONDS
 from shmvec.processes.group import Names, Program, WorkerStatus, describe_exit
-from shmvec.processes.signals import STACK_REQUEST, tidy_stack
+from shmvec.processes.signals import STACK_REQUEST, job_signals_held, tidy_stack
 from shmvec.processes.table import SharedProcessTable
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.limits import limit_on_processes
@@ -79,7 +79,8 @@ class KeptProcesses:
         # A byte in this pipe has the keeper look at the table, and its end shows that it is gone.
         listener, self._line = pipe()
         os.set_blocking(self._line.number, False)
-        with contextlib.closing(listener), clear_mpi_env_vars():
+        held = job_signals_held() if self._method == "fork" else contextlib.nullcontext()
+        with contextlib.closing(listener), clear_mpi_env_vars(), held:
             try:
                 self._guard = start_unmanaged(
                     self._method, "shmvec-keeper", keeper.guard, config, listener

@@ -1,9 +1,10 @@
 """What each signal means to a worker. csrc/system/signals.h has the handlers and the reasons."""
 
+import contextlib
 import faulthandler
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from shmvec.native.process_table import ProcessTable
 from shmvec.system.segment import Descriptor, pipe
@@ -39,6 +40,17 @@ def handle_signals(table: ProcessTable, worker: int, hurry: Callable[..., None])
     # Only the thread that has the signal: reading the frames of one that runs could crash.
     faulthandler.enable(writer.number, all_threads=False)
     faulthandler.register(STACK_REQUEST, writer.number, all_threads=False, chain=True)
+
+
+@contextlib.contextmanager
+def job_signals_held() -> Iterator[None]:
+    """For the caller's fork: Python drops what a handler raises while the fork's hooks run."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def tidy_stack(text: str) -> str:

@@ -10,7 +10,7 @@ import traceback
 import pytest
 from envs import Counter, action_for, counters, events
 from gymnasium.error import ClosedEnvironmentError
-from support import eventually, gone, interrupter, start_script, vector
+from support import eventually, gone, interrupter, run_script, start_script, vector
 
 import shmvec
 
@@ -193,3 +193,21 @@ def test_ctrl_c_from_a_terminal_spares_the_workers(setup, tmp_path):
         eventually(lambda: (tmp_path / "env2").exists() and "step" in events(tmp_path, 2), 30)
         os.killpg(caller.pid, signal.SIGINT)
         assert caller.communicate() == ("[1. 1. 1. 1.]\n", "")
+
+
+def test_ctrl_c_during_the_fork_is_not_lost(tmp_path):
+    source = """
+        import os, signal, threading, psutil, pytest, shmvec
+        from envs import Counter
+
+        def ctrl_c():
+            if os.getpid() == caller:
+                signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+        caller = os.getpid()
+        os.register_at_fork(after_in_parent=ctrl_c)  # Python drops what such a hook raises
+        with pytest.raises(KeyboardInterrupt):
+            shmvec.ShmVectorEnv([Counter], context="fork")
+        print(psutil.Process().children(), signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    """
+    assert run_script(tmp_path, source) == "[] set()\n"
