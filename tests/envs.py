@@ -280,3 +280,9 @@ def layered(start=0):
     env = gymnasium.wrappers.NormalizeReward(env)
     env = gymnasium.wrappers.TransformReward(env, lambda reward: time.sleep(0.02) or reward)
     return gymnasium.wrappers.TransformObservation(env, lambda each: np.clip(each, -1, 1), None)
+
+
+def renderer():
+    """As with OpenGL, a process that was forked from one that has built it cannot build it."""
+    assert os.environ.setdefault("RENDERING_PROCESS", str(os.getpid())) == str(os.getpid())
+    return gymnasium.make("CartPole-v1")

@@ -5,11 +5,13 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
+from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from rich.table import Table
 
@@ -102,6 +104,12 @@ def _contenders(envs: int) -> list[_Contender]:
 
 
 def _async_vector_env(env_fns: list[Any]) -> AsyncVectorEnv:
+    """It builds the first env here, for its spaces, before it forks. That one is a stand-in."""
+    stand_in, caller, first = Env[Any, Any](), os.getpid(), env_fns[0]
+    with ShmVectorEnv([first]) as one:
+        stand_in.observation_space = one.single_observation_space
+        stand_in.action_space, stand_in.metadata = one.single_action_space, {}
+    env_fns = [lambda: stand_in if os.getpid() == caller else first(), *env_fns[1:]]
     try:
         return AsyncVectorEnv(env_fns)
     except (ValueError, TypeError):  # its shared memory refuses spaces without a fixed size
@@ -143,7 +151,7 @@ def _measure(
     subjects = {}
     with contextlib.ExitStack() as stack:
         report = stack.enter_context(progress_bar("timing", 2))  # half for starting the envs
-        for started, each in enumerate(sorted(chosen, key=_builds_here), 1):
+        for started, each in enumerate(sorted(chosen, key=_place_at_start), 1):
             try:
                 made = each.make([target.make] * envs)
                 stack.callback(made.close, terminate=each.name == ASYNC)  # its close() can hang
@@ -161,10 +169,12 @@ def _measure(
         each.rate = rates.get(each.name)
 
 
-def _builds_here(contender: _Contender) -> tuple[bool, bool]:
-    """Those come last, so that the others are not forked with a copy of their envs."""
+def _place_at_start(contender: _Contender) -> int:
+    """Nothing is forked once an env has been built here: with OpenGL, that would hang."""
     options = contender.options or {}
-    return not options, contender.name == SYNC or "caller_steps" in options or 0 in options.values()
+    if contender.name == SYNC or options.get("num_workers") == 0:
+        return 3
+    return 2 if "caller_steps" in options else int(contender.name == ASYNC)
 
 
 def _place_in_table(contender: _Contender) -> int:

@@ -35,6 +35,12 @@ def test_bench_of_a_factory_as_json():
     assert report["fastest"].startswith("shmvec.ShmVectorEnv([envs.noisy] * 2")
 
 
+def test_bench_forks_nothing_from_a_process_that_has_built_the_env():
+    result = shmvec_command("bench", "envs:renderer", "--seconds", 2, "--num-envs", 2, "--json")
+    errors = [row["error"] or "" for row in json.loads(result.stdout)["results"]]
+    assert all(error == "" or "no time" in error for error in errors), errors
+
+
 def bench_report(capsys, *arguments):
     assert main(["bench", *map(str, arguments), "--json"]) == 0
     return json.loads(capsys.readouterr().out)
