@@ -52,7 +52,7 @@ cdef class Bell:
 
     @staticmethod
     def nbytes(n):
-        """The size of the shared memory behind `n` channels."""
+        """As `Doorbell.required_nbytes`, without its check of `n`."""
         return LINE + n * sizeof(Channel)
 
     def __init__(self, Memory memory not None, Py_ssize_t n, pipes):

@@ -18,8 +18,9 @@ class AsyncPool:
 
     Start with `async_reset`, then take turns at `recv` and `send`. `observation_space` and
     `action_space` are batches of `batch_size`. The other arguments and the errors are
-    ShmVectorEnv's, but an env that fails costs the others no result, and is idle again.
-    After an error or Ctrl-C, `async_reset()` starts all anew.
+    ShmVectorEnv's, but an env that raises costs the others no result, and is idle again.
+    After that or Ctrl-C, `async_reset()` starts all anew. A worker that dies takes its envs'
+    pending results with it, and with no restart left those envs fail for good.
     """
 
     def __init__(

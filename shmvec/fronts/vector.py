@@ -19,7 +19,7 @@ class ShmVectorEnv(VectorEnv):
     """Steps envs in worker processes, through shared memory, with SyncVectorEnv's results.
 
     What it returns never changes later. Use it from one thread at a time, and close it or use it
-    in a `with` block.
+    in a `with` block: `close_extras` describes `close`. `processes` has a handle for each worker.
 
     Args:
         env_fns: For each env, a function that makes it.
