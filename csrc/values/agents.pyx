@@ -201,7 +201,7 @@ cdef class AgentRows(AgentDicts):
     cdef object split
 
     def __init__(self, env, layout, row_layout, split):
-        """`split` gives each agent's part of an action."""
+        """`split` gives each agent's part of an action. It is None if those are an array's rows."""
         super().__init__(env, layout)
         self.codec, self.split = Codec(row_layout), split
         self.memory = np.zeros(row_layout.nbytes + 1, np.uint8)
@@ -215,7 +215,7 @@ cdef class AgentRows(AgentDicts):
         return {**last, None: (np.zeros(self.count), flags)}
 
     cdef dict live_actions(self, actions):
-        return AgentDicts.live_actions(self, list(self.split(actions)))
+        return AgentDicts.live_actions(self, list(self.split(actions)) if self.split else actions)
 
     cdef observation(self, bint first):
         cdef Py_ssize_t place, count = self.count

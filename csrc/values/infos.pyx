@@ -55,6 +55,18 @@ def merge_dicts(list infos):
     return merge_infos(cells, count, <Py_ssize_t*>cnp.PyArray_DATA(rows), "info")
 
 
+def set_unless(list infos, key, value, cnp.ndarray skipped):
+    """Sets `key` in each row's info, unless its flag is set. Returns the rows that were skipped."""
+    cdef list rows = [], flags = skipped.tolist()
+    cdef Py_ssize_t row
+    for row in range(min(len(infos), len(flags))):
+        if flags[row]:
+            rows.append(row)
+        else:
+            infos[row][key] = value
+    return rows
+
+
 cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* envs, str path):
     cdef dict merged = {}
     cdef Column column

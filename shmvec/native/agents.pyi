@@ -26,7 +26,7 @@ class AgentRows(AgentDicts):
         env: Any,
         layout: BatchLayout,
         row_layout: BatchLayout,
-        split: Callable[[Any], Iterable[Any]],
+        split: Callable[[Any], Iterable[Any]] | None,
     ) -> None: ...
 
 def by_agent(agents: list[Any], batch: np.ndarray) -> list[dict[Any, np.ndarray]]: ...

@@ -83,7 +83,8 @@ class RowsEnv(_AsGymnasium, AgentRows):
         observations = _shared_space(self.observation_space, "observation", index)
         actions = batch_space(_shared_space(self.action_space, "action", index), count)
         rows = BatchLayout(observations, count, "observation")
-        AgentRows.__init__(self, env, self._layout, rows, partial(iterate, actions))
+        split = None if isinstance(actions, ARRAY_SPACES) else partial(iterate, actions)
+        AgentRows.__init__(self, env, self._layout, rows, split)
 
 
 def _checked_agents(env: Any, index: int) -> list[Any]:

@@ -31,6 +31,7 @@ from shmvec.engine import (
     refuse_agents,
 )
 from shmvec.fronts import applying, conventions
+from shmvec.native.infos import set_unless
 
 
 class ShmVecEnv(VecEnv):
@@ -87,14 +88,11 @@ class ShmVecEnv(VecEnv):
         self._engine.wait()
         observations, rewards, terminations, truncations, infos = self._take()
         dones = terminations | truncations
-        for env, done in enumerate(dones.tolist()):
-            if done:
-                reset_info = self.reset_infos[env] = infos[env]
-                info = infos[env] = reset_info.pop("final_info")
-                info["TimeLimit.truncated"] = not terminations[env]
-                info["terminal_observation"] = reset_info.pop("final_obs")
-            else:
-                infos[env]["TimeLimit.truncated"] = False
+        for env in set_unless(infos, "TimeLimit.truncated", False, dones):
+            reset_info = self.reset_infos[env] = infos[env]
+            info = infos[env] = reset_info.pop("final_info")
+            info["TimeLimit.truncated"] = not terminations[env]
+            info["terminal_observation"] = reset_info.pop("final_obs")
         return _ordered(observations), rewards.astype(np.float32), dones, infos
 
     def close(self) -> None:
