@@ -281,8 +281,9 @@ def _count_slots(stride: int, envs: int, backups: bool, viewed: bool) -> int:
     check_memory(needed * stride, f"a batch of {envs} observations")
     if not viewed:
         return needed
-    in_memory = min(available_memory(), free_address_space()) // (2 * stride) - needed
-    leasable = min(LEASABLE_SLOTS, in_memory, largest_file() // stride - RESERVED_SLOTS)
+    in_memory = available_memory() // (2 * stride) - needed
+    mappable = min(largest_file(), free_address_space() // 2) // stride  # unused slots count too
+    leasable = min(LEASABLE_SLOTS, in_memory, mappable - RESERVED_SLOTS)
     return RESERVED_SLOTS + leasable if leasable > 0 else needed
 
 

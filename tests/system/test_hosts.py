@@ -264,12 +264,12 @@ def test_a_forkserver_that_dies(tmp_path):
 def test_a_limit_on_address_space(tmp_path):
     source = """
         import functools, resource, numpy as np, psutil, pytest, shmvec
-        from envs import Scripted
+        from envs import Steady
         from gymnasium.spaces import Box
 
         size = 2 << 20
-        env_fn = functools.partial(Scripted, Box(0, 1, (size,), np.uint8), np.ones(size, "u1"))
-        limit = psutil.Process().memory_info().vms + 11 * 16 * size  # the spaces take 4 batches
+        env_fn = functools.partial(Steady, Box(0, 1, (size,), np.uint8), np.ones(size, "u1"))
+        limit = psutil.Process().memory_info().vms + 12 * 16 * size  # the spaces take 4 batches
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         with shmvec.ShmVectorEnv([env_fn] * 16, num_workers=1, context="fork") as envs:
             envs.reset()
@@ -277,7 +277,9 @@ def test_a_limit_on_address_space(tmp_path):
         with pytest.raises(OSError, match=f"ulimit -v.* {limit} bytes"):
             shmvec.SharedBuffer(Box(0, 1, (size,), np.uint8), 200)
     """
-    run_script(tmp_path, source)
+    # Each thread would take address space too, by an amount that depends on the machine.
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_ARENA_MAX"), "1")
+    run_script(tmp_path, source, env=os.environ | one_thread)
 
 
 def test_large_spaces_arrive_exactly_and_constant_ones_take_no_room(tmp_path):
