@@ -61,7 +61,7 @@ class FileSeries:
 
     @property
     def _draft(self) -> Path:
-        return self._folder / f".part-{self._part:06d}.draft"
+        return self._folder / DRAFTS.replace("*", f"{self._part:06d}")
 
     def append(self, pieces: list[Piece]) -> None:
         """As one row group, unless a file ends within it."""

@@ -58,7 +58,7 @@ class _DescriptionPickler(cloudpickle.Pickler):
         return super().reducer_override(value) if own is NotImplemented else own
 
 
-def _dumps_with(pickler: Any, value: Any, protocol: int) -> bytes:
+def _dumps_with(pickler: Any, value: Any, protocol: int = pickle.HIGHEST_PROTOCOL) -> bytes:
     with io.BytesIO() as file:
         pickler(file, protocol).dump(value)
         return file.getvalue()
@@ -68,7 +68,7 @@ def _dumps(first: Callable[[Any, int], bytes], fallback: Any, value: Any) -> byt
     try:
         return first(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError):
-        return _dumps_with(fallback, value, pickle.HIGHEST_PROTOCOL)
+        return _dumps_with(fallback, value)
 
 
 # Replies never copy a class: the caller would get a look-alike that fails `isinstance`.
@@ -95,18 +95,14 @@ def code_dumps(shares_main: bool) -> Dumps:
         for name, value in list(vars(sys.modules["__main__"]).items())
         if shares_main and issubclass(type(value), type) and name == value.__qualname__
     }
-
-    def dumps(value: Any) -> bytes:
-        with io.BytesIO() as file:
-            _CodePickler(file, inherited).dump(value)
-            return file.getvalue()
-
-    return dumps
+    return functools.partial(_dumps_with, functools.partial(_CodePickler, inherited))
 
 
 class _CodePickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, inherited: dict[int, tuple[str, type]]) -> None:
-        super().__init__(file)
+    def __init__(
+        self, inherited: dict[int, tuple[str, type]], file: io.BytesIO, protocol: int
+    ) -> None:
+        super().__init__(file, protocol)
         self._inherited = inherited
 
     def reducer_override(self, value: Any) -> Any:
@@ -123,9 +119,8 @@ class _FactoryPickler(cloudpickle.Pickler):
 
 def dumps_factory(factory: Any) -> bytes:
     """The result can be loaded once, since it may hold tickets for descriptors."""
-    with as_if_starting_a_process(), io.BytesIO() as file:
-        _FactoryPickler(file).dump(factory)
-        return file.getvalue()
+    with as_if_starting_a_process():
+        return _dumps_with(_FactoryPickler, factory)
 
 
 class RemoteTraceback(Exception):
