@@ -36,9 +36,8 @@ def test_bench_of_a_factory_as_json():
 
 
 def test_bench_forks_nothing_from_a_process_that_has_built_the_env():
-    result = shmvec_command("bench", "envs:renderer", "--seconds", 2, "--num-envs", 2, "--json")
-    errors = [row["error"] or "" for row in json.loads(result.stdout)["results"]]
-    assert all(error == "" or "no time" in error for error in errors), errors
+    result = shmvec_command("bench", "envs:renderer", "--num-envs", 2, "--json")
+    assert [row["error"] for row in json.loads(result.stdout)["results"]] == [None] * 6
 
 
 def bench_report(capsys, *arguments):
