@@ -31,6 +31,7 @@ ctypedef fused Real:  # they and the observation, promoted
 
 cdef cnp.dtype FLOAT32 = np.dtype(np.float32), FLOAT64 = np.dtype(np.float64)
 cdef object STATISTICS = RunningMeanStd, NUMPY_TRUE = np.True_, NUMPY_FALSE = np.False_
+cdef object UPDATE = STATISTICS.update, UPDATE_FROM_MOMENTS = STATISTICS.update_from_moments
 cdef type DOUBLE = np.float64
 cdef frozenset REWARDS = frozenset([float, int, bool, DOUBLE, np.float32, np.int64, np.int32])
 cdef int FAULTS = FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW
@@ -39,7 +40,7 @@ cdef int FAULTS = FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW
 def normalize_observation(wrapper, observation):
     """NormalizeObservation.observation, or None."""
     statistics, epsilon = wrapper.obs_rms, wrapper.epsilon
-    if type(statistics) is not STATISTICS:
+    if not is_plain(statistics):
         return None
     mean, var, count = statistics.mean, statistics.var, statistics.count
     if not (is_float(mean) and is_like(var, mean) and is_like(observation, mean)):
@@ -97,7 +98,7 @@ def normalize_reward(wrapper, result):
     statistics, before = wrapper.return_rms, wrapper.discounted_reward
     gamma, epsilon = wrapper.gamma, wrapper.epsilon
     cdef bint ended = terminated is True or terminated is NUMPY_TRUE
-    if not (type(statistics) is STATISTICS and type(reward) in REWARDS
+    if not (is_plain(statistics) and type(reward) in REWARDS
             and (ended or terminated is False or terminated is NUMPY_FALSE)
             and is_doubles(before, 1) and len(before) == 1
             and is_parameter(gamma, cnp.NPY_DOUBLE) and is_parameter(epsilon, cnp.NPY_DOUBLE)):
@@ -155,6 +156,15 @@ cdef inline bint scale(Real* values, Stored* means, Stored* variances, double ep
         scaled[i] = <float>((values[i] - means[i]) / deviation)
         nans |= scaled[i] != scaled[i]
     return not nans
+
+
+cdef inline bint is_plain(statistics) except -1:
+    """Whether it would update itself in Gymnasium's way: nobody has replaced a method."""
+    if type(statistics) is not STATISTICS:
+        return False
+    cdef dict own = statistics.__dict__
+    return ("update" not in own and "update_from_moments" not in own and STATISTICS.update is UPDATE
+            and STATISTICS.update_from_moments is UPDATE_FROM_MOMENTS)
 
 
 cdef inline bint is_parameter(number, int stored) except -1:

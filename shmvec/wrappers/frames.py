@@ -10,6 +10,7 @@ from gymnasium.core import ActType, ObsType, WrapperObsType
 
 from shmvec.native.images import Shrinker, grayscale, plan_shrinker
 from shmvec.native.rearrange import stack_frames
+from shmvec.wrappers.mixins import YieldsToMixins
 from shmvec.wrappers.replay import Step, replay
 
 # These pass observations on without a look. The checker looks at the first two.
@@ -40,7 +41,9 @@ class ResizeObservation(wrappers.ResizeObservation[WrapperObsType, ActType, ObsT
         self.func: Any = partial(_resize, source, self.shape, self.func)
 
 
-class FrameStackObservation(wrappers.FrameStackObservation[WrapperObsType, ActType, ObsType]):
+class FrameStackObservation(
+    YieldsToMixins, wrappers.FrameStackObservation[WrapperObsType, ActType, ObsType]
+):
     """Stacks the last `stack_size` observations along a new first axis.
 
     At an episode's start, `padding_type` fills the stack: "reset", "zero" or an observation.
@@ -48,11 +51,13 @@ class FrameStackObservation(wrappers.FrameStackObservation[WrapperObsType, ActTy
 
     def step(self, action: Any) -> Step:
         """Steps the env, and stacks its observation."""
+        if self._mixed:
+            return super().step(action)
         result = self.env.step(action)
         return stack_frames(self, result) or replay(self, super().step, result)
 
 
-class AtariPreprocessing(wrappers.AtariPreprocessing):
+class AtariPreprocessing(YieldsToMixins, wrappers.AtariPreprocessing):
     """Random starts, frame skipping, the maximum of two frames, grayscale and resizing.
 
     It needs OpenCV, and an ALE env with `frameskip=1`. Put it directly on `gymnasium.make`'s env:
@@ -80,12 +85,13 @@ class AtariPreprocessing(wrappers.AtariPreprocessing):
         env: Any = self.env
         while type(env) in _BLIND_WRAPPERS:
             env = env.env
-        return env if type(env).__module__ == "ale_py.env" and hasattr(env, "_obs_type") else None
+        is_ale = type(env).__module__ == "ale_py.env" and hasattr(env, "_obs_type")
+        return env if is_ale and not self._mixed else None
 
     def _get_obs(self) -> np.ndarray:
         latest, earlier = self.obs_buffer
         shrinker = _shrinker(latest.shape, self.screen_size[::-1])
-        if shrinker is None:
+        if shrinker is None or self._mixed:
             return super()._get_obs()
         if self.frame_skip > 1:
             np.maximum(latest, earlier, out=latest)

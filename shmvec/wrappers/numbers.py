@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 from shmvec.native.clip import clip, clip_action
 from shmvec.native.normalize import normalize_observation, normalize_reward
 from shmvec.native.rearrange import flatten
+from shmvec.wrappers.mixins import YieldsToMixins
 from shmvec.wrappers.replay import Step, replay
 
 
@@ -24,7 +25,9 @@ class FlattenObservation(wrappers.FlattenObservation[WrapperObsType, ActType, Ob
         self.func: Any = partial(flatten, env, self.func)
 
 
-class NormalizeObservation(wrappers.NormalizeObservation[WrapperObsType, ActType, ObsType]):
+class NormalizeObservation(
+    YieldsToMixins, wrappers.NormalizeObservation[WrapperObsType, ActType, ObsType]
+):
     """Scales observations to float32 with a running mean of 0 and a variance of 1.
 
     `obs_rms` holds the statistics, and `update_running_mean = False` freezes them.
@@ -32,11 +35,11 @@ class NormalizeObservation(wrappers.NormalizeObservation[WrapperObsType, ActType
 
     def observation(self, observation: Any) -> Any:
         """The scaled observation. It counts in the statistics, unless they are frozen."""
-        scaled = normalize_observation(self, observation)
+        scaled = None if self._mixed else normalize_observation(self, observation)
         return super().observation(observation) if scaled is None else scaled
 
 
-class NormalizeReward(wrappers.NormalizeReward[ObsType, ActType]):
+class NormalizeReward(YieldsToMixins, wrappers.NormalizeReward[ObsType, ActType]):
     """Divides rewards by the running deviation of their sum, discounted by `gamma`.
 
     `return_rms` holds the statistics, and `update_running_mean = False` freezes them.
@@ -44,6 +47,8 @@ class NormalizeReward(wrappers.NormalizeReward[ObsType, ActType]):
 
     def step(self, action: Any) -> Step:
         """Steps the env, and scales its reward."""
+        if self._mixed:
+            return super().step(action)
         result = self.env.step(action)
         return normalize_reward(self, result) or replay(self, super().step, result)
 

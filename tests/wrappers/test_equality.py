@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import sys
+import types
 import warnings
 from functools import partial
 
@@ -419,4 +420,38 @@ def test_statistics_can_be_shared_between_envs():
         pair = [module.NormalizeObservation(sampled(box((3,)))) for _ in "ab"]
         pair[1].obs_rms = pair[0].obs_rms
         results.append([env.step(None) for env in itertools.islice(itertools.cycle(pair), 7)])
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("method", ["update", "update_from_moments"])
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(
+    ("name", "attribute"), [("NormalizeObservation", "obs_rms"), ("NormalizeReward", "return_rms")]
+)
+def test_statistics_whose_method_is_replaced(name, attribute, on_class, method, monkeypatch):
+    results = []
+    for module in (wrappers, gymnasium.wrappers):
+        env = getattr(module, name)(sampled(box((3,))))
+        statistics = getattr(env, attribute)
+        monkeypatch.setattr(type(statistics) if on_class else statistics, method, lambda *_: None)
+        results.append([env.step(None) for _ in range(4)] + [statistics.count])
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("of_parent", [False, True])
+@pytest.mark.parametrize(("name", "space", "arguments"), USUAL[:-1])
+def test_a_class_that_is_mixed_in_behind_has_its_say(name, space, arguments, of_parent):
+    class Mixin(getattr(gymnasium.wrappers, name) if of_parent else gymnasium.Wrapper):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward + 1, *rest
+
+        def observation(self, observation):
+            return super().observation(observation)[::-1]
+
+    results = []
+    for base in (getattr(wrappers, name), getattr(gymnasium.wrappers, name)):
+        bases = [Mixin] if issubclass(Mixin, base) else [base, Mixin]
+        env = types.new_class("Mixed", tuple(bases))(sampled(space), *arguments)
+        results.append([env.reset(), *(env.step(np.ones(2)) for _ in range(3))])
     assert_identical(*results)
