@@ -1,8 +1,8 @@
-"""What the fronts' `apply` share: which envs are meant, and when two functions are the same."""
+"""What the fronts' `apply` share: which envs are meant, and which calls replace each other."""
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def call_of(
         raise TypeError(f"fn must be a function of an env, not {fn!r}")
     name = getattr(fn, "__name__", type(fn).__name__)
     function, arguments = (_inside, (fn, *args)) if wrapped else (fn, tuple(args))
-    return Call(name, function, arguments, (_identity(fn),) if persist else None, by_value=True)
+    return Call(name, function, arguments, _setting(fn, args) if persist else None, by_value=True)
 
 
 def chosen_envs(indices: Any, count: int) -> list[int]:
@@ -40,12 +40,25 @@ def chosen_envs(indices: Any, count: int) -> list[int]:
     return ids.tolist()
 
 
+def _setting(fn: Any, args: Sequence[Any]) -> Hashable:
+    """What a call sets, as opposed to the value that it sets it to.
+
+    That is the function, with the names among its arguments: strings before the last argument, as
+    in `setattr(env, "gain", 2)`, the keys of a dict, and keywords.
+    """
+    keywords: list[str] = []
+    while isinstance(fn, functools.partial):
+        fn, args, keywords = fn.func, [*fn.args, *args], [*keywords, *fn.keywords]
+    if isinstance(fn, operator.methodcaller):
+        recipe: Any = fn.__reduce__()  # only this shows the arguments that it holds
+        return repr(fn).split("'")[1], _setting(*recipe[:2])
+    names = [each for each in args[:-1] if isinstance(each, str)]
+    keys = [key for each in args if isinstance(each, Mapping) for key in each]
+    return _identity(fn), *names, frozenset([*keys, *keywords])
+
+
 def _identity(fn: Any) -> Hashable:
     """It stays the same when a loop makes a lambda anew, or a notebook runs a `def` again."""
-    if isinstance(fn, functools.partial):
-        return _identity(fn.func)
-    if isinstance(fn, operator.methodcaller):
-        return repr(fn).split("'")[1]
     if getattr(fn, "__name__", None) == "<lambda>":
         return fn.__code__
     named = fn if hasattr(fn, "__qualname__") else type(fn)

@@ -98,6 +98,39 @@ def test_a_restarted_env_gets_the_latest_call_of_each_function(tmp_path):
     assert after[:6] == ["build", "lambda2", "partial2", "method2", "other", "close"]
 
 
+def update(env, settings=(), **more):
+    for name, value in dict(settings, **more).items():
+        setattr(env, name, value)
+        env.note(f"{name}={value}")
+
+
+class Adjustable(Counter):
+    def adjust(self, name, value):
+        update(self, {name: value})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda name, value: (Adjustable.adjust, name, value),
+        lambda name, value: (update, {name: value}),
+        lambda name, value: (partial(update, **{name: value}),),
+        lambda name, value: (operator.methodcaller("adjust", name, value),),
+    ],
+)
+def test_each_setting_of_one_function_returns_with_its_latest_value(call, tmp_path):
+    with vector([partial(Adjustable, 0, tmp_path)], max_restarts=1) as envs:
+        envs.reset()
+        for level in range(3):
+            envs.apply(*call("a", level), persist=True)
+            envs.apply(*call("b", f"level{level}"), persist=True)
+            envs.apply(setattr, f"c{level}", level, persist=True)
+        envs.step(action_for("segfault", 0, 1))
+        assert [envs.get_attr(f"c{level}") for level in range(3)] == [(0,), (1,), (2,)]
+    after = events(tmp_path, 0)[events(tmp_path, 0).index("step") + 1 :]
+    assert after[:4] == ["build", "a=2", "b=level2", "close"]
+
+
 def test_a_renewed_env_of_the_manager_gets_it_too():
     with manager(counters(1), max_retry=2, retry_waiting_time=0) as envs:
         envs.apply(setattr, "gain", 3, persist=True)
