@@ -4,6 +4,9 @@ The status is (rewards, flags), each with a column for each agent. It travels in
 under the key None, so that it is there after a reset, is repeated with it, and is kept for a
 restart. `terminated` means that no agent is left. The info has each agent's info, unless empty,
 under the agent's position.
+
+An env's dicts may have keys that are no agents, such as "common" or "__all__". Those of the infos
+travel in a dict under the key None. The others have no space or column, and are left out.
 """
 from collections.abc import Mapping
 
@@ -41,6 +44,7 @@ cdef class AgentDicts:
     cdef tuple blanks, status
     cdef dict places, by_key
     cdef list live, seen
+    cdef list acting  # those that were live before the last step
     cdef double* rewards
     cdef char* flags
 
@@ -89,7 +93,7 @@ cdef class AgentDicts:
         return {**kept, None: (np.zeros(self.count), flags)}
 
     cdef dict live_actions(self, actions):
-        return {agent: actions[self.place_of(agent, "an entry")] for agent in self.live}
+        return {agent: actions[self.place_of(agent)] for agent in self.live}
 
     cdef observation(self, bint first):
         cdef Py_ssize_t place
@@ -120,14 +124,16 @@ cdef class AgentDicts:
         raise ResultError(f"{method} must return {length} dicts by agent")
 
     @cython.final
-    cdef Py_ssize_t place_of(self, agent, str what) except -1:
-        """Most envs name the same objects in the same order, which needs no hashing."""
+    cdef Py_ssize_t place_of(self, agent) except -2:
+        """The agent's position, or -1 for a key that is no agent.
+
+        Most envs name the same objects in the same order, which needs no hashing.
+        """
         cdef PyObject* place
         self.last_place = self.last_place + 1 if self.last_place + 1 < self.count else 0
         if self.agents[self.last_place] is not agent:
             if (place := PyDict_GetItemWithError(self.places, agent)) == NULL:
-                raise ResultError(f"there is {what} for agent {agent!r}, which is not in "
-                                  "possible_agents")
+                return -1
             self.last_place = <object>place
         return self.last_place
 
@@ -138,20 +144,21 @@ cdef class AgentDicts:
         memset(self.flags, 0, (<int>ALIVE + 1) * self.count)
         self.seen = list(self.blanks)
         for agent, observation in observations.items():
-            place = self.place_of(agent, "an observation")
-            if observation is not None:
+            if (place := self.place_of(agent)) >= 0 and observation is not None:
                 self.seen[place] = observation
                 self.flags[<int>PRESENT * self.count + place] = True
         for agent in self.live:
             self.place_of_observer(agent)
-        self.live = list(self.env.agents)
+        self.acting, self.live = self.live, list(self.env.agents)
         for agent in self.live:
             self.flags[<int>ALIVE * self.count + self.place_of_observer(agent)] = True
         return 0
 
     @cython.final
     cdef Py_ssize_t place_of_observer(self, agent) except -1:
-        cdef Py_ssize_t place = self.place_of(agent, "an entry in agents")
+        cdef Py_ssize_t place = self.place_of(agent)
+        if place < 0:
+            raise ResultError(f"agent {agent!r} is in agents, but not in possible_agents")
         if not self.flags[<int>PRESENT * self.count + place]:
             raise ResultError(f"there is no observation for live agent {agent!r}")
         return place
@@ -159,7 +166,9 @@ cdef class AgentDicts:
     cdef int take_numbers(self, dict numbers, int flag, str what) except -1:
         cdef Py_ssize_t place
         for agent, number in numbers.items():
-            place = self.place_of(agent, what)
+            if (place := self.place_of(agent)) < 0:
+                self.check_complete(numbers, what, agent)
+                continue
             self.flags[<int>PRESENT * self.count + place] = True
             if number is False:
                 continue
@@ -174,14 +183,23 @@ cdef class AgentDicts:
                 raise self.blaming(place, error) from None
         return 0
 
+    cdef int check_complete(self, dict numbers, str what, stranger) except -1:
+        """A key that is no agent, where an agent's number is missing, is a misspelt name."""
+        for agent in self.acting:
+            if agent not in numbers:
+                raise ResultError(f"there is {what} for agent {stranger!r}, which is not in "
+                                  f"possible_agents, and none for agent {agent!r}")
+        return 0
+
     cdef dict by_place(self, dict infos):
         cdef dict found = {}
         cdef Py_ssize_t place
         for agent, info in infos.items():
-            place = self.place_of(agent, "an info")
-            if not isinstance(info, dict):
+            if (place := self.place_of(agent)) < 0:
+                found.setdefault(None, {})[agent] = info
+            elif not isinstance(info, dict):
                 raise self.blaming(place, f"the info is a {type(info).__name__}, expected a dict")
-            if PyDict_Size(info):
+            elif PyDict_Size(info):
                 found[place] = info
         return found
 

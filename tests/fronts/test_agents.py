@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 from functools import partial
 
 import gymnasium
@@ -207,10 +208,8 @@ def test_a_restart_ends_every_row_of_its_env():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda _, r: r[0].update(ghost=0), "an observation for agent 'ghost'"),
-        (lambda _, r: r[1].update(ghost=0), "a reward for agent 'ghost'"),
-        (lambda _, r: r[3].update(ghost=False), "a truncation for agent 'ghost'"),
-        (lambda _, r: r[4].update(ghost={}), "an info for agent 'ghost'"),
+        (lambda _, r: r[1].update(ghost=r[1].popitem()[1]), "a reward for agent 'ghost'"),
+        (lambda _, r: r[3].update(ghost=r[3].popitem()[1]), "a truncation for agent 'ghost'"),
         (lambda env, _: env.agents.append("ghost"), "agent 'ghost'"),
         (lambda _, r: r[0].clear(), "no observation for live agent '[xyz]'"),
         (lambda _, r: r[0].update(dict.fromkeys(r[0])), "no observation for live agent '[xyz]'"),
@@ -225,6 +224,30 @@ def test_a_bad_result_names_the_env_and_the_agent(front, edit, message):
         envs.reset(seed=0)
         with pytest.raises(ValueError, match=f"env 1.*{message}"):
             envs.step(sample(envs))
+
+
+def add_common(env, result):
+    for part, value in zip(result, ["sky", 9.0, not env.agents, False, 0], strict=True):
+        part["__all__"] = value
+    result[4].update(common={"steps": env.steps}, __all__=2 * env.steps)
+
+
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_keys_that_are_no_agents(front, mode):
+    with (
+        front([partial(Crowd, PLAIN, add_common)], autoreset_mode=mode) as envs,
+        front([partial(Crowd, PLAIN)], autoreset_mode=mode) as plain,
+    ):
+        envs.reset(seed=0), plain.reset(seed=0)
+        for steps in itertools.count(1):
+            actions = sample(envs)
+            *got, infos = envs.step(actions)
+            assert_same(got, list(plain.step(actions)[:4]))
+            infos = infos.get("final_info", infos)
+            assert set(infos["common"]["steps"]) == {steps} and set(infos["__all__"]) == {2 * steps}
+            if envs.stats()["episodes"][0]:
+                break
 
 
 def test_an_episode_ends_when_all_agents_are_flagged_but_still_listed():

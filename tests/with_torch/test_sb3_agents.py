@@ -50,5 +50,40 @@ def test_indices_name_rows_and_a_call_runs_once_in_each_env():
         assert envs.has_attr("cast") and not envs.has_attr("nothing")
 
 
+def test_options_for_any_row_reach_its_env():
+    with closing(AgentVecEnv([partial(Crowd, PLAIN)])) as envs:
+        envs.set_options([{}, {"level": 1}, {}])
+        envs.reset()
+        assert {info.get("options") for info in envs.reset_infos} - {None} == {"{'level': 1}"}
+        envs.set_options([{"level": 1}, {"level": 2}, {}])
+        with pytest.raises(ValueError, match="rows of env 0 have unlike options"):
+            envs.reset()
+
+
+MASKS = np.eye(3, 4, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (MASKS, MASKS),
+        (MASKS.tolist(), MASKS),
+        (MASKS.ravel(), MASKS),
+        (MASKS[0], MASKS[[0, 0, 0]]),
+        ({"z": MASKS[2], "x": MASKS[0]}, [MASKS[0], np.ones(4, bool), MASKS[2]]),
+        (MASKS[:2], None),
+    ],
+)
+def test_each_row_gets_its_own_action_mask(given, expected):
+    with closing(AgentVecEnv([partial(Crowd, PLAIN)] * 2, num_workers=0)) as envs:
+        envs.set_attr("action_masks", lambda: given)
+        if expected is None:
+            with pytest.raises(ValueError, match=r"env 0: action_masks.. has shape \(2, 4\)"):
+                envs.env_method("action_masks")
+        else:
+            assert_same(envs.env_method("action_masks"), [*expected, *expected])
+            assert_same(envs.env_method("action_masks", indices=[5]), [expected[2]])
+
+
 def test_docstrings():
     check_documented(AgentVecEnv)

@@ -20,11 +20,12 @@ class ParallelVectorEnv(AgentFront[Roster]):
 
     After each call, `present[agent]` says for each env whether the agent has a result, and
     `alive[agent]` whether it acts next. The rows of an absent agent are zeros and False. An episode
-    ends when its env has no agents left.
+    ends when its env has no agents left. An info whose key is no agent, such as "common", comes
+    back under that key.
 
     The keyword options and the errors are ShmVectorEnv's. A turn-based env is a TypeError. Envs
-    whose agents differ, a result for an unknown agent, and a live agent without an action or an
-    observation are a ValueError.
+    whose agents differ, an agent outside `possible_agents`, and a live agent without an action or
+    an observation are a ValueError.
     """
 
     _roster_type = Roster
@@ -87,6 +88,8 @@ class ParallelVectorEnv(AgentFront[Roster]):
         merged: ByAgent = {agent: {} for agent in agents}
         for place, agent in enumerate(agents if each else ()):
             merged[agent] = merge_dicts(each[place :: len(agents)])
+        if common := self._roster.common_infos(infos):
+            merged = merge_dicts(common) | merged
         return observations, by_agent(agents, rewards)[0], terminations, truncations, merged
 
     def _completed(self, actions: Any) -> ByAgent:

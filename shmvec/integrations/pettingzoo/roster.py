@@ -1,5 +1,6 @@
 """The caller's side: which agents there are, and their part of the engine's batches."""
 
+import copy
 import math
 from collections.abc import Mapping
 from itertools import zip_longest
@@ -64,6 +65,14 @@ class Roster:
                     own[place].update(final_obs=last[0][place], final_info=last[1][place])
         return rewards, flags, each
 
+    def common_infos(self, infos: Infos) -> Infos:
+        """For each env, the infos that belong to no agent. The list is empty if there are none."""
+        common = [dict(info.get(None, ())) for info in (infos if any(infos) else ())]
+        for own, info in zip(common, infos, strict=False):
+            if final := info.get("final_info", {}).get(None):
+                own["final_info"] = final
+        return common if any(common) else []
+
     def _of_one_env(self) -> tuple[Mapping[Any, Space], Space]:
         return self.observation_spaces, spaces.Dict(list(self.action_spaces.items()))
 
@@ -122,6 +131,11 @@ class RowRoster(Roster):
         count = len(self.agents)
         observations = batch_space(self.observation_space, count)
         return {"rows": observations}, batch_space(self.action_space, count)
+
+    def _infos_of(self, info: dict[Any, Any]) -> Infos:
+        """Each row gets a copy of the entries that belong to no agent. Its own prevail."""
+        each = super()._infos_of(info)
+        return [copy.deepcopy(info[None]) | own for own in each] if None in info else each
 
     def _observations_of(self, observation: Any) -> list[Any]:
         tree = self._observations

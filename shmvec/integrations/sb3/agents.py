@@ -1,15 +1,17 @@
 """AgentVecEnv: Stable-Baselines3's VecEnv with a row for each agent of PettingZoo envs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import MultiBinary, flatdim
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from shmvec.engine import Batch, Call, Description, Reset
 from shmvec.fronts import conventions
+from shmvec.fronts.comparing import difference
 from shmvec.integrations.pettingzoo.adapters import factories
 from shmvec.integrations.pettingzoo.roster import RowRoster
 from shmvec.integrations.sb3.vec_env import ShmVecEnv
@@ -19,8 +21,8 @@ class AgentVecEnv(ShmVecEnv):
     """Steps PettingZoo ParallelEnvs for one shared policy. `num_envs` counts the rows.
 
     Rows and errors are as in AgentVectorEnv, and the arguments are ShmVecEnv's. `indices` name
-    rows: a call runs once in each env, and its rows share the result. An env gets the options of
-    its first row.
+    rows: a call runs once in each env, and its rows share the result, except that each gets its own
+    agent's part of "action_masks". The rows of an env must not be given unlike options.
     """
 
     _adapted = True
@@ -42,6 +44,41 @@ class AgentVecEnv(ShmVecEnv):
         """Sets the attribute where `get_attr` finds it, and again after a restart."""
         self._call(indices, Call(attr_name, conventions.set_attr, (attr_name, value), attr_name))
 
+    def env_method(
+        self,
+        method_name: str,
+        *method_args: Any,
+        indices: VecEnvIndices = None,
+        **method_kwargs: Any,
+    ) -> list[Any]:
+        """Calls a method once in each env, and returns its result for each of the env's rows.
+
+        "action_masks", which MaskablePPO calls, may return a dict by agent, or a mask for each of
+        `possible_agents`. Each row then gets its own, and an agent without one may do anything.
+        """
+        results = super().env_method(method_name, *method_args, indices=indices, **method_kwargs)
+        if method_name != "action_masks":
+            return results
+        return list(map(self._own_mask, self._rows(indices), results))
+
+    def _own_mask(self, row: int, masks: Any) -> np.ndarray:
+        agents, space = self.possible_agents, self.action_space
+        env, place = divmod(row, len(agents))
+        # MaskablePPO has two entries for each bit of a MultiBinary.
+        size = flatdim(space) * (2 if isinstance(space, MultiBinary) else 1)
+        if isinstance(masks, Mapping):
+            own = masks.get(agents[place])
+            return np.ones(size, bool) if own is None else np.asarray(own)
+        masks = np.asarray(masks)
+        if masks.shape == (size,):  # one for all agents
+            return masks
+        if masks.size != len(agents) * size:
+            raise ValueError(
+                f"env {env}: action_masks() has shape {masks.shape}, expected "
+                f"{(len(agents), size)} or a dict by agent"
+            )
+        return masks.reshape(len(agents), size)[place]
+
     def _factories(self, env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
         return factories(env_fns, rows=True)
 
@@ -52,7 +89,15 @@ class AgentVecEnv(ShmVecEnv):
         return roster.rows, roster.observation_space, roster.action_space
 
     def _resets(self, options: list[dict[str, Any]]) -> dict[int, Reset]:
-        return super()._resets(options[:: len(self.possible_agents)])
+        count, by_env = len(self.possible_agents), []
+        for env in range(self._roster.envs):
+            first, *others = [
+                each for each in options[env * count : (env + 1) * count] if each
+            ] or [{}]
+            if any(difference(first, each, "options") for each in others):
+                raise ValueError(f"the rows of env {env} have unlike options, and it resets once")
+            by_env.append(first)
+        return super()._resets(by_env)
 
     def _take(self) -> Batch:
         observations, *_, infos = self._engine.take()
