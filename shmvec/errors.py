@@ -25,6 +25,10 @@ class TransportError(ShmvecError, TypeError):
     """A value cannot be sent between processes."""
 
 
+class RemoteTraceback(Exception):
+    """The `__cause__` of an env's exception: where it was raised."""
+
+
 class StructureError(TypeError, ValueError):
     """A value is not the batch, tuple or dict that its space needs. Catch either base."""
 

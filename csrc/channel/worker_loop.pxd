@@ -1,9 +1,10 @@
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport uint32_t
 
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport ControlBlock, QueueCounters
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport MessageWriter
+from shmvec.native.placement cimport placement_t
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.stopwatch cimport stopwatch_t
 from shmvec.native.wait cimport patience_t
@@ -19,6 +20,7 @@ cdef class Output:
     cdef Autoreset autoreset
     cdef Leaf reward  # None for a scalar
     cdef readonly object no_reward
+    cdef public object on_seed  # None, or what to call with the seed of each reset that has one
     cdef bint eager  # publish each reply at once, not just the last in the queue
 
 
@@ -26,6 +28,7 @@ cdef class EnvHolder:
     cdef public object env          # None until it is built, and once it is closed
     cdef public object target       # what is stepped and reset: the env, or its stand-in
     cdef public object observation  # the last one, for masked resets
+    cdef public object renderer     # of a MuJoCo env of Gymnasium's, or None
     cdef uint32_t* phase            # the worker's; valid while its loop lives
     cdef stopwatch_t steps, resets
 
@@ -47,6 +50,6 @@ cdef class WorkerLoop:
     cdef unsigned forks  # how often this process had been forked from when the loop was made
     cdef readonly Py_ssize_t current  # the env whose command is running, or -1
     cdef patience_t patience
-    cdef int64_t next_move  # to another CPU, at the earliest
+    cdef placement_t placement
 
     cdef int drain(self) except -1

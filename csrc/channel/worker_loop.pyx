@@ -85,6 +85,7 @@ cdef class WorkerLoop:
         self.worker = worker
         self.counters = block.counters + worker
         self.stopping = &block.processes.header.stopping
+        self.patience.crowded = block.processes.header.crowded
         self.first_env = min(holders)
         self.holders = tuple([holders.get(env) for env in range(self.first_env, max(holders) + 1)])
         self.output = output
@@ -109,8 +110,8 @@ cdef class WorkerLoop:
                                   &self.patience, 1_000_000_000)
             PyErr_CheckSignals()
             if woken:
-                spread_out(self.block.processes.cpus, self.block.processes.workers, self.worker,
-                           &self.next_move)
+                spread_out(&self.placement, self.block.processes.cpus, self.block.processes.workers,
+                           self.worker, &self.block.processes.header.no_move_until)
 
     cdef int drain(self) except -1:
         """Runs the commands that are queued now."""
@@ -142,6 +143,8 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     self.in_env = False
     mailbox.step_seconds = mailbox.reset_seconds = NOT_CALLED
     cdef const Cell* cell = open_message(self.block, mailbox, self.keep)
+    if holder.renderer is not None and len(self.holders) > 1:
+        make_context_current(holder.renderer)
     if mailbox.has_plan:
         call(self, unpack(cell), holder)
         mailbox.has_plan = False
@@ -206,6 +209,8 @@ cdef int step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbo
 
 cdef int reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phase,
                dict keywords) except -1:
+    if self.output.on_seed is not None and (seed := keywords.get("seed")) is not None:
+        self.output.on_seed(seed)
     enter_env(self, phase)
     stopwatch_start(&holder.resets)
     result = holder.target.reset(**keywords)
@@ -214,6 +219,16 @@ cdef int reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phase,
     mailbox.ended = False
     holder.observation, info = checked(result, 2, "reset() must return (observation, info)")
     return self.writer.put_entries(info, "info")
+
+
+cdef inline int make_context_current(renderer) except -1:
+    """Gymnasium's MuJoCo renderer draws into whichever OpenGL context is current.
+
+    In a worker with several envs that would be a neighbour's, or none once that one is closed.
+    """
+    if (viewer := getattr(renderer, "viewer", None)) is not None:
+        viewer.make_context_current()
+    return 0
 
 
 cdef call(WorkerLoop self, function, EnvHolder holder):

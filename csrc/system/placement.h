@@ -1,10 +1,15 @@
-/* Keeps two workers from sharing a CPU while the caller, which only waits for them, has its own.
+/* Spreads the workers evenly over the CPUs that they and the caller use.
  *
- * With a worker per CPU there is one process too many, and to the scheduler a yielding caller looks
- * as busy as a worker. Any pair may end up sharing, and two workers that do take twice as long.
+ * A batch takes as long as the CPU with the most workers. The scheduler does not see to that: it
+ * counts runnable processes, and a waiting process that yields looks as busy as one that works. So
+ * two workers may share a CPU while the caller has its own, or 16 may be split 10 to 6.
+ *
+ * The scheduler may also have good reason, such as another program on the emptier CPU. So a move is
+ * a trial. If it doubles the time between the worker's wakes, the worker goes back, and all workers
+ * stay where they are for much longer than the trial took.
  *
  * Each process keeps its CPU in a shared table: the caller first, then the workers. The entries are
- * only hints. Nobody stays pinned, and nobody moves to a CPU that the caller is not using already.
+ * only hints. Nobody stays pinned, and nobody moves to a CPU that none of them is using already.
  */
 #ifndef SHMVEC_PLACEMENT_H
 #define SHMVEC_PLACEMENT_H
@@ -14,12 +19,24 @@
 
 #include "wait.h"
 
+/* One worker's state. All zeros is a valid one. */
+typedef struct {
+    int64_t last_look;
+    int64_t period;     /* between wakes, up to that look */
+    int wakes;          /* since then */
+    uint32_t came_from; /* if it moved then */
+} placement_t;
+
 #ifdef __linux__
-#define MOVE_INTERVAL_NS 1000000 /* in case the scheduler undoes every move */
+#define LOOK_INTERVAL_NS 1000000 /* in case the scheduler undoes every move */
+#define WAKES_PER_LOOK 4
+#define PAUSE_FACTOR 100
+#define MAX_PAUSE_NS 2000000000
 
 /* An entry is the CPU's number plus one, or 0 if unknown. It is written only when it changes. */
 static inline uint32_t note_cpu(uint32_t *entry) {
     uint32_t cpu = sched_getcpu() + 1;
+    if (cpu > CPU_SETSIZE) cpu = 0;
     if (load_acquire(entry) != cpu) store_release(entry, cpu);
     return cpu;
 }
@@ -33,24 +50,42 @@ static inline void move_to(int cpu) {
         sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-/* Joins the caller if no worker is there, and another one is here. */
-static inline void spread_out(uint32_t *cpus, int workers, int worker, int64_t *next_move) {
-    uint32_t *own = cpus + 1 + worker, here = note_cpu(own), callers = load_acquire(cpus);
-    int crowded = 0;
-    if (!callers) return;
-    for (uint32_t *entry = cpus + 1; entry <= cpus + workers; entry++) {
-        uint32_t cpu = load_acquire(entry);
-        if (cpu == callers) return;
-        crowded |= cpu == here && entry != own;
+/* The CPU with the fewest workers, if `here` has at least two more. Otherwise 0. */
+static inline uint32_t emptier_cpu(const uint32_t *cpus, int workers, uint32_t here) {
+    int crowds[CPU_SETSIZE + 1] = {0};
+    uint32_t emptiest = here;
+    for (int i = 1; i <= workers; i++) crowds[load_acquire(cpus + i)]++;
+    for (int i = 0; i <= workers; i++) {
+        uint32_t cpu = load_acquire(cpus + i);
+        if (cpu && crowds[cpu] < crowds[emptiest]) emptiest = cpu;
     }
-    if (!crowded || now_ns() < *next_move) return;
-    *next_move = now_ns() + MOVE_INTERVAL_NS;
-    store_release(own, callers); /* first, so that no other worker follows */
-    move_to(callers - 1);
+    return crowds[here] - crowds[emptiest] >= 2 ? emptiest : 0;
+}
+
+/* A worker calls this each time it wakes. `no_move_until` is shared, like `cpus`. */
+static inline void spread_out(placement_t *self, uint32_t *cpus, int workers, int worker,
+                              int64_t *no_move_until) {
+    uint32_t *own = cpus + 1 + worker, here = note_cpu(own), target = 0;
+    int64_t now = now_ns(), elapsed = now - self->last_look;
+    if (++self->wakes < WAKES_PER_LOOK || elapsed < LOOK_INTERVAL_NS) return;
+    int64_t period = elapsed / self->wakes;
+    uint32_t came_from = 0;
+    if (self->came_from && period > 2 * self->period) {
+        int64_t pause = PAUSE_FACTOR * elapsed;
+        if (pause > MAX_PAUSE_NS) pause = MAX_PAUSE_NS;
+        __atomic_store_n(no_move_until, now + pause, __ATOMIC_RELAXED);
+        target = self->came_from;
+    } else if (here && now >= __atomic_load_n(no_move_until, __ATOMIC_RELAXED)) {
+        if ((target = emptier_cpu(cpus, workers, here))) came_from = here;
+    }
+    *self = (placement_t){now, period, 0, came_from};
+    if (!target) return;
+    store_release(own, target); /* first, so that no other worker follows */
+    move_to(target - 1);
 }
 
 #else
 #define note_cpu(entry) ((void)0)
-#define spread_out(cpus, workers, worker, next_move) ((void)0)
+#define spread_out(self, cpus, workers, worker, no_move_until) ((void)0)
 #endif
 #endif

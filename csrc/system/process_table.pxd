@@ -13,6 +13,8 @@ cdef struct TableHeader:
     double close_timeout          # for each part of a worker
     double close_bound            # for all of the closing
     uint32_t ticks                # of the keeper's clock, which stands while the job is suspended
+    bint crowded                  # there are more workers than CPUs
+    int64_t no_move_until         # see placement.h
     int64_t keeper_signalled[32]  # see signals.h
 
 # A worker's processes are numbered from 1, so a request can be repeated, and a status is never
@@ -25,12 +27,11 @@ cdef struct ProcessRecord:
     uint32_t pid
     int32_t exit_code
     uint32_t note_size
-    int32_t task       # by the worker, like the next: see shmvec.processes.closing
-    uint32_t paused    # it waits for the user, at a debugger's prompt
+    int32_t task       # by the worker: see shmvec.processes.closing
     uint32_t urgency   # by the keeper, and cleared by the worker
     float overran      # by the keeper: the seconds that it had when its time ran out
     int32_t overran_in  # that task
-    char padding[LINE - 48]
+    char padding[LINE - 44]
 
 
 cdef class ProcessTable:

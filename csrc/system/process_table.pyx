@@ -5,10 +5,15 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 
 from shmvec.native.memory cimport Memory
-from shmvec.native.signals cimport (become_worker, handle_crash, handle_job_signal,
-                                    handle_stack_request, signal_words)
+from shmvec.native.signals cimport (become_worker, die_unless_shared, handle_crash,
+                                    handle_job_signal, signal_words)
 from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, LINE, bell_ring, bell_t, bell_words,
                                  increment, load_acquire, now_ns, open_bell, store_release)
+
+
+cdef extern from "observer.h":
+    void call_observer(signal_words* words)
+    bint start_observer(int dump_signal, int keeper, void* (*take_over)(void*) noexcept nogil)
 
 cdef enum:
     NOTE_BYTES = 8192
@@ -71,15 +76,22 @@ cdef class ProcessTable:
 
     # The caller asks.
 
+    def note_cpus(self, Py_ssize_t cpus):
+        """How many the processes may use. Call it before any of them waits."""
+        self.header.crowded = self.workers > cpus
+
     def request_restart(self, Py_ssize_t worker):
         cdef ProcessRecord* record = self.records + worker
         if load_acquire(&record.ended) > record.restarts:
-            record.note_size = record.task = record.paused = record.urgency = record.overran = 0
+            record.note_size = record.task = record.urgency = record.overran = 0
             memset(self.signals + worker, 0, sizeof(signal_words))
             store_release(&record.restarts, record.ended)
 
     def request_kill(self, Py_ssize_t worker):
         store_release(&self.records[worker].doomed, self.records[worker].restarts + 1)
+
+    def request_stack(self, Py_ssize_t worker):
+        call_observer(self.signals + worker)
 
     def expect_termination(self, Py_ssize_t worker):
         store_release(&self.signals[worker].terminated, True)
@@ -129,25 +141,33 @@ cdef class ProcessTable:
         store_release(&self.records[worker].urgency, urgency)
 
     def request_take_over(self, Py_ssize_t worker):
-        """Whether the worker has ignored the last urging."""
-        store_release(&self.signals[worker].take_over, self.records[worker].urgency != 0)
-        return self.records[worker].urgency != 0
+        """Has another thread of the worker act on the last urging, if it has been ignored."""
+        if self.records[worker].urgency:
+            store_release(&self.signals[worker].take_over, True)
+            call_observer(self.signals + worker)
 
     # A worker tells.
 
-    def handle_signals(self, Py_ssize_t worker, int stack_pipe, job, crash, int stack_request,
-                       on_take_over):
+    def handle_signals(self, Py_ssize_t worker, int stack_pipe, job, crash):
         """Installs the handlers of signals.h, for as long as the process lives."""
-        global take_over
-        take_over = on_take_over
         Py_INCREF(self)
-        become_worker(self.signals + worker, self.header.keeper_signalled, stack_pipe,
-                      run_take_over)
+        become_worker(self.signals + worker, self.header.keeper_signalled, stack_pipe)
         for number in job:
             handle_job_signal(number)
         for number in crash:
             handle_crash(number)
-        handle_stack_request(stack_request)
+
+    def on_job_signal(self, int number, frame):
+        """Does what the handler in signals.h does, in the form that `signal.signal` takes."""
+        with nogil:
+            die_unless_shared(number, 0)
+
+    def observe(self, int dump_signal, int keeper, on_take_over):
+        """Starts the thread of observer.h. Call it after `handle_signals`."""
+        global take_over
+        take_over = on_take_over
+        if not start_observer(dump_signal, keeper, run_take_over):
+            raise RuntimeError("can't start new thread")
 
     def begin_task(self, Py_ssize_t worker, int task):
         store_release(<uint32_t*>&self.records[worker].task, task)
@@ -158,7 +178,7 @@ cdef class ProcessTable:
         return urgency
 
     def pause(self, Py_ssize_t worker, bint paused):
-        store_release(&self.records[worker].paused, paused)
+        store_release(&self.signals[worker].at_terminal, paused)
 
     # Anyone looks.
 
@@ -170,7 +190,7 @@ cdef class ProcessTable:
                 and self.records[worker].ended != self.records[worker].started}
 
     def is_paused(self, Py_ssize_t worker):
-        return (load_acquire(&self.records[worker].paused) != 0
+        return (load_acquire(&self.signals[worker].at_terminal) != 0
                 or load_acquire(&self.signals[worker].undecided) != 0)
 
     def overran(self, Py_ssize_t worker):

@@ -1,7 +1,7 @@
 /* A worker's signal handlers. They are in C because the worker may be stuck outside Python.
  *
- * Stacks. faulthandler writes the Python stack into a pipe, and then passes the signal on to the
- * handler here, which moves the text into shared memory. So it outlives a crash.
+ * Crashes. faulthandler writes the Python stack into a pipe, and then passes the signal on to the
+ * handler here, which moves the text into shared memory, where it outlives the worker.
  *
  * Job signals. A scheduler warns a job by signalling all of its processes. That is meant for the
  * trainer, which will close its envs. A signal to this worker alone is meant to end it. The two
@@ -11,7 +11,6 @@
 #define SHMVEC_SIGNALS_H
 
 #include <errno.h>
-#include <pthread.h>
 #include <signal.h>
 
 #include "wait.h"
@@ -21,11 +20,13 @@
 
 /* In shared memory, one per worker. All zeros is a valid state. */
 typedef struct {
-    uint32_t terminated; /* by the caller: the next job signal is for this worker alone */
-    uint32_t take_over;  /* by the keeper: the next request for the stack also starts a thread */
-    uint32_t undecided;  /* it waits to see whom a signal was for, which is no time of the env's */
-    uint32_t stacks;     /* counts those that were written */
-    uint32_t fatal;      /* the last one is that of a crash */
+    uint32_t terminated;  /* by the caller: the next job signal is for this worker alone */
+    uint32_t requests;    /* to the worker's observer: see observer.h */
+    uint32_t take_over;   /* by the keeper: the observer is to have the other envs closed */
+    uint32_t undecided;   /* it waits to see whom a signal was for, which is no time of the env's */
+    uint32_t at_terminal; /* it is at a debugger's prompt, where Ctrl-C is meant for the caller */
+    uint32_t stacks;      /* counts those that were written */
+    uint32_t fatal;       /* the last one is that of a crash */
     uint32_t size;
     char stack[STACK_BYTES];
 } signal_words;
@@ -36,7 +37,6 @@ static struct {
     const int64_t *keeper_signalled; /* when, by signal number */
     int64_t accounted[32];           /* those times that have explained a signal already */
     int stack_pipe;
-    void *(*take_over)(void *);
 } this_worker;
 
 static inline void die_by(int number) {
@@ -44,18 +44,18 @@ static inline void die_by(int number) {
     raise(number);
 }
 
-static inline void on_job_signal(int number, siginfo_t *info, void *context) {
-    int saved = errno;
+/* `sender` is 0 if it is unknown. */
+static inline void die_unless_shared(int number, pid_t sender) {
     int64_t arrival = now_ns();
     pid_t pid = getpid();
-    while (pid == this_worker.pid && info->si_pid != pid && now_ns() < arrival + JOB_SIGNAL_NS &&
+    if (number == SIGINT && load_acquire(&this_worker.words->at_terminal)) return;
+    while (pid == this_worker.pid && sender != pid && now_ns() < arrival + JOB_SIGNAL_NS &&
            !load_acquire(&this_worker.words->terminated)) {
         int64_t when = __atomic_load_n(this_worker.keeper_signalled + number, __ATOMIC_ACQUIRE);
         int shared = when != this_worker.accounted[number] || when > arrival - JOB_SIGNAL_NS;
         store_release(&this_worker.words->undecided, !shared);
         if (shared) {
             this_worker.accounted[number] = when;
-            errno = saved;
             return;
         }
         poll(NULL, 0, 2);
@@ -63,31 +63,25 @@ static inline void on_job_signal(int number, siginfo_t *info, void *context) {
     die_by(number);
 }
 
-static inline void publish_stack(int fatal) {
-    signal_words *words = this_worker.words;
-    char rest[512];
-    if (getpid() == this_worker.pid) {
-        ssize_t size = read(this_worker.stack_pipe, words->stack, STACK_BYTES);
-        words->size = size > 0 ? size : 0;
-        words->fatal = fatal;
-        increment(&words->stacks);
-    }
-    while (read(this_worker.stack_pipe, rest, sizeof rest) > 0) continue;
+static inline void on_job_signal(int number, siginfo_t *info, void *context) {
+    int saved = errno;
+    die_unless_shared(number, info->si_pid);
+    errno = saved;
+}
+
+/* Tells the caller that `size` bytes of `words->stack` are new. */
+static inline void publish_stack(ssize_t size, int fatal) {
+    this_worker.words->size = size > 0 ? size : 0;
+    this_worker.words->fatal = fatal;
+    increment(&this_worker.words->stacks);
 }
 
 static inline void on_crash(int number, siginfo_t *info, void *context) {
-    publish_stack(1);
+    char rest[512];
+    if (getpid() == this_worker.pid)
+        publish_stack(read(this_worker.stack_pipe, this_worker.words->stack, STACK_BYTES), 1);
+    while (read(this_worker.stack_pipe, rest, sizeof rest) > 0) continue;
     die_by(number);
-}
-
-static inline void on_stack_request(int number, siginfo_t *info, void *context) {
-    int saved = errno;
-    pthread_t thread;
-    publish_stack(0);
-    /* Not safe in a handler, but SIGKILL is all that would come otherwise. */
-    if (__atomic_exchange_n(&this_worker.words->take_over, 0, __ATOMIC_SEQ_CST))
-        pthread_create(&thread, NULL, this_worker.take_over, NULL);
-    errno = saved;
 }
 
 static inline void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
@@ -97,18 +91,16 @@ static inline void handle(int number, void (*handler)(int, siginfo_t *, void *))
 }
 
 static inline void become_worker(signal_words *words, const int64_t *keeper_signalled,
-                                 int stack_pipe, void *(*take_over)(void *)) {
+                                 int stack_pipe) {
     this_worker.pid = getpid();
     this_worker.words = words;
     this_worker.keeper_signalled = keeper_signalled;
     for (int number = 0; number < 32; number++)
         this_worker.accounted[number] = keeper_signalled[number];
     this_worker.stack_pipe = stack_pipe;
-    this_worker.take_over = take_over;
 }
 
 #define handle_job_signal(number) handle(number, on_job_signal)
 #define handle_crash(number) handle(number, on_crash)
-#define handle_stack_request(number) handle(number, on_stack_request)
 
 #endif

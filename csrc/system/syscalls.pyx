@@ -1,16 +1,12 @@
 """System calls that Python's os module lacks, in all builds or in some."""
 import os
-import signal
 
-from cpython.pythread cimport PyThread_start_new_thread
 from libc.errno cimport errno
-from libc.signal cimport SIGKILL
 from libc.stdint cimport int64_t
 from libc.stdio cimport fflush
 from posix.fcntl cimport O_CREAT, O_EXCL, O_RDWR
 from posix.mman cimport shm_open, shm_unlink
-from posix.signal cimport kill
-from posix.unistd cimport getpid, getppid, pread, usleep
+from posix.unistd cimport pread
 
 
 cdef extern from *:
@@ -53,21 +49,6 @@ def adopt_orphans():
 def die_with_parent():
     """Asks to be killed when the thread that forked this process ends. False if refused."""
     return kill_with_parent() == 0
-
-
-def poll_parent(Py_ssize_t parent):
-    """Kills this process soon after `parent` has ended, from a thread that needs no GIL."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # for the new thread
-    cdef long thread = PyThread_start_new_thread(watch_parent, <void*>parent)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if thread == -1:
-        raise RuntimeError("can't start new thread")
-
-
-cdef void watch_parent(void* parent) noexcept nogil:
-    while getppid() == <Py_ssize_t>parent:
-        usleep(250_000)
-    kill(getpid(), SIGKILL)
 
 
 def read_at(int descriptor, int64_t start, Py_ssize_t size):

@@ -69,20 +69,29 @@ class Engine:
         _engines.add(self)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[list[Description]]:
-        """Builds every env. The block settles on the spaces and attaches; an error closes all."""
+    def open(self, *, may_not_render: bool = False) -> Iterator[list[Description]]:
+        """Builds every env. The block settles on the spaces and attaches; an error closes all.
+
+        `may_not_render` is for a trainer that gives every env a render mode, just in case.
+        """
         try:
             started = time.monotonic()
             with naming_limits("start the workers"):
                 self._workers.start()
-            factories = map(self._workers.pickled_factory, range(self.num_envs))
+            factories = map(self._workers.factory_of, range(self.num_envs))
             pickled = self._run(dict(enumerate(Build(Recipe(factory)) for factory in factories)))
+            if not self._policy.may_rebuild:
+                self._workers.snapshots.clear()
             timeout = max(self._options.step_timeout or 0, self._options.reset_timeout or 0)
             watchdog = self._supervisor.watchdog
             if timeout and watchdog.build_timeout is None:
                 watchdog.build_timeout = timeout + max(2, 3 * (time.monotonic() - started))
-            descriptions = {each: pickle.loads(each) for each in set(pickled)}
-            yield [descriptions[each] for each in pickled]
+            unique = {each: pickle.loads(each) for each in set(pickled)}
+            descriptions = [unique[each] for each in pickled]
+            if not may_not_render:
+                rendering = [env for env, each in enumerate(descriptions) if each.render_mode]
+                self._workers.warn_of_rendering(rendering)
+            yield descriptions
         except BaseException:
             self.close()
             raise
@@ -96,11 +105,13 @@ class Engine:
         lockstep: bool = False,
         merge_infos: bool = True,
         keyless: bool = False,
+        seeds_globals: bool = False,
     ) -> None:
         """Readies the envs for steps.
 
         In `lockstep` one call is pending at a time, it fails as a whole, and batches are views.
         With `keyless`, envs with a Dict of actions get a tuple, in the space's order.
+        With `seeds_globals`, a worker's process seeds its global generators at each seeded reset.
         """
         layout = BatchLayout(observations, self.num_envs, "observation", packed=True)
         splitter = ActionSplitter(action_layout(actions, self.num_envs, keyless), keyless)
@@ -109,8 +120,9 @@ class Engine:
         slots = _count_slots(stride, self.num_envs, self._policy.may_resume, viewed)
         ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
         reward_shape = checked_shape("reward_shape", self._options.reward_shape)
+        mode, eager = Autoreset[autoreset.name], not lockstep
         attach = Attach(
-            layout, stride, slots, Autoreset[autoreset.name], not lockstep, reward_shape
+            layout, stride, slots, mode, eager, reward_shape, seeds_globals, os.getpid()
         )
         self._run({share[0]: attach for share in self._workers.shares})
         self._table.attach(
@@ -157,6 +169,8 @@ class Engine:
 
     def call(self, calls: Mapping[int, Call]) -> None:
         unique = {id(call): call for call in calls.values()}
+        if any(call.name == "render" for call in unique.values()):
+            self._workers.warn_of_rendering(calls)
         commands = {key: self._command_for(call) for key, call in unique.items()}
         self._send({env: commands[id(call)] for env, call in calls.items()})
 
@@ -266,6 +280,7 @@ class Engine:
             try:
                 for failure in self._supervisor.check_workers():
                     self._recovery.settle(failure)
+                    del failure  # its frames may hold an env that must go before the new one comes
             except Exception:
                 if self._lockstep and not self._table.closed:
                     self._table.cancel(None)

@@ -63,7 +63,7 @@ class Recovery:
         recipe = seed = None
         if rebuild:
             replays = [call.pickled for call in self._table.replays.get(env, {}).values()]
-            recipe = Recipe(self._workers.pickled_factory(env), replays)
+            recipe = Recipe(self._workers.factory_of(env), replays, again=True)
             seed = self._next_seed(env, failure)
         observation = next(iter(self._table.last_good(env)), None)
         lost = LostEpisode(cause, observation, seed, self.attach.autoreset == Autoreset.SAME_STEP)

@@ -67,6 +67,8 @@ class Supervisor:
         status = self._table.status(env)
         curable = report.raised_by_env and (status.op != Op.CALL or report.unbuilt)
         error = report.exception()
+        if report.unbuilt and (advice := self._workers.advice_on_sharing(env)):
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", []), advice]
         return Failure(("env", env, number), error, {env: status}, env, curable, report.unbuilt)
 
     def _death(self, worker: int) -> Failure | None:
@@ -92,4 +94,6 @@ class Supervisor:
         ending = describe_exit(exit_code or 0) if pid else "has no process"
         words = f". {words}" if (words := group.last_words(worker)) else ""
         message = f"{blamed}: {self._workers.name(worker)} {ending}{words}"
+        if culprit is not None:
+            message = f"{message}\n{self._workers.advice_on_sharing(culprit)}".strip()
         return _Death(WorkerDiedError, message, culprit)

@@ -103,16 +103,22 @@ class Watchdog:
             message = f"env {env}: {what} took more than {limit:g} s, so "
             message += f"{self._workers.name(worker)} was killed."
             watch.timeout = Timeout(env, message, self._watched)
-            # Asking for the stack interrupts the env's wait, and it may then return as if done.
+            # The env may finish while its stack is awaited, but its worker is killed all the same.
             self._workers.table.doom_worker(worker)
-            watch.timeout = Timeout(env, f"{message} {group.stack(worker)}".strip(), self._watched)
+            watch.timeout = Timeout(env, f"{message} {self._evidence(env)}".strip(), self._watched)
             group.kill(worker)
         elif watch.reported:
             self._slowest[env, what] = max(slowest, seconds)
         elif seconds > max(STALL_SECONDS, _SLOWER * slowest):
             watch.reported, self._slowest[env, what] = True, seconds
-            name, stack = self._workers.name_part(env), group.stack(worker)
-            logger.warning("%s: %s has taken %.0f s so far. %s", name, what, seconds, stack)
+            name, evidence = self._workers.name_part(env), self._evidence(env)
+            logger.warning("%s: %s has taken %.0f s so far. %s", name, what, seconds, evidence)
+
+    def _evidence(self, env: int) -> str:
+        """Where the env is stuck, and what may have put it there."""
+        worker = self._workers.worker_of[env]
+        stack = self._workers.group_of(worker).stack(worker)
+        return f"{stack}\n{self._workers.advice_on_sharing(env)}".strip()
 
     def _limit(self, activity: Activity) -> tuple[str, float | None]:
         step, reset = self._options.step_timeout, self._options.reset_timeout

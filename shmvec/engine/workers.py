@@ -1,15 +1,11 @@
 """An engine's workers, whichever group each is in."""
 
 import contextlib
-import copy
-import itertools
+import logging
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-
-import numpy as np
 
 from shmvec.engine.options import Options, WithoutMain
 from shmvec.errors import TransportError
@@ -18,11 +14,16 @@ from shmvec.processes.group import WorkerGroup, WorkerStatus
 from shmvec.processes.handle import WorkerProcess
 from shmvec.processes.kept import KeptProcesses
 from shmvec.processes.table import SharedProcessTable
+from shmvec.system.opengl import has_used_opengl
 from shmvec.system.segment import Segment
 from shmvec.system.stdlib import can_import_main, main_module_hidden
 from shmvec.worker.config import EnvFn, SharedControlBlock, WorkerConfig
-from shmvec.worker.pickling import code_dumps, command_dumps, dumps_factory
+from shmvec.worker.factories import FactorySnapshot, SentFactory
+from shmvec.worker.generators import Entropy
+from shmvec.worker.pickling import code_dumps, command_dumps
 from shmvec.worker.program import CallerWorker, in_new_process, pickled_registry
+
+logger = logging.getLogger("shmvec")
 
 
 def list_envs(envs: Sequence[int]) -> str:
@@ -41,7 +42,12 @@ class Workers:
         self.groups: list[WorkerGroup] = []
         self.handles: list[WorkerProcess] = []
         self.slots = Segment.create()
+        self.snapshots: dict[int, FactorySnapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
+        self._entropy = Entropy()
+        self._warned = False
+        if processes:
+            options = _without_unsafe_fork(options)
         self._hides_main = isinstance(options.context, WithoutMain) or (
             options.start_method != "fork" and not can_import_main()
         )
@@ -52,7 +58,7 @@ class Workers:
 
         process_table = SharedProcessTable(len(self.shares))
         block = SharedControlBlock(len(env_fns), process_table)
-        config = WorkerConfig(block, self.slots, self.shares, env_fns, self._claim_entropy(), None)
+        config = WorkerConfig(block, self.slots, self.shares, env_fns, self._entropy.words, None)
         loop = None
         if processes < len(self.shares):
             self.groups.append(caller := CallerWorker(config, processes))
@@ -65,15 +71,6 @@ class Workers:
             self.groups.append(kept)
             self.handles = [WorkerProcess(kept, worker) for worker in kept.workers]
         self.table = EnvTable(block, self.shares, loop, options.max_concurrency, self.dumps)
-
-    def _claim_entropy(self) -> list[int]:
-        """From the caller's np.random, but unlike that of any other engine that is open."""
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        drawn = tuple(copy.deepcopy(generator).random_raw(4).tolist())  # its stream stays as it is
-        candidates = itertools.chain([drawn], ((*drawn, number) for number in itertools.count()))
-        self._entropy = next(each for each in candidates if each not in _entropy_in_use)
-        _entropy_in_use[self._entropy] = self
-        return list(self._entropy)
 
     def start(self) -> None:
         with main_module_hidden() if self._hides_main else contextlib.nullcontext():
@@ -98,12 +95,33 @@ class Workers:
     def name_part(self, part: int) -> str:
         return f"env {part} (pid {self.pid(self.worker_of[part])})"
 
-    def pickled_factory(self, env: int) -> bytes | None:
-        """None if the env's worker has the factory already."""
-        try:
-            return (
-                dumps_factory(self._env_fns[env]) if self.worker_of[env] in self._distant else None
+    def advice_on_sharing(self, env: int) -> str:
+        """For the message about a failure that another env in the process may have caused."""
+        if (count := len(self.shares[self.worker_of[env]])) == 1:
+            return ""
+        return (
+            f"Its process holds {count} envs. Some simulators allow only one in a process, and "
+            "num_workers=None gives each env its own."
+        )
+
+    def warn_of_rendering(self, envs: Iterable[int]) -> None:
+        """Once, if one of these envs, which render, shares its process."""
+        if not self._warned and (shared := [env for env in envs if self.advice_on_sharing(env)]):
+            self._warned = True
+            logger.warning(
+                "env %d renders in a process that it shares. Envs that draw with OpenGL can get "
+                "each other's pixels there; num_workers=None gives each env a process of its own",
+                shared[0],
             )
+
+    def factory_of(self, env: int) -> SentFactory | None:
+        """As it was when it was first asked for. None if the env's worker has it already."""
+        if self.worker_of[env] not in self._distant:
+            return None
+        try:
+            if (key := id(self._env_fns[env])) not in self.snapshots:
+                self.snapshots[key] = FactorySnapshot(self._env_fns[env])
+            return self.snapshots[key].for_one_build()
         except Exception as error:
             raise TransportError(f"env {env}: its factory cannot be pickled: {error}") from error
 
@@ -128,11 +146,18 @@ class Workers:
     def disown(self) -> None:
         self.table.close("these envs belong to the process that this one was forked from")
         self.slots = Segment(-1)  # not closed: this may be the guard, which has its own reference
-        _entropy_in_use.pop(self._entropy, None)
+        self.snapshots.clear()
+        self._entropy.release()
         for group in self.groups:
             group.disown()
 
 
-_entropy_in_use: "weakref.WeakValueDictionary[tuple[int, ...], Workers]" = (
-    weakref.WeakValueDictionary()
-)
+def _without_unsafe_fork(options: Options) -> Options:
+    """After OpenGL, a forked env would hang at its first frame. The user's own choice stands."""
+    if options.context is not None or options.start_method != "fork" or not has_used_opengl():
+        return options
+    logger.warning(
+        "this process has used OpenGL, which does not survive a fork, so the workers start from a "
+        "forkserver. They get a copy of each factory, and import its modules anew"
+    )
+    return replace(options, context=WithoutMain())

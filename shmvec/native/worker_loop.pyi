@@ -13,6 +13,7 @@ class Autoreset(IntEnum):
 
 @final
 class Output:
+    on_seed: Callable[[int], None] | None
     def open(
         self,
         codec: Codec,
@@ -30,6 +31,7 @@ class EnvHolder:
     env: Any
     target: Any
     observation: Any
+    renderer: Any
     def enter(self, phase: Phase) -> Phase: ...
 
 @final

@@ -3,14 +3,16 @@
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from shmvec.native.syscalls import die_with_parent, poll_parent
+from shmvec.native.syscalls import die_with_parent
 from shmvec.processes import sweep
 from shmvec.processes.closing import Shutdown
 from shmvec.processes.group import Program
+from shmvec.processes.inheritance import Inheritance
 from shmvec.processes.signals import handle_signals
 from shmvec.processes.table import SharedProcessTable
 from shmvec.processes.terminal import offer_debugger
@@ -33,6 +35,7 @@ class ProcessConfig:
     caller: int
     threads: ThreadLimits
     close_timeout: float
+    inheritance: Inheritance
 
 
 def run_worker(
@@ -40,13 +43,18 @@ def run_worker(
 ) -> None:
     """`inherited` are the keeper's own descriptors, which a forked worker must close."""
     table, own_pid = config.table, os.getpid()
-    shutdown = Shutdown(table, worker, forked=not config.spawn)
+    shutdown = Shutdown(table, worker, not config.spawn, config.inheritance)
     try:
         os.setpgid(0, 0)  # out of reach of the terminal's Ctrl-C
-        handle_signals(table, worker, shutdown.hurry)
+        # The keeper forks from its only thread, so the kernel's signal comes when it dies.
+        watched = keeper if PORTABLE or not die_with_parent() else 0
+        if os.getppid() != keeper:
+            os._exit(1)
+        handle_signals(table, worker, shutdown.hurry, watched)
+        # The observer is no reason for Python to warn an env that forks.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
         for descriptor in inherited:
             descriptor.close()
-        _follow(keeper)
         sweep.mark_this_process(config.marker, worker)
         if not config.spawn:
             forget_exit_handlers()
@@ -72,13 +80,6 @@ def run_worker(
 def cause_of_failure(error: BaseException) -> str:
     cause = limit_behind(error) or "".join(traceback.format_exception(error))
     return f"It could not start: {cause}"
-
-
-def _follow(keeper: int) -> None:
-    if PORTABLE or not die_with_parent():  # sound here: the keeper forks from its only thread
-        poll_parent(keeper)
-    if os.getppid() != keeper:
-        os._exit(1)
 
 
 def _exit_code(error: BaseException) -> int:

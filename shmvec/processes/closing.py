@@ -19,10 +19,12 @@ from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any
 
+from shmvec.native.heap import objects_with_finalizers
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
 from shmvec.processes.group import Program
-from shmvec.processes.signals import HURRY, STACK_REQUEST
+from shmvec.processes.inheritance import Inheritance
+from shmvec.processes.signals import HURRY
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
 STUCK_SECONDS = 5.0  # for whatever is not closing anything: a step, or a thread that goes on
@@ -42,11 +44,14 @@ class Urgency(IntEnum):
 class Shutdown:
     """The worker's side."""
 
-    def __init__(self, table: ProcessTable, worker: int, forked: bool) -> None:
+    def __init__(
+        self, table: ProcessTable, worker: int, forked: bool, inherited: Inheritance
+    ) -> None:
         self.program: Program | None = None
         self._table = table
         self._worker = worker
         self._forked = forked
+        self._inherited = inherited
         self._task = RUNNING
         self._thread = threading.get_ident()  # that is in charge
         self._complaints: list[str] = []
@@ -111,14 +116,13 @@ class Shutdown:
                 with contextlib.suppress(Exception):
                     file.close()
         _flush([*files, *_standard_streams()])
+        self._inherited.flush()
         flush_c_streams()
 
 
 def _open_files() -> list[io.IOBase]:
-    """Of this process. Those of the caller are frozen, and their buffers are the caller's."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
-    return [each for each in objects if type(each) in kinds]
+    """Of this process. Those that it has inherited are frozen, and so not found here."""
+    return [each for each in objects_with_finalizers() if issubclass(type(each), io.IOBase)]
 
 
 def _standard_streams() -> list[Any]:
@@ -183,8 +187,7 @@ class Deadlines:
         before = self._urged[pid].get(task, Urgency.NONE)
         if before == Urgency.OVERDUE and late >= grace / 3:
             self._urged[pid][task] = Urgency.IGNORED
-            if table.request_take_over(worker):
-                os.kill(pid, STACK_REQUEST)
+            table.request_take_over(worker)
         elif late >= 0 or spent >= bound / 2:
             urgency = Urgency.OVERDUE if late >= 0 else Urgency.CLOSE_THE_REST
             if urgency > before:

@@ -10,7 +10,6 @@ a direct child when a job runner ends the caller.
 """
 
 import contextlib
-import gc
 import math
 import os
 import select
@@ -48,11 +47,12 @@ def guard(config: ProcessConfig, listener: Descriptor) -> NoReturn:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     for number in (*JOB_SIGNALS, signal.SIGCHLD):
         signal.signal(number, lambda number, _: config.table.record_signal(number))
-    gc.freeze()  # collecting the caller's objects would copy their pages and run their finalizers
     adopting = not PORTABLE and adopt_orphans()
     table, own_pid = config.table, os.getpid()
     try:
         reserve_standard_streams()
+        if not config.spawn:
+            config.inheritance.after_fork()
         keeper = os.fork()
         if keeper == 0:
             _Keeper(config, listener, own_pid).run()

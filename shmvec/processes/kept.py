@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import re
 import secrets
 import select
 import signal
@@ -20,11 +19,13 @@ from shmvec.processes import keeper, sweep
 from shmvec.processes.child import ProcessConfig
 from shmvec.processes.closing import STUCK_SECONDS
 from shmvec.processes.group import Names, Program, WorkerStatus, describe_exit
-from shmvec.processes.signals import STACK_REQUEST, job_signals_held, tidy_stack
+from shmvec.processes.inheritance import Inheritance
+from shmvec.processes.signals import job_signals_held, tidy_stack, write_to_pipe
 from shmvec.processes.table import SharedProcessTable
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.limits import limit_on_processes
-from shmvec.system.resources import mapped_files
+from shmvec.system.opengl import has_used_opengl
+from shmvec.system.resources import mapped_files, may_wait_for_a_thread
 from shmvec.system.segment import Descriptor, pipe
 from shmvec.system.stdlib import start_unmanaged
 
@@ -32,9 +33,7 @@ logger = logging.getLogger("shmvec")
 
 _KEEPER_GRACE = 1.5  # for killing and sweeping
 _SLOW_CLOSE = 5.0
-_STACK_WAIT = 0.3
-# Their state does not survive a fork, and using it can hang.
-_FRAGILE_LIBRARIES = {"CUDA": "/libcuda.so", "OpenGL": "/lib(GL|GLX|EGL|OSMesa|OpenGL)[.]so"}
+_STACK_WAIT = 0.5
 
 
 class KeptProcesses:
@@ -62,9 +61,10 @@ class KeptProcesses:
             caller=os.getpid(),
             threads=ThreadLimits(table.workers),
             close_timeout=close_timeout,
+            inheritance=Inheritance(),
         )
         self._guard: keeper.Guard | None = None
-        self._forked_beside_threads = False
+        self._left_behind: list[str] = []  # what the caller had going, and a fork does not copy
         self._running_at_stop: list[int] = []
         self._last_statuses: list[WorkerStatus] = []
 
@@ -73,6 +73,7 @@ class KeptProcesses:
         assert config is not None
         if self._method == "fork":
             config.threads.before_fork()
+            config.inheritance.before_fork()
             flush_c_streams()  # or each worker would write what is in them again
         else:
             _check_working_directory(self._method)
@@ -87,8 +88,14 @@ class KeptProcesses:
                 )
             except (EOFError, ConnectionError) as error:  # the forkserver has died
                 raise _failed_start() from error
-        # Only now, since OpenMP and OpenBLAS end their threads for a fork.
-        self._forked_beside_threads = self._method == "fork" and psutil.Process().num_threads() > 1
+        if self._method == "fork":
+            going = {
+                "CUDA": "/libcuda.so" in mapped_files(os.getpid()),
+                "OpenGL": has_used_opengl(),
+                # Only now, since OpenMP and OpenBLAS end their threads for a fork.
+                "other threads": psutil.Process().num_threads() > 1,
+            }
+            self._left_behind = [name for name, found in going.items() if found]
 
     def status(self, worker: int) -> WorkerStatus:
         if self._last_statuses:
@@ -118,24 +125,22 @@ class KeptProcesses:
 
     def stack(self, worker: int) -> str:
         before, stack = self._table.stack(worker)[0], ""
-        if self.send_signal(worker, STACK_REQUEST):
+        _, pid, exit_code = self.status(worker)
+        if pid and exit_code is None:
+            self._table.request_stack(worker)
             for _ in _polling(lambda: self._table.stack(worker)[0] == before, _STACK_WAIT):
                 pass
             count, _, text = self._table.stack(worker)
             stack = tidy_stack(text) if count != before else ""
-        return "\n".join(filter(None, (stack, self._advice_on_fork())))
+        return "\n".join(filter(None, (stack, self._advice_on_fork(pid))))
 
-    def _advice_on_fork(self) -> str:
-        if self._method != "fork" or self._guard is None:
-            return ""
-        inherited = mapped_files(self._guard.pid)  # the guard is the caller as it was at the fork
-        suspects = [name for name, file in _FRAGILE_LIBRARIES.items() if re.search(file, inherited)]
-        suspects += ["other threads"] * self._forked_beside_threads
-        if not suspects:
+    def _advice_on_fork(self, pid: int) -> str:
+        """A fork leaves the other threads behind, so the hang that it causes is a wait for one."""
+        if not (self._left_behind and may_wait_for_a_thread(pid)):
             return ""
         return (
-            f"The workers were forked from a process that had {' and '.join(suspects)} going, "
-            'which can hang them. The remedy is context="forkserver"; in ShmVecEnv, '
+            f"The workers were forked from a process that had {' and '.join(self._left_behind)} "
+            'going, which can hang them. The remedy is context="forkserver"; in ShmVecEnv, '
             'start_method="forkserver".'
         )
 
@@ -145,16 +150,15 @@ class KeptProcesses:
     def uptime(self) -> float:
         return self._table.ticks * keeper.TICK
 
-    def send_signal(self, worker: int, number: int) -> bool:
-        """To this worker alone. Returns whether it has a process."""
+    def send_signal(self, worker: int, number: int) -> None:
+        """To this worker alone, if it has a process."""
         _, pid, exit_code = self.status(worker)
         if not pid or exit_code is not None:
-            return False
+            return
         if number == signal.SIGTERM:
             self._table.expect_termination(worker)
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
-        return True
 
     def kill(self, worker: int) -> None:
         self._table.request_kill(worker)
@@ -166,7 +170,7 @@ class KeptProcesses:
 
     def _wake_keeper(self) -> None:
         with contextlib.suppress(OSError):  # it has been woken already, or is gone
-            os.write(self._line.number, b"\0")
+            write_to_pipe(self._line.number, b"\0")
 
     def stop(self, timeout: float, bound: float) -> None:
         if self._last_statuses:

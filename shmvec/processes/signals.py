@@ -15,31 +15,50 @@ JOB_SIGNALS = (
     signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU,
 )  # fmt: skip
 CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-# A process that has no handler yet ignores these two.
-HURRY = signal.SIGURG
-STACK_REQUEST = signal.SIGWINCH
+HURRY = signal.SIGURG  # a process that has no handler yet ignores it
+_DUMP = signal.SIGWINCH  # never sent: it only gets the observer a handler of faulthandler's
 
 _kept_open: list[Descriptor] = []
 
 
-def handle_signals(table: ProcessTable, worker: int, hurry: Callable[..., None]) -> None:
-    """`hurry` runs inside whatever call is blocking or, if that call never yields, on a thread."""
+def handle_signals(
+    table: ProcessTable, worker: int, hurry: Callable[..., None], keeper: int
+) -> None:
+    """Installs a worker's handlers, and starts its observer (csrc/system/observer.h).
+
+    `hurry` runs inside whatever call is blocking or, if that call never yields, on a thread.
+    Unless `keeper` is 0, the observer kills the worker once that process has died.
+    """
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGTTIN, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
-    for number in (*JOB_SIGNALS, signal.SIGCHLD):
+    for number in (*JOB_SIGNALS, signal.SIGCHLD, _DUMP):
         faulthandler.unregister(number)
-        signal.signal(number, signal.SIG_DFL)
+        # Python cannot see the handlers in C. An env that saves a handler and restores it gets
+        # this one, and would otherwise get the default, which is to die.
+        signal.signal(number, table.on_job_signal if number in JOB_SIGNALS else signal.SIG_DFL)
     signal.signal(HURRY, hurry)
     faulthandler.disable()
-    faulthandler.unregister(STACK_REQUEST)
     _kept_open[:] = reader, writer = pipe()
     for end in (reader, writer):
         os.set_blocking(end.number, False)
-    table.handle_signals(worker, reader.number, JOB_SIGNALS, CRASHES, STACK_REQUEST, hurry)
-    # Only the thread that has the signal: reading the frames of one that runs could crash.
+    table.handle_signals(worker, reader.number, JOB_SIGNALS, CRASHES)
+    # Only the thread that has crashed: reading the frames of one that runs could crash again.
     faulthandler.enable(writer.number, all_threads=False)
-    faulthandler.register(STACK_REQUEST, writer.number, all_threads=False, chain=True)
+    faulthandler.register(_DUMP, writer.number, all_threads=True)
+    table.observe(_DUMP, keeper, hurry)
+
+
+def write_to_pipe(descriptor: int, data: bytes) -> None:
+    """Raises BrokenPipeError if the reader is gone, also where SIGPIPE would end this process."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        os.write(descriptor, data)
+    finally:
+        if signal.SIGPIPE in signal.sigpending() - before:
+            signal.sigwait([signal.SIGPIPE])
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import select
-import signal
 import sys
 from types import FrameType
 from typing import Any
@@ -52,9 +51,7 @@ class _Turn:
             stack.callback(table.pause, worker, False)
             fcntl.lockf(table.segment.number, fcntl.LOCK_EX)  # the kernel drops it if we die
             stack.callback(fcntl.lockf, table.segment.number, fcntl.LOCK_UN)
-            # Only the foreground group may read. Ctrl-C reaches all of it, and is the caller's.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            stack.callback(_unblock_without_delivering, mask)
+            # Only the foreground group may read. A paused worker ignores that group's Ctrl-C.
             os.setpgid(0, job)
             stack.callback(os.setpgid, 0, 0)
             self.end = stack.pop_all().close
@@ -68,12 +65,6 @@ class _Turn:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._input, name)
-
-
-def _unblock_without_delivering(mask: Any) -> None:
-    if signal.SIGINT in signal.sigpending():
-        signal.sigwait([signal.SIGINT])
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _debugger(turn: Any) -> Any:

@@ -1,4 +1,4 @@
-"""How many CPUs and how much memory this process may use, inside a container too."""
+"""How many CPUs and how much memory this process may use, and what the kernel says of processes."""
 
 import math
 import os
@@ -51,6 +51,19 @@ def task_limit() -> int | None:
 def mapped_files(pid: int) -> str:
     """The kernel's list of a process's mappings. Empty where there is none to be had."""
     return _text(Path(f"/proc/{pid}/maps"))
+
+
+def thread_names() -> list[str]:
+    """Of this process, native ones included. Empty where the kernel does not list them."""
+    return [_text(file).strip() for file in Path("/proc/self/task").glob("*/comm")]
+
+
+def may_wait_for_a_thread(pid: int) -> bool:
+    """False if the kernel shows that the process's main thread waits for no lock or condition."""
+    waits_in = _text(Path(f"/proc/{pid}/wchan"))
+    if waits_in not in ("", "0"):
+        return "futex" in waits_in
+    return "State:\tR" not in _text(Path(f"/proc/{pid}/status"))
 
 
 def _groups(controller: str) -> Iterator[Path]:

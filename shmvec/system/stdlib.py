@@ -5,11 +5,11 @@ Each function has a test in test_stdlib.py, which CI runs on the oldest and the 
 
 import atexit
 import contextlib
+import logging
 import multiprocessing.context
 import multiprocessing.forkserver
 import multiprocessing.popen_fork
 import multiprocessing.reduction
-import multiprocessing.resource_sharer
 import multiprocessing.util
 import os
 import socket
@@ -23,22 +23,12 @@ import psutil
 
 _atexit: Any = atexit
 _finalize: Any = weakref.finalize
+_logging: Any = logging
 _multiprocessing: Any = multiprocessing
 _threading: Any = threading
 
 # A forkserver has the same limit, and needs room for its own and for those that it is sent.
 _DESCRIPTORS_TO_START = {"fork": 2, "spawn": 7, "forkserver": 14}
-
-
-class _Collector(list[object]):
-    """Keeps whatever it is compared with, which is the only way to see atexit's handlers."""
-
-    def __eq__(self, other: object) -> bool:
-        self.append(other)
-        return False
-
-
-_inherited_handlers: Any = _Collector()
 
 
 class _Forked(multiprocessing.popen_fork.Popen):
@@ -124,15 +114,27 @@ def finalizer(owner: object, function: Callable[[], Any], priority: int) -> Any:
     return multiprocessing.util.Finalize(owner, function, exitpriority=priority)
 
 
+def watched_by_finalize() -> list[Any]:
+    """Holds each object that a `weakref.finalize` waits for, such as a TemporaryDirectory."""
+    return [each.peek() for each in list(_finalize._registry)]
+
+
+def log_handlers() -> list[logging.Handler]:
+    """All that exist, whichever logger has them."""
+    return [handler for reference in list(_logging._handlerList) if (handler := reference())]
+
+
 def forget_exit_handlers() -> None:
-    """For a forked process: only the handlers that are registered from now on are its own."""
-    # What the old ones own must not be freed: that may remove the parent's files or, as Ray's
-    # clients do, count on its threads.
-    atexit.unregister(_inherited_handlers)
+    """For a forked process: only the handlers that are registered from now on are its own.
+
+    This frees whatever only the old handlers hold: see shmvec.processes.inheritance.
+    """
     _atexit._clear()
     for inherited in list(_finalize._registry):
         inherited.atexit = False
     _finalize._registered_with_atexit = False
+    _logging._handlerList.clear()
+    atexit.register(logging.shutdown)  # for this process's own log handlers
 
 
 def join_threads() -> None:
@@ -168,16 +170,20 @@ def reducer_for(value: Any) -> Callable[[Any], Any] | None:
 
 
 class _StartingProcess:
-    DupFd = multiprocessing.resource_sharer.DupFd
+    def __init__(self, stand_in: Callable[[int], Any]) -> None:
+        self.DupFd = stand_in
 
     def duplicate_for_child(self, descriptor: int) -> int:
         return descriptor
 
 
 @contextlib.contextmanager
-def as_if_starting_a_process() -> Iterator[None]:
-    """Only then does multiprocessing let a Lock, an Event or a Queue be pickled."""
-    _multiprocessing.context.set_spawning_popen(_StartingProcess())
+def as_if_starting_a_process(stand_in: Callable[[int], Any]) -> Iterator[None]:
+    """Only then does multiprocessing let a Lock, an Event or a Queue be pickled.
+
+    `stand_in(descriptor)` is pickled for each descriptor. It must load as a ticket for it.
+    """
+    _multiprocessing.context.set_spawning_popen(_StartingProcess(stand_in))
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """What the caller can have a worker do with a HostedEnv, besides stepping and resetting it."""
 
+import os
 import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from shmvec.native.codec import Codec
 from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset
 from shmvec.spaces.layout import BatchLayout
+from shmvec.worker.generators import seed_globals
 from shmvec.worker.hosted_env import HostedEnv, LostEpisode, Recipe
 from shmvec.worker.pickling import dumps_description, dumps_reply
 
@@ -51,11 +53,15 @@ class Attach:
     autoreset: Autoreset
     eager: bool  # replies are handed back one by one
     reward_shape: tuple[int, ...] | None
+    seeds_globals: bool  # a reset's seed is also that of the global generators
+    caller: int  # its pid: that process's generators are the user's
 
     def __call__(self, hosted: HostedEnv) -> bytes:
         ring = SlotRing(hosted.slots.map(self.stride * self.slots), self.stride)
         codec = Codec(self.layout, stream=self.layout.nbytes >= STREAMED_BATCH_BYTES)
         hosted.output.open(codec, ring, self.autoreset, self.eager, self.reward_shape)
+        if self.seeds_globals and os.getpid() != self.caller:
+            hosted.output.on_seed = seed_globals
         return dumps_reply(None)
 
 

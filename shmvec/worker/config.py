@@ -33,5 +33,5 @@ class WorkerConfig:
     slots: Segment  # sized once the spaces are known
     shares: list[list[int]]  # each worker's envs, in ascending order
     env_fns: Sequence[EnvFn] | None  # where they are inherited; otherwise they come in commands
-    entropy: list[int]  # for the global random generators
+    entropy: tuple[int, ...]  # for the global random generators
     registry: Segment | None  # Gymnasium's, for a worker that has not inherited it

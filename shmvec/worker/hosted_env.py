@@ -1,6 +1,7 @@
 """One env where it lives: building it, and replacing it after a failure."""
 
 import contextlib
+import gc
 import inspect
 import pickle
 import traceback
@@ -13,14 +14,17 @@ from shmvec.native.control_block import Phase
 from shmvec.native.worker_loop import EnvHolder, Output
 from shmvec.system.segment import Segment
 from shmvec.worker.config import EnvFn
+from shmvec.worker.factories import SentFactory
+from shmvec.worker.monitors import monitor_files_continued
 
 
 @dataclass
 class Recipe:
     """How to build an env."""
 
-    factory: bytes | None  # pickled, unless the worker has inherited it
+    factory: SentFactory | None  # None if the worker has inherited it
     replays: Sequence[bytes] = ()  # calls that persist: a function and its arguments each
+    again: bool = False  # the env takes the place of one that has failed
 
 
 @dataclass
@@ -57,13 +61,18 @@ class HostedEnv(EnvHolder):
         phase = self.enter(Phase.BUILDING)
         self.close()  # it is being replaced because it is broken, so it may well complain
         self.let_go()
+        if recipe.again:  # the old env's finalizers could destroy what the new one makes, in OpenGL
+            gc.collect()
         self.enter(phase)
 
     def built(self) -> Any:
         """The env, which is built if need be."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
-            env = refuse_agents((self._env_fn or pickle.loads(self._recipe.factory or b""))())
+            sent = self._recipe.factory
+            env_fn: Any = sent.load() if sent else self._env_fn
+            with monitor_files_continued() if self._recipe.again else contextlib.nullcontext():
+                env = refuse_agents(env_fn())
             if not all(hasattr(env, name) for name in ("observation_space", "reset", "step")):
                 raise TypeError(f"the factory returned a {type(env).__name__}, not an env")
             self._check_unshared(innermost := getattr(env, "unwrapped", env))
@@ -73,6 +82,7 @@ class HostedEnv(EnvHolder):
                     function(env, *arguments)
                 on_error.pop_all()
             self._owners[id(innermost)], self._innermost = self.index, innermost
+            self.renderer = getattr(innermost, "__dict__", {}).get("mujoco_renderer")
             self.env = env  # last, so that Ctrl-C leaves no env that is half set up
             self.enter(phase)
         return self.env
@@ -99,7 +109,7 @@ class HostedEnv(EnvHolder):
         """Of an env that has been closed."""
         if self.env is None:
             self._owners.pop(id(self._innermost), None)
-            self.target = self.observation = self._innermost = None
+            self.target = self.observation = self.renderer = self._innermost = None
 
 
 def refuse_agents(env: Any) -> Any:

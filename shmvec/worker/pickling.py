@@ -12,9 +12,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from shmvec.errors import EnvError
+from shmvec.errors import EnvError, RemoteTraceback
 from shmvec.native.control_block import Phase
-from shmvec.system.stdlib import as_if_starting_a_process, reducer_for
 
 Dumps = Callable[[Any], bytes]
 
@@ -109,22 +108,6 @@ class _CodePickler(cloudpickle.Pickler):
         if id(value) in self._inherited and value.__module__ == "__main__":
             return _from_main, (self._inherited[id(value)][0],)
         return super().reducer_override(value)
-
-
-class _FactoryPickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        reducer = reducer_for(value)
-        return super().reducer_override(value) if reducer is None else reducer(value)
-
-
-def dumps_factory(factory: Any) -> bytes:
-    """The result can be loaded once, since it may hold tickets for descriptors."""
-    with as_if_starting_a_process():
-        return _dumps_with(_FactoryPickler, factory)
-
-
-class RemoteTraceback(Exception):
-    """The `__cause__` of an env's exception: where it was raised."""
 
 
 @dataclass

@@ -4,17 +4,15 @@ import contextlib
 import logging
 import os
 import pickle
-import random
-import sys
 import warnings
 
 import cloudpickle
 import gymnasium
-import numpy as np
 
 from shmvec.native.worker_loop import Output, WorkerLoop
 from shmvec.processes.group import Names, WorkerStatus
 from shmvec.worker.config import WorkerConfig
+from shmvec.worker.generators import seed_worker
 from shmvec.worker.hosted_env import HostedEnv
 from shmvec.worker.pickling import ErrorReport, dumps_reply
 
@@ -54,12 +52,7 @@ class WorkerProgram:
 def in_new_process(config: WorkerConfig, worker: int) -> WorkerProgram:
     """Gives the process its own random streams and the caller's env ids."""
     restarts, *_ = config.block.processes.status(worker)
-    start = 1 + worker + restarts * len(config.shares)
-    seed = random.Random(f"{config.entropy} {start}").getrandbits(32)
-    np.random.seed(seed)
-    random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
+    seed_worker(config.entropy, 1 + worker + restarts * len(config.shares))
     if config.registry is not None:
         # An env's package registers its ids again when it is imported.
         warnings.filterwarnings("ignore", ".*Overriding environment")

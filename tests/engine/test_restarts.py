@@ -165,3 +165,18 @@ def test_bad_results_and_steps_before_reset_are_not_restarted():
         envs.set_attr("observe", lambda: None)
         with pytest.raises(ValueError, match="observation is None"):
             envs.step(STILL)
+
+
+def test_a_restart_uses_the_factory_as_it_was_at_the_start(context):
+    def make():
+        env = Counter()
+        env.gain = level * settings["scale"]
+        return env
+
+    level, settings = 2, {"scale": 3}
+    with vector([make], context=context, max_restarts=2) as envs:
+        level, settings["scale"] = 5, 7
+        envs.reset()
+        for fault in ("raise", "exit"):
+            envs.step(action_for(fault, 0, 1)), envs.reset()
+            assert envs.get_attr("gain") == (6,)

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import random
+import re
 import signal
 import threading
 import time
@@ -76,6 +78,23 @@ def test_a_timeout_carries_the_stack_and_under_fork_the_remedy(context):
     assert ('context="forkserver"' in str(caught.value)) == (context == "fork")
 
 
+def test_a_wait_that_no_fork_can_cause_gets_no_advice_on_it():
+    busy = threading.Event()
+    threading.Thread(target=busy.wait).start()
+    with vector(counters(), step_timeout=0.3, context="fork") as envs:
+        busy.set()
+        envs.reset()
+        with pytest.raises(shmvec.EnvTimeoutError) as caught:
+            envs.step(action_for("block", 1))
+    assert "forkserver" not in str(caught.value)
+
+
+def test_a_stall_in_a_shared_process_names_the_remedy(impatient, caplog):
+    with vector([Counter, partial(Dawdler, "reset")], num_workers=1) as envs:
+        envs.reset()
+    assert "num_workers=None" in caplog.text
+
+
 class Crasher(Counter):
     def step(self, action):
         os.abort() if action else ctypes.string_at(0)
@@ -92,36 +111,70 @@ def test_a_crash_carries_the_stack(action, ending, context):
 class Hasty(Counter):
     """Like a client in C that takes an interrupted wait for its simulator's answer."""
 
-    def __init__(self, own_handler):
-        if own_handler:
-            signal.signal(signal.SIGWINCH, lambda *_: None)
+    def __init__(self, library=ctypes.CDLL):
         super().__init__()
+        self.poll, self.signals = library(None).poll, []
+        for number in (signal.SIGWINCH, signal.SIGURG):
+            signal.signal(number, lambda number, _: self.signals.append(number))
 
     def step(self, action):
-        ctypes.CDLL(None).poll(None, 0, 1_000_000 * int(action))
+        return self.observe(), self.poll(None, 0, int(action)), False, False, {}
+
+
+@pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL], ids=["free GIL", "held GIL"])
+def test_a_report_changes_nothing_in_the_env(library, impatient, caplog):
+    with vector([partial(Hasty, library)]) as envs:
+        envs.reset()
+        assert envs.step([2000])[1].tolist() == [0] and envs.get_attr("signals") == ([],)
+    assert re.search(r'stalls\.py", line \d+ in step', caplog.text)
+
+
+class Churning(Counter):
+    """Its stack and those of its threads never stand still."""
+
+    def step(self, action):
+        def descend(depth):
+            return depth and next(descend(depth - 1) for _ in "a")
+
+        def churn():
+            while time.monotonic() < end:
+                descend(random.randrange(30))
+
+        end = time.monotonic() + 2
+        for _ in range(3):
+            threading.Thread(target=churn).start()
+        churn()
         return super().step(0)
 
 
-@pytest.mark.parametrize("own_handler", [False, True])
-def test_a_step_that_the_request_for_its_stack_cuts_short_is_no_result(own_handler):
-    with vector([partial(Hasty, own_handler)], step_timeout=0.3, max_restarts=100) as envs:
-        for _ in range(3):
-            envs.reset()
-            observations, rewards, _, truncations, infos = envs.step([1])
-            assert (observations[0, 1], rewards[0], truncations[0]) == (0, 0, True)
-            assert "EnvTimeoutError" in infos["restart_cause"][0]
+def test_the_stack_of_a_running_env_is_the_main_threads():
+    with vector([Churning]) as envs:
+        envs.reset()
+        envs.step_async([0])
+        stacks = [envs.processes[0]._group.stack(0) for _ in range(30)]
+        assert envs.step_wait()[1].tolist() == [1]
+    assert any("in step" in stack for stack in stacks)
+    assert not any("_bootstrap_inner" in stack for stack in stacks)
+
+
+def test_a_step_that_ends_while_its_stack_is_awaited_is_no_result(monkeypatch):
+    monkeypatch.setattr(KeptProcesses, "stack", lambda *_: time.sleep(1) or "")
+    with vector([Hasty], step_timeout=0.1, max_restarts=1) as envs:
+        envs.reset()
+        observations, rewards, _, truncations, infos = envs.step([1000])
+        assert (observations[0, 1], rewards[0], truncations[0]) == (0, 0, True)
+        assert "EnvTimeoutError" in infos["restart_cause"][0]
 
 
 def test_ctrl_c_while_the_stack_is_awaited_does_not_save_the_step(monkeypatch):
     def interrupted(group, worker):
-        stack(group, worker)
+        time.sleep(1)
         raise KeyboardInterrupt
 
-    stack = KeptProcesses.stack
     monkeypatch.setattr(KeptProcesses, "stack", interrupted)
-    with vector([partial(Hasty, True)], step_timeout=0.3) as envs:
+    with vector([Hasty], step_timeout=0.1) as envs:
         envs.reset()
         with pytest.raises(KeyboardInterrupt):
-            envs.step([1])
+            envs.step([1000])
         with pytest.raises(shmvec.EnvTimeoutError):
             envs.step_wait()

@@ -133,18 +133,19 @@ def test_an_env_exits_while_its_thread_runs(context):
             envs.step([0])
 
 
-def test_the_keeper_dies_while_the_caller_ignores_sigchld(tmp_path):
+@pytest.mark.parametrize("setting", ["SIGCHLD SIG_IGN", "SIGPIPE SIG_DFL"])
+def test_the_keeper_dies_whatever_the_caller_does_with_signals(setting, tmp_path):
     source = """
         import signal, psutil, pytest, shmvec
         from envs import counters
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.signal(*(getattr(signal, name) for name in sys.argv[1].split()))
         with shmvec.ShmVectorEnv(counters(), context="fork") as envs:
             psutil.Process(envs.worker_pids[0]).parent().kill()
             with pytest.raises(shmvec.WorkerDiedError):
                 while True:
                     envs.reset()
     """
-    run_script(tmp_path, source)
+    run_script(tmp_path, source, setting)
 
 
 class Daemonizer(Counter):

@@ -11,6 +11,7 @@ import numpy as np
 import pexpect
 import psutil
 import pytest
+import worlds
 from envs import Counter, counters, events
 from support import start_script, vector, write_script
 
@@ -45,6 +46,28 @@ def test_a_scheduler_signals_every_process(name, context, tmp_path):
         time.sleep(1.2)  # by now a worker would have given up on hearing from its keeper
         assert trainer.communicate("")[0] == "0 (1, 1, 1, 1)\n"
     assert all(events(tmp_path, env)[-2:] == ["close", "atexit"] for env in range(4))
+
+
+class Tidy(Counter):
+    """Has a handler of its own for a while, as many a simulator's client does."""
+
+    def reset(self, **arguments):
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
+        return super().reset(**arguments)
+
+
+def test_an_env_that_has_restored_its_handler_is_like_any_other(tmp_path):
+    with vector([partial(Tidy, env, tmp_path) for env in range(2)]) as envs:
+        envs.reset()
+        workers = list(map(psutil.Process, envs.worker_pids))
+        for process in (*workers, workers[0].parent()):
+            process.terminate()
+        time.sleep(1.2)  # by now a worker would have given up on hearing from its keeper
+        assert envs.step([0, 0])[1].tolist() == [1, 1]
+        workers[1].terminate()
+        envs.processes[1].join()
+        assert envs.processes[1].exitcode == -signal.SIGTERM
+    assert events(tmp_path, 0)[-2:] == ["close", "atexit"]
 
 
 def test_terminate_ends_one_worker_even_after_a_signal_to_the_job():
@@ -180,6 +203,22 @@ def test_vector_envs_that_are_open_at_once_draw_different_numbers():
     assert runs[0][:2] == (0.9368950188590753, 0.8943541122466715)  # as every release draws
 
 
+@pytest.mark.parametrize("seed", [0, 12345])
+def test_so_do_those_that_follow_each_other(seed):
+    def draws():
+        with vector([worlds.Dicey]) as envs:
+            return envs.reset(seed=0)[0].item(), envs.step([0])[0].item()
+
+    runs = []
+    for _ in range(2):
+        np.random.seed(seed)
+        numbers = [np.random.normal()]  # this leaves a second one in store
+        runs.append([*draws(), *draws(), *draws()])
+        numbers += np.random.normal(size=2000).tolist()
+        assert numbers == np.random.RandomState(seed).normal(size=2001).tolist()
+    assert runs[0] == runs[1] and len(set(runs[0])) == 6
+
+
 @pytest.mark.parametrize("keys", ["quit\ny\n", "\x03"], ids=["quit", "Ctrl-C"])
 def test_leaving_the_debugger_kills_no_worker(keys, tmp_path):
     command = [str(write_script(tmp_path, DEBUGGED)), "fork"]
@@ -187,6 +226,30 @@ def test_leaving_the_debugger_kills_no_worker(keys, tmp_path):
         terminal.expect_exact("(Pdb) ")
         terminal.send(keys)
         assert "SIGKILL" not in terminal.read()
+
+
+def test_ctrl_c_at_the_prompt_of_an_env_with_a_thread(tmp_path):
+    source = """
+        import threading, time, shmvec
+        from envs import Counter
+        class Puzzling(Counter):
+            def step(self, action):
+                threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+                breakpoint()
+                return super().step(0)
+        with shmvec.ShmVectorEnv([lambda: Puzzling(0, sys.argv[1])], context="fork") as envs:
+            envs.reset()
+            try:
+                envs.step([0])
+            finally:
+                time.sleep(1.5)  # by now the worker would have died of the signal
+    """
+    command = [str(write_script(tmp_path, source)), str(tmp_path)]
+    with pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=40) as terminal:
+        terminal.expect_exact("(Pdb) ")
+        terminal.sendintr()
+        assert "KeyboardInterrupt" in terminal.read()
+    assert events(tmp_path, 0)[-2:] == ["close", "atexit"]
 
 
 def test_a_signal_to_one_worker_is_no_timeout():

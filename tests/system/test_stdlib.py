@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import logging
 import multiprocessing
 import os
 import pickle
 import re
+import weakref
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
@@ -36,25 +38,6 @@ def test_start_unmanaged_in_a_daemon_that_inherited_a_forkserver(context):
         assert pool.apply(start_and_wait, [context]) == ([], True, 7)
 
 
-def test_a_forked_process_frees_nothing_that_exit_handlers_own(tmp_path):
-    source = """
-        import atexit, gc, os
-        from shmvec.system import stdlib
-        class Client:
-            def __del__(self):
-                print("freed in the", "parent" if os.getpid() == parent else "child", flush=True)
-            def close(self):
-                pass
-        def child():
-            stdlib.forget_exit_handlers()
-            gc.collect()
-        parent = os.getpid()
-        atexit.register(Client().close)
-        os.waitpid(stdlib.start_unmanaged("fork", "child", child).pid, 0)
-    """
-    assert "child" not in run_script(tmp_path, source)
-
-
 def test_exit_handlers_are_forgotten_and_run(tmp_path):
     source = """
         import atexit, os, weakref
@@ -75,6 +58,12 @@ def test_exit_handlers_are_forgotten_and_run(tmp_path):
     """
     lines = sorted(run_script(tmp_path, source).splitlines())
     assert lines == ["child's atexit", "child's finalizer", "child's weakref"]
+
+
+def test_what_finalize_watches_and_the_log_handlers_are_found():
+    handler = logging.NullHandler()
+    finalize = weakref.finalize(handler, int)
+    assert handler in stdlib.log_handlers() and finalize.peek() in stdlib.watched_by_finalize()
 
 
 def test_finalizers_run_once_and_by_priority(tmp_path):
@@ -105,7 +94,7 @@ def test_the_descriptor_of_shared_memory_can_be_passed():
 
 def test_a_lock_is_pickled_as_if_for_a_new_process():
     lock = multiprocessing.get_context("spawn").Lock()
-    with stdlib.as_if_starting_a_process():
+    with stdlib.as_if_starting_a_process(int):
         copy = pickle.loads(pickle.dumps(lock))
     with lock:
         assert not copy.acquire(block=False)
@@ -115,7 +104,7 @@ def test_a_lock_is_pickled_as_if_for_a_new_process():
 
 def test_no_other_module_uses_private_names():
     private = (
-        r"\b(atexit|weakref|threading|multiprocessing)(\.\w+)*\._[a-z]"
+        r"\b(atexit|logging|weakref|threading|multiprocessing)(\.\w+)*\._[a-z]"
         r"|multiprocessing(\.| import )(util|context|reduction|resource_sharer|forkserver)\b"
     )
     for file in Path(shmvec.__file__).parent.rglob("*.py"):

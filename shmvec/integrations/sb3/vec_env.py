@@ -57,7 +57,7 @@ class ShmVecEnv(VecEnv):
     ) -> None:
         options = Options.among(locals(), context=start_method)
         self._engine = Engine(self._factories(env_fns), options)
-        with self._engine.open() as descriptions:
+        with self._engine.open(may_not_render=True) as descriptions:
             super().__init__(*self._attach(descriptions))
         self.metadata = dict(descriptions[0].metadata)
         self.closed = False

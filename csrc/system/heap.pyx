@@ -1,0 +1,14 @@
+"""A search of all Python objects, which is too slow in Python once torch is imported."""
+import gc
+
+
+cdef extern from *:
+    """
+    #define has_finalizer(object) (Py_TYPE(object)->tp_finalize != NULL)
+    """
+    bint has_finalizer(object each)
+
+
+def objects_with_finalizers():
+    """Those that have a `__del__`, as files do. It misses what `gc.freeze()` has frozen."""
+    return [each for each in <list>gc.get_objects() if has_finalizer(each)]

@@ -1,0 +1,130 @@
+/* The observer: one idle thread in each worker, which acts when the main thread cannot.
+ *
+ * On request it reports the main thread's Python stack. Sending that thread a signal would be
+ * simpler, but a signal ends C's `poll` and `sleep` early, and the env might take that for its
+ * simulator's answer. The observer also starts the thread that closes the envs of a stuck worker,
+ * and where the kernel does not do so, it kills a worker whose keeper has died.
+ *
+ * It holds no lock while it is idle, so an env may fork. The child simply has no observer.
+ */
+#ifndef SHMVEC_OBSERVER_H
+#define SHMVEC_OBSERVER_H
+
+#include <Python.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "signals.h"
+
+#define OBSERVER_STACK_BYTES (256 << 10)
+#define PIPE_BYTES 65536
+#define GIL_PATIENCE_MS 100
+
+enum { GIL_NOT_ASKED, GIL_ASKED, GIL_HELD };
+
+static struct {
+    pid_t keeper; /* 0 if the kernel watches it */
+    unsigned long main_thread;
+    void (*dump_all_stacks)(int);
+    int dump_argument;
+    void *(*take_over)(void *);
+    uint32_t gil, dumping;
+} observer;
+
+static inline int start_thread(void *(*run)(void *), size_t stack_bytes) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    if (stack_bytes) pthread_attr_setstacksize(&attributes, stack_bytes);
+    int error = pthread_create(&thread, &attributes, run, NULL);
+    pthread_attr_destroy(&attributes);
+    return !error;
+}
+
+/* Stacks must stand still while they are read. They do once this thread holds the GIL. If it cannot
+ * get the GIL, the holder is stuck in C, and will hand it over as soon as it is back in Python. */
+static void *hold_gil(void *unused) {
+    store_release(&observer.gil, GIL_ASKED);
+    PyGILState_STATE state = PyGILState_Ensure();
+    store_release(&observer.gil, GIL_HELD);
+    while (load_acquire(&observer.dumping)) poll(NULL, 0, 1);
+    PyGILState_Release(state);
+    return NULL;
+}
+
+static inline void report_main_stack(void) {
+    char text[PIPE_BYTES], heading[32];
+    store_release(&observer.gil, GIL_NOT_ASKED);
+    store_release(&observer.dumping, 1);
+    if (start_thread(hold_gil, OBSERVER_STACK_BYTES)) {
+        for (int waited = 0; waited < GIL_PATIENCE_MS; poll(NULL, 0, 1)) {
+            uint32_t gil = load_acquire(&observer.gil);
+            if (gil == GIL_HELD) break;
+            waited += gil == GIL_ASKED;
+        }
+        observer.dump_all_stacks(observer.dump_argument);
+    }
+    store_release(&observer.dumping, 0);
+
+    ssize_t size = read(this_worker.stack_pipe, text, sizeof text - 1);
+    text[size > 0 ? size : 0] = '\0';
+    snprintf(heading, sizeof heading, "0x%0*lx", 2 * (int)sizeof(long), observer.main_thread);
+    const char *stack = strstr(text, heading);
+    size = stack ? strnlen(stack, STACK_BYTES) : 0;
+    memcpy(this_worker.words->stack, stack ? stack : text, size);
+    publish_stack(size, 0);
+}
+
+/* The requests are counted in `words->requests`. A request is for the stack unless `take_over`. */
+static inline void call_observer(signal_words *words) {
+    increment(&words->requests);
+#ifdef __linux__
+    syscall(SYS_futex, &words->requests, FUTEX_WAKE_BITSET, 1, NULL, NULL, ALL_SEATS);
+#endif
+}
+
+static inline void await_request(uint32_t *requests, uint32_t served) {
+    while (load_acquire(requests) == served) {
+        if (observer.keeper) {
+            if (getppid() != observer.keeper) kill(getpid(), SIGKILL);
+        }
+#ifdef __linux__
+        else if (!syscall(SYS_futex, requests, FUTEX_WAIT_BITSET, served, NULL, NULL, ALL_SEATS))
+            continue;
+#endif
+        poll(NULL, 0, 100);
+    }
+}
+
+static void *observe(void *unused) {
+    signal_words *words = this_worker.words;
+    for (uint32_t served = 0;;) {
+        await_request(&words->requests, served);
+        served = load_acquire(&words->requests);
+        if (__atomic_exchange_n(&words->take_over, 0, __ATOMIC_SEQ_CST))
+            start_thread(observer.take_over, 0);
+        else
+            report_main_stack();
+    }
+    return NULL;
+}
+
+/* Python's only way to read stacks without the GIL is the handler that `faulthandler.register`
+ * installs. This takes the handler off `dump_signal` again, to call it as a plain function. */
+static inline int start_observer(int dump_signal, pid_t keeper, void *(*take_over)(void *)) {
+    sigset_t all, before;
+    observer.keeper = keeper;
+    observer.main_thread = PyThread_get_thread_ident();
+    observer.dump_all_stacks = signal(dump_signal, SIG_DFL);
+    observer.dump_argument = dump_signal;
+    observer.take_over = take_over;
+    sigfillset(&all); /* signals must reach the main thread, to interrupt its waits */
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    int started = start_thread(observe, OBSERVER_STACK_BYTES);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+#endif

@@ -1,0 +1,98 @@
+"""What forked workers inherit from the caller: objects with finalizers, open files and log buffers.
+
+A worker has a copy of each. It must not free one, which could delete the caller's temporary folder.
+It must not write again what the caller had buffered. And what an env adds to a buffer must arrive.
+"""
+
+import contextlib
+import gc
+import io
+import logging.handlers
+import os
+import stat
+import threading
+from typing import Any
+
+from shmvec.native.heap import objects_with_finalizers
+from shmvec.system.segment import Descriptor
+from shmvec.system.stdlib import log_handlers, watched_by_finalize
+
+_LOCKED_SECONDS = 1.0  # emptying a buffer into the null device takes this long only if it hangs
+
+
+class Inheritance:
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+        self._files: list[Any] = []
+        self._log_buffers: list[logging.handlers.BufferingHandler] = []
+        self._found = False
+
+    def before_fork(self) -> None:
+        """In the caller. What it has written to a file so far comes before what the envs write."""
+        self._find()
+        for file in self._files:
+            with contextlib.suppress(Exception):  # the caller will meet that error by itself
+                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a full pipe would block
+                    file.flush()
+
+    def after_fork(self) -> None:
+        """In the process that all workers descend from. It empties its copy of each buffer."""
+        if not self._found or gc.get_freeze_count():  # frozen objects are hidden from the search
+            gc.unfreeze()
+            self._find()
+        gc.freeze()  # collecting the caller's objects would copy their pages
+        for handler in self._log_buffers:
+            handler.buffer = []
+        self._files = list(filter(_empty, self._files))
+
+    def flush(self) -> None:
+        """In a worker, at its end."""
+        for buffered in (*self._log_buffers, *self._files):
+            with contextlib.suppress(Exception):  # closed, or beyond help
+                if getattr(buffered, "flushOnClose", True):
+                    buffered.flush()
+
+    def _find(self) -> None:
+        # Other engines' descriptors are to be closed, or their memory would outlive them.
+        found = [each for each in objects_with_finalizers() if Descriptor not in type(each).__mro__]
+        self._kept += [found, watched_by_finalize()]
+        self._files = list(filter(_is_buffered_output, found))
+        buffering = logging.handlers.BufferingHandler
+        self._log_buffers = [each for each in log_handlers() if isinstance(each, buffering)]
+        self._found = True
+
+
+def _is_buffered_output(file: Any) -> bool:
+    """Whether `open` has made it for writing. The standard streams are flushed elsewhere."""
+    with contextlib.suppress(ValueError):  # closed or detached
+        binary = file.buffer if type(file) is io.TextIOWrapper else file
+        if type(binary) in (io.BufferedWriter, io.BufferedRandom):
+            return type(binary.raw) is io.FileIO and binary.fileno() > 2
+    return False
+
+
+def _empty(file: Any) -> bool:
+    """Drops what the file has buffered, by flushing it into the null device. Returns whether.
+
+    It fails if another thread of the caller was writing at the fork: the file's lock then stays
+    taken forever. So the flush runs on a thread, which can be left behind.
+    """
+    emptied = threading.Event()
+
+    def flush() -> None:
+        with contextlib.suppress(Exception):
+            file.flush()
+            if type(file) is io.TextIOWrapper:  # so that no worker writes into another's line
+                file.reconfigure(line_buffering=True)
+            emptied.set()
+
+    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:  # it is closed
+        number = file.fileno()
+        stack.callback(os.close, original := os.dup(number))
+        stack.callback(os.dup2, original, number, os.get_inheritable(number))
+        stack.callback(os.close, null := os.open(os.devnull, os.O_RDWR))
+        os.dup2(null, number)
+        thread = threading.Thread(target=flush, daemon=True)
+        thread.start()
+        thread.join(_LOCKED_SECONDS)
+    return emptied.is_set()

@@ -1,0 +1,37 @@
+"""Keeps the rows of a Stable-Baselines3 Monitor's file when its env is built anew."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def monitor_files_continued() -> Iterator[None]:
+    """A Monitor that is made in this block appends to its file, where it would start it anew."""
+    module: Any = sys.modules.get("stable_baselines3.common.monitor")
+    if module is None:
+        yield
+        return
+    plain = module.ResultsWriter
+
+    class Continuing(plain):  # type: ignore[misc, valid-type]
+        def __init__(self, filename: str, header: dict[str, Any], **options: Any) -> None:
+            super().__init__(filename, header, **options | {"override_existing": False})
+            self._offset = 0.0  # a row's time counts from the start that the file's header has
+            try:
+                with open(self.file_handler.name, encoding="utf-8") as file:
+                    self._offset = header["t_start"] - json.loads(file.readline()[1:])["t_start"]
+            except ValueError:  # the file is new, as when its name has the time in it
+                self.close()
+                super().__init__(filename, header, **options)
+
+        def write_row(self, epinfo: dict[str, Any]) -> None:
+            super().write_row(epinfo | {"t": round(epinfo["t"] + self._offset, 6)})
+
+    try:
+        module.ResultsWriter = Continuing
+        yield
+    finally:
+        module.ResultsWriter = plain
