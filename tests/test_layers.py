@@ -21,7 +21,7 @@ BELOW = {
     "worker": {"system", "values", "channel", "spaces", "processes"},
     "engine": {"system", "values", "channel", "spaces", "processes", "worker"},
     "progress": set(),
-    "fronts": {"engine", "progress"},
+    "fronts": {"spaces", "engine", "progress"},
     "recording": {"system", "values", "spaces", "engine", "fronts"},
     "wrappers": {"values"},
     "integrations": {"system", "values", "spaces", "engine", "fronts", "recording", "wrappers"},

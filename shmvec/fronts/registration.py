@@ -9,40 +9,53 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, _find_spec
 
+from shmvec.fronts.sharing import default_workers
 from shmvec.fronts.vector import ShmVectorEnv
 
 Wrapper = Callable[[gymnasium.Env], gymnasium.Env]
+
+_WORKERS = {"async": None, "sync": 0}  # by vectorization mode
 
 
 def make_vec(
     id: str | EnvSpec,
     num_envs: int = 1,
-    *,
-    wrappers: Sequence[Wrapper] | None = None,
+    vectorization_mode: str | gymnasium.VectorizeMode | None = None,
     vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Wrapper] | None = None,
     **env_kwargs: Any,
 ) -> ShmVectorEnv:
     """A ShmVectorEnv of `num_envs` envs with a registered `id`, like `gymnasium.make_vec`.
 
     Each is `gymnasium.make(id, **env_kwargs)` inside `wrappers`, innermost first. `vector_kwargs`
-    go to ShmVectorEnv, with num_workers="auto" by default.
+    go to ShmVectorEnv.
+
+    Each env gets a process of its own. The exception are the envs of Gymnasium, ALE and MiniGrid,
+    with no render mode and no wrapper of yours: they are known to be independent, and get
+    num_workers="auto". To choose for yourself, put "num_workers" in `vector_kwargs`, or give a
+    `vectorization_mode`: "async" for a process each, or "sync" for all envs in this process.
     """
     if not isinstance(id, str | EnvSpec):
         raise gymnasium.error.Error(f"id must be a string or an EnvSpec, not {type(id).__name__}")
     spec = copy.deepcopy(_find_spec(id) if isinstance(id, str) else id)
     # The spec of a vector env carries its settings among the env's arguments.
     kwargs = {**spec.kwargs, **env_kwargs}
-    kwargs.pop("vectorization_mode", None)
+    mode = kwargs.pop("vectorization_mode", None)
+    mode = _mode(vectorization_mode or mode)
     num_envs = kwargs.pop("num_envs", num_envs)
     vector_kwargs = dict(kwargs.pop("vector_kwargs", vector_kwargs) or {})
     wrappers = list(kwargs.pop("wrappers", wrappers) or [])
     spec.kwargs = {}
+    check_single(spec)
+    default = _WORKERS[mode] if mode else default_workers(spec, kwargs, wrappers)
+    options: dict[str, Any] = {"num_workers": default} | vector_kwargs
+    if mode and (mode == "sync") != (options["num_workers"] == 0):
+        raise ValueError(
+            f"vectorization_mode={mode!r} contradicts num_workers={options['num_workers']!r}"
+        )
 
     try:
-        envs = ShmVectorEnv(
-            [partial(_make, spec, kwargs, wrappers)] * num_envs,
-            **{"num_workers": "auto", **vector_kwargs},
-        )
+        envs = ShmVectorEnv([partial(_make, spec, kwargs, wrappers)] * num_envs, **options)
     except TypeError as error:
         for name in kwargs.keys() & inspect.signature(ShmVectorEnv).parameters:
             if f"unexpected keyword argument {name!r}" in str(error):
@@ -51,10 +64,34 @@ def make_vec(
                     f"vector_kwargs={ {name: kwargs[name]} }"
                 ) from error
         raise
-    recorded = {"num_envs": num_envs != 1 and num_envs, "vector_kwargs": vector_kwargs}
+    recorded = {
+        "num_envs": num_envs != 1 and num_envs,
+        "vectorization_mode": mode,
+        "vector_kwargs": vector_kwargs,
+        "wrappers": wrappers,
+    }
     envs.spec = copy.copy(spec)
-    envs.spec.kwargs = kwargs | {k: v for k, v in (recorded | {"wrappers": wrappers}).items() if v}
+    envs.spec.kwargs = kwargs | {name: value for name, value in recorded.items() if value}
     return envs
+
+
+def check_single(spec: EnvSpec) -> None:
+    """Raises unless a single env can be made from `spec`."""
+    if spec.entry_point is None:
+        raise gymnasium.error.Error(
+            f"{spec.id} has only a vector_entry_point: it steps all of its envs itself, and there "
+            f"is no single env for shmvec's workers. Use gymnasium.make_vec({spec.id!r})"
+        )
+
+
+def _mode(given: Any) -> str | None:
+    mode = given and str(getattr(given, "value", given)).lower()
+    if mode and mode not in _WORKERS:
+        raise ValueError(
+            f'vectorization_mode must be "async", "sync" or None, not {given!r}. For an env\'s own '
+            "vector_entry_point, use gymnasium.make_vec"
+        )
+    return mode
 
 
 def _make(spec: EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Wrapper]) -> gymnasium.Env:

@@ -44,6 +44,8 @@ class ShmVectorEnv(VectorEnv):
     be sent a TransportError.
     """
 
+    _build_timeout: float | None = None  # only the commands limit the first start
+
     def __init__(
         self,
         env_fns: Sequence[Callable[[], Env]],
@@ -85,7 +87,8 @@ class ShmVectorEnv(VectorEnv):
         self._announced = False  # the user knows of the pending call, so reset() may not drop it
         self._observations: Any = None
 
-        self._engine = engine = Engine(self.env_fns, Options.among(locals()))
+        options = Options.among(locals(), build_timeout=self._build_timeout)
+        self._engine = engine = Engine(self.env_fns, options)
         with engine.open() as descriptions:
             self._attach(descriptions)
             if reward_shape is not None:

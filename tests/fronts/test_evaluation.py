@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import math
 import os
+import random
 import sys
 from functools import partial
 
@@ -10,7 +12,8 @@ import gymnasium
 import numpy as np
 import pexpect
 import pytest
-from envs import SPACES, Counter, Sampler, Scripted
+import worlds
+from envs import SPACES, Counter, Sampler, Steady, push_right
 from support import assert_same
 
 import shmvec
@@ -104,6 +107,91 @@ def test_a_lost_episode_runs_again(tmp_path, fail, workers):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+@pytest.mark.parametrize("seed", [20, 19])
+@pytest.mark.parametrize("call", range(1, 60, 6))
+def test_the_check_of_the_seeds_survives_a_restart(call, seed, tmp_path):
+    class Once(gymnasium.Wrapper):
+        """The env that gets `seed` fails in its nth call from then on."""
+
+        calls = -math.inf
+
+        def reset(self, *, seed=None, options=None):
+            self.calls = max(self.calls, 0) if seed == marked else self.calls
+            return self.strike() or self.env.reset(seed=seed)
+
+        def step(self, action):
+            return self.strike() or self.env.step(action)
+
+        def strike(self):
+            self.calls += 1
+            if self.calls == call and not (tmp_path / "struck").exists():
+                (tmp_path / "struck").touch()
+                raise KeyError
+
+    marked, options = seed, {"num_envs": 2, "max_steps": 20, "max_restarts": 2}
+    got = shmvec.evaluate(lambda: Once(cartpole()), lean, SEEDS, **options)
+    want = plain_loop(cartpole, lambda each, _: lean(each[None])[0], SEEDS, 20)
+    assert_same(dataclasses.astuple(got), want)
+    assert (tmp_path / "struck").exists()
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+@pytest.mark.parametrize(
+    ("make", "place", "calls"),
+    [
+        (worlds.Deaf, "observation differs after the reset", 0),
+        (worlds.Fickle, "observation differs after the reset", 0),
+        (worlds.normalised, "observation differs after the reset", 0),
+        (worlds.Slippery, "observation differs at step 6", 14),
+        (lambda: gymnasium.wrappers.NormalizeReward(worlds.Walk()), "reward differs at step 1", 9),
+    ],
+)
+def test_an_env_that_depends_on_more_than_its_seed_is_refused_early(make, place, calls, num_envs):
+    def policy(observations):
+        batches.append(observations)
+        return push_right(observations)
+
+    batches = []
+    with pytest.raises(ValueError, match=rf"(?s){place}.*EpisodicLifeEnv.*check_seeds=False"):
+        shmvec.evaluate(make, policy, range(48), num_envs=num_envs)
+    assert len(batches) <= calls
+    assert len(shmvec.evaluate(make, policy, range(4), check_seeds=False).returns) == 4
+
+
+def test_envs_that_differ_from_each_other_or_share_a_world_are_refused():
+    with pytest.raises(ValueError, match="step 1 when its actions are repeated"):
+        shmvec.evaluate(worlds.Heavy, push_right, range(2))
+    with pytest.raises(ValueError, match="num_workers"):
+        shmvec.evaluate(worlds.Tenant, push_right, range(4), num_workers=1)
+
+
+def test_a_fixed_start_passes_and_the_policy_sees_no_step_of_the_check():
+    def policy(observations):
+        rows.append(len(observations))
+        return push_right(observations)
+
+    rows = []
+    assert shmvec.evaluate(worlds.Fixed, policy, range(9), num_envs=4).returns.tolist() == [21] * 9
+    assert sum(rows) == 9 * worlds.LENGTH
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+def test_the_global_generators_follow_from_the_episodes_seed(num_envs):
+    def seeded(seed):
+        random.seed(seed), np.random.seed(seed)
+        return plain_loop(worlds.Dicey, lambda *_: 1, [seed])[1][0]
+
+    seeds = [0, 1, 2, 3, 100, 101, 0]
+    got = shmvec.evaluate(worlds.Dicey, push_right, seeds, num_envs=num_envs)
+    assert got.returns.tolist() == list(map(seeded, seeds))
+
+
+def test_the_callers_generators_are_left_alone():
+    np.random.seed(5)
+    shmvec.evaluate(worlds.Walk, push_right, range(3), num_workers=0)
+    assert np.random.random() == np.random.RandomState(5).random()
+
+
 def test_errors_close_the_envs():
     with pytest.raises(KeyError, match="joint"):
         shmvec.evaluate(partial(Counter, faults={"step": "raise"}), idle, [0], max_restarts=2)
@@ -116,7 +204,7 @@ def idle(observations):
 
 
 def test_vector_rewards_no_seeds_and_huge_seeds():
-    make = partial(Scripted, reward=[1, 2])
+    make = partial(Steady, reward=[1, 2])
     got = shmvec.evaluate(make, idle, [2**70, 0], max_steps=3, reward_shape=2)
     assert got.returns.tolist() == [[3, 6]] * 2 and got.seeds.tolist() == [2**70, 0]
     assert shmvec.evaluate(make, idle, []).returns.shape == (0,)

@@ -123,6 +123,17 @@ def test_the_record_command(tmp_path):
     assert sum(map(len, read_episodes(tmp_path))) == 777
 
 
+@pytest.mark.parametrize(("vector_kwargs", "processes"), [({}, 3), ({"num_workers": "auto"}, 1)])
+def test_each_env_has_a_process_unless_the_user_says_otherwise(vector_kwargs, processes):
+    class Located(Counter):
+        def step(self, action):
+            return self.observe(), os.getpid(), False, False, {}
+
+    options = {"envs_per_actor": 3, "fragment_length": 1, "vector_kwargs": vector_kwargs}
+    with collect(Located, None, **options) as fragments:
+        assert len(set(next(fragments).rewards[0])) == processes
+
+
 def test_an_actors_workers_share_its_threads():
     class Threaded(Counter):
         def step(self, action):

@@ -8,18 +8,20 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from envs import SPACES, Counter, Sampler, action_for, counters
+from envs import SPACES, Counter, Sampler, action_for, counters, push_right
 from gymnasium import spaces
 from model import Front, Row, walk
 from stable_baselines3 import A2C, DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.monitor import Monitor, load_results
 from support import assert_same, check_defaults, check_documented, run_script
 
+import shmvec
 from shmvec.integrations.sb3 import ShmVecEnv
 
 CLASSES = [partial(ShmVecEnv, num_workers=2), vec_env.DummyVecEnv]
@@ -208,3 +210,37 @@ def test_apply():
             envs.apply(setattr, "gain", 9, indices=[1, 3])
         envs.step(action_for("segfault", 2, 3))
         assert envs.apply(lambda env: env.gain, indices=[2, 1]) == (5, 1)
+
+
+@pytest.mark.parametrize("fault", ["raise", "exit"])
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_a_monitors_file_survives_a_restart(fault, start_method, tmp_path):
+    def make():
+        return Monitor(Counter(length=2), str(tmp_path / "0"))
+
+    with closing(ShmVecEnv([make], start_method, max_restarts=1)) as envs:
+        for gain in (1, 2):
+            envs.apply(lambda env, gain: setattr(env.unwrapped, "gain", gain), gain)
+            envs.reset()
+            for _ in range(4):
+                envs.step(np.zeros(1, int))
+            if gain == 1:
+                envs.step(action_for(fault, 0, 1))
+    assert load_results(str(tmp_path))["r"].tolist() == [3, 3, 6, 6]  # in the order of their times
+
+
+def test_a_shared_worker_gets_its_warning_only_when_it_renders(caplog):
+    options = {"vec_env_cls": ShmVecEnv, "vec_env_kwargs": {"num_workers": 1}}
+    with closing(make_vec_env("CartPole-v1", 2, **options)) as envs:  # it sets a render mode
+        envs.reset()
+        assert not caplog.text
+        envs.get_images(), envs.get_images()
+    assert caplog.text.count("num_workers=None") == 1
+
+
+def test_evaluate_refuses_single_lives():
+    def make():
+        return EpisodicLifeEnv(gymnasium.make("ale_py:ALE/Breakout-v5"))
+
+    with pytest.raises(ValueError, match="EpisodicLifeEnv"):
+        shmvec.evaluate(make, push_right, range(48), num_envs=3)

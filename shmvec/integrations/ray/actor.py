@@ -62,8 +62,10 @@ class Actor:
         if self._envs is not None:
             return
         plan = self._plan
-        options: dict[str, Any] = {"num_workers": plan.cpus, "context": CONTEXT}
-        options |= plan.vector_kwargs | {"autoreset_mode": AutoresetMode.SAME_STEP}
+        options: dict[str, Any] = {"context": CONTEXT, **plan.vector_kwargs}
+        options["autoreset_mode"] = AutoresetMode.SAME_STEP
+        if str(options.get("num_workers")).lower() == "auto":  # the node's other CPUs are not ours
+            options["num_workers"] = plan.cpus - bool(options.get("caller_steps"))
         self._envs = ShmVectorEnv([plan.env_fn] * plan.envs, **options)
         if plan.record_to is not None:
             from shmvec.recording.recorder import LimitedRecorder

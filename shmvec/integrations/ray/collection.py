@@ -55,8 +55,10 @@ def collect(
 
     `policy_fn()` runs in each actor and returns the policy. None means random actions.
     Each actor has `cpus_per_actor` CPUs and a ShmVectorEnv of `envs_per_actor` envs, made with
-    `vector_kwargs`. A fragment is `fragment_length` steps of each. With `record_to`, the actors
-    write through a Recorder with `record_options`, and fragments carry no observations.
+    `vector_kwargs`. Each env has a process of its own; with `{"num_workers": "auto"}` there is one
+    for each of the actor's CPUs. A fragment is `fragment_length` steps of each env. With
+    `record_to`, the actors write through a Recorder with `record_options`, and fragments carry no
+    observations.
     """
     check_count("num_actors", num_actors, 1)
     check_count("envs_per_actor", envs_per_actor, 1)

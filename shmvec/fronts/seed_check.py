@@ -1,0 +1,86 @@
+"""The check of `evaluate`'s premise: that an episode depends on its seed alone."""
+
+import copy
+import itertools
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector.utils import batch_space, iterate
+
+from shmvec.engine import Batch, Engine, Reset
+from shmvec.fronts.comparing import FIELDS, differences, digest
+from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
+
+MAX_STEPS = 1000  # of the episode that runs twice
+
+
+class SeedCheck:
+    """Runs the first seed more than once, and raises ValueError if the results differ.
+
+    First every env is reset with it, and env 0 then again, which finds most faults before any step.
+    Then env 0 *plays* that episode, and the check keeps its actions and results. At last another
+    env, which has played an episode of its own by then, *repeats* those actions.
+    """
+
+    def __init__(self, seed: int, observations: Space, actions: Space) -> None:
+        self.seed = seed
+        self.playing = True
+        self._observations = SpaceTree(observations, "observation")
+        self._action_tree = SpaceTree(actions, "actions")
+        self._actions: list[Any] = []
+        self._results: list[Any] = []  # the reset's, and then one for each action
+
+    def reset_all(self, engine: Engine) -> None:
+        engine.reset(dict.fromkeys(range(engine.num_envs), Reset(self.seed, {})))
+        engine.wait()
+        batch = engine.take()
+        self._results = [self._row(batch, 0)]
+        for env in range(1, engine.num_envs):
+            self._compare(0, self._row(batch, env), "in two envs")
+
+    def note_result(self, step: int, batch: Batch, last: bool) -> None:
+        """Of env 0, which has the first row. Step 0 is the reset, and follows a restart too."""
+        if step == 0:
+            self._compare(0, self._row(batch, 0), "when one env is reset twice")
+            del self._results[1:], self._actions[:]
+        else:
+            self._results.append(self._row(batch, 0))
+        self.playing = not last and step < MAX_STEPS
+
+    def note_action(self, actions: Any) -> None:
+        self._actions.append(copy.deepcopy(_row_of(self._action_tree, actions, 0)))
+
+    def next_actions(self, step: int, batch: Batch) -> list[Any]:
+        """Checks a result of the env that repeats. Gives its next action, or none at the end."""
+        self._compare(step, self._row(batch, 0), "when its actions are repeated")
+        return self._actions[step : step + 1]
+
+    def _row(self, batch: Batch, row: int) -> tuple[Any, ...]:
+        """Without the info, which may hold a clock's reading."""
+        observation = _row_of(self._observations, batch[0], row)
+        return digest((observation, *(column[row] for column in batch[1:4])))
+
+    def _compare(self, step: int, result: tuple[Any, ...], occasion: str) -> None:
+        for field, first, again in zip(FIELDS, self._results[step], result, strict=False):
+            for path in differences(first, again, field):
+                where = f"at step {step}" if step else "after the reset"
+                raise ValueError(
+                    f"evaluate() needs an env whose episode depends on its seed alone, but with "
+                    f"seed {self.seed}, {path} differs {where} {occasion}. The likely causes:\n"
+                    "- The env ignores its seed, as Meta-World's do, or draws something when it is "
+                    "built. Have its reset() choose from the seed.\n"
+                    "- A wrapper carries state over a reset, as EpisodicLifeEnv does. Remove it.\n"
+                    "- A normaliser still learns. Set its update_running_mean to False.\n"
+                    "- Envs share a process, and its state. Leave num_workers at None.\n"
+                    "To evaluate the env as it is, pass check_seeds=False."
+                )
+
+
+def _row_of(tree: SpaceTree, batch: Any, row: int) -> Any:
+    found = []
+    for leaf, rows in zip(tree.leaves, tree.flatten(batch), strict=True):
+        if not isinstance(leaf.space, ARRAY_SPACES) and type(rows) not in (tuple, list, np.ndarray):
+            rows = iterate(batch_space(leaf.space), rows)  # a batch of the user's own design
+        found.append(next(itertools.islice(rows, row, None)))
+    return tree.nest(found)

@@ -1,0 +1,40 @@
+"""Which envs may share a process without the user's say.
+
+Many simulators keep one world, one clock or one OpenGL context for each process. Two such envs in
+one process give wrong data in silence, or hang. So a process for each env is the default, except
+for the envs that are known to be independent.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gymnasium.envs.registration import EnvSpec
+
+from shmvec.engine import NumWorkers
+
+# The packages whose envs and wrappers tests/fronts/test_sharing.py shows to be independent.
+INDEPENDENT = ("gymnasium", "ale_py", "minigrid", "shmvec")
+
+
+def default_workers(
+    spec: EnvSpec, kwargs: Mapping[str, Any], wrappers: Iterable[Any] = ()
+) -> NumWorkers:
+    """`num_workers` for `gymnasium.make(spec, **kwargs)` inside `wrappers`: "auto" or None.
+
+    It is "auto" if the env has no render mode, and no code but that of `INDEPENDENT` would run.
+    """
+    kwargs = {**spec.kwargs, **kwargs}
+    code = [spec.entry_point, *wrappers, *filter(callable, kwargs.values())]
+    for wrapper in spec.additional_wrappers:
+        code += [wrapper.entry_point, *filter(callable, (wrapper.kwargs or {}).values())]
+    return "auto" if kwargs.get("render_mode") is None and all(map(_is_known, code)) else None
+
+
+def _is_known(code: Any) -> bool:
+    """`code` is a class, a function or an entry point such as "package.module:Class"."""
+    if isinstance(code, functools.partial):
+        given = filter(callable, (*code.args, *code.keywords.values()))
+        return all(map(_is_known, (code.func, *given)))
+    module = code.partition(":")[0] if isinstance(code, str) else getattr(code, "__module__", None)
+    return str(module).partition(".")[0] in INDEPENDENT
