@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import IO
+from typing import IO, NoReturn
 
 from shmvec.cli import bench, check, inspect, record
 from shmvec.cli.common import UsageError
@@ -26,8 +26,14 @@ def main(argv: Sequence[str]) -> int:
     return _run(_parse(argv), sys.stdout)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse prints the whole usage first."""
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="shmvec")
+    parser = _Parser(prog="shmvec")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)

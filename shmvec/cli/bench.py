@@ -16,6 +16,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from rich.table import Table
 
 from shmvec.cli import common, layers, timing
+from shmvec.cli.independence import Independence, record_run
+from shmvec.cli.keywords import as_arguments
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
 from shmvec.system.resources import idle_cpus, usable_cpus
@@ -32,6 +34,7 @@ class _Contender:
     name: str
     make: Callable[[list[Any]], Any]
     processes: int  # that step envs side by side
+    shares: bool  # envs may share a process
     options: dict[str, Any] | None = None  # for ours
     rate: timing.Rate | None = None
     error: str | None = None
@@ -54,25 +57,36 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     taken = usable_cpus() - idle_cpus(min(0.2, seconds / 10))
     try:
         profile = layers.profile(target.make, min(0.5, seconds / 10))
+        slowest = profile.imports + profile.start + profile.step
+        independence = Independence(target.make, seconds / 100, slowest)
         contenders = _contenders(n)
-        needs = [_seconds_needed(profile, n, each.processes) for each in contenders]
+        for each in contenders:
+            if each.shares and independence.objection:
+                each.error = "the env needs a process of its own"
+        possible = [each for each in contenders if not each.error]
+        needs = [_seconds_needed(profile, n, each.processes) for each in possible]
         if arguments.seconds is None:
             seconds = max(seconds, _seconds_for(needs))
         else:
-            _leave_out(contenders, needs, began + seconds - time.monotonic())
-        _measure(target, contenders, n, profile.round, began + 0.95 * seconds, seconds / 10)
+            _leave_out(possible, needs, began + seconds - time.monotonic())
+        deadline = began + 0.95 * seconds
+        _measure(target, contenders, independence, n, profile.round, deadline, seconds / 10)
+    except common.UsageError:
+        raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise common.UsageError(f"cannot step {target.name}: {cause}") from None
 
     rates = {each.name: each.rate.median for each in contenders if each.rate}
-    fastest = max((each for each in contenders if each.options), key=lambda c: rates.get(c.name, 0))
+    safe = [c for c in contenders if c.options and not (c.shares and independence.unknown)]
+    fastest = max(safe, key=lambda each: rates.get(each.name, 0))
     report = {
         "env": target.name,
         "num_envs": n,
         "cpus": usable_cpus(),
         "layers": [dataclasses.asdict(layer) for layer in profile.layers],
         "results": [_row(each, rates) for each in sorted(contenders, key=_place_in_table)],
+        "sharing": _verdict_on_sharing(independence),
         "warning": _warning(contenders, taken, profile),
         "fastest": _call(target, n, fastest.options or {}),
     }
@@ -84,19 +98,21 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
 
 
 def _contenders(envs: int) -> list[_Contender]:
-    """The most telling come first."""
+    """The most telling come first. The very first gives the results that the others must equal."""
     cpus = usable_cpus()
 
     def ours(processes: int, **options: Any) -> _Contender:
         name = f"shmvec {_keywords(options)}"
-        return _Contender(name, partial(ShmVectorEnv, **options), min(processes, envs), options)
+        shares = options != {"num_workers": None}
+        make = partial(ShmVectorEnv, **options)
+        return _Contender(name, make, min(processes, envs), shares, options)
 
     counts = {count for count in (cpus // 4, cpus // 2, 2 * cpus, 4 * cpus) if 1 < count < envs}
     return [
-        ours(cpus, num_workers="auto"),
-        _Contender(ASYNC, _async_vector_env, envs),
-        _Contender(SYNC, SyncVectorEnv, 1),
         ours(envs, num_workers=None),
+        ours(cpus, num_workers="auto"),
+        _Contender(ASYNC, _async_vector_env, envs, shares=False),
+        _Contender(SYNC, SyncVectorEnv, 1, shares=True),
         ours(cpus, num_workers="auto", caller_steps=True),
         ours(1, num_workers=0),
         *(ours(count, num_workers=count) for count in sorted(counts)),
@@ -129,9 +145,9 @@ def _seconds_for(needs: list[float]) -> int:
 
 
 def _leave_out(contenders: list[_Contender], needs: list[float], seconds: float) -> None:
-    """Those that the envs are too slow for. The first always stays."""
-    left = 0.8 * seconds - needs[0]
-    for contender, need in zip(contenders[1:], needs[1:], strict=True):
+    """Those that the envs are too slow for. The first two always stay."""
+    left = 0.8 * seconds - sum(needs[:2])
+    for contender, need in zip(contenders[2:], needs[2:], strict=True):
         if need <= max(left, 0.1):
             left -= need
         else:
@@ -141,12 +157,16 @@ def _leave_out(contenders: list[_Contender], needs: list[float], seconds: float)
 def _measure(
     target: common.Target,
     contenders: list[_Contender],
+    independence: Independence,
     envs: int,
     together: int,
     deadline: float,
     least: float,
 ) -> None:
-    """Makes all of the vector envs, then times them in turn, for `least` seconds or more."""
+    """Makes all of the vector envs, then times them in turn, for `least` seconds or more.
+
+    One of ours that shares a process is only timed if it gives the results of the first.
+    """
     chosen = [each for each in contenders if not each.error]
     subjects = {}
     with contextlib.ExitStack() as stack:
@@ -155,9 +175,14 @@ def _measure(
             try:
                 made = each.make([target.make] * envs)
                 stack.callback(made.close, terminate=each.name == ASYNC)  # its close() can hang
-                subject = timing.stepping(made, together=together)
-                made.step(made.action_space.sample())  # it may fail, and the others still count
-                subjects[each.name] = subject
+                if each is chosen[0]:
+                    separate = record_run(made, least / 10)
+                elif each.shares and each.options:
+                    each.error = independence.change(separate, made)
+                if not each.error:
+                    subject = timing.stepping(made, together=together)
+                    made.step(made.action_space.sample())  # if it fails, the others still count
+                    subjects[each.name] = subject
             except Exception as error:
                 if each is chosen[0]:
                     raise
@@ -194,6 +219,17 @@ def _row(contender: _Contender, rates: dict[str, float]) -> dict[str, Any]:
     }
 
 
+def _verdict_on_sharing(independence: Independence) -> str:
+    if independence.objection:
+        return f"The env needs a process of its own. With two in one, {independence.objection}"
+    if independence.unknown:
+        return (
+            f"No setting in which envs share a process is recommended, since {independence.unknown}"
+            ", and so nothing shows that sharing leaves the results as they are"
+        )
+    return "Envs that share a process gave the results of separate processes"
+
+
 def _warning(contenders: list[_Contender], taken: float, profile: layers.Profile) -> str | None:
     spreads = [each.rate.spread for each in contenders if each.rate]
     typical = sorted(spread or 0 for spread in spreads)[len(spreads) // 2]
@@ -218,14 +254,14 @@ def _keywords(options: dict[str, Any]) -> str:
 
 
 def _call(target: common.Target, num_envs: int, options: dict[str, Any]) -> str:
-    env_kwargs = [f"{key}={value!r}" for key, value in target.kwargs.items()]
+    env_kwargs = as_arguments(target.kwargs)
     if target.env_id is None:
         factory = target.name.replace(":", ".")
         if env_kwargs:
             factory = f"lambda: {factory}({', '.join(env_kwargs)})"
         return f"shmvec.ShmVectorEnv([{factory}] * {num_envs}, {_keywords(options)})"
     arguments = [json.dumps(target.env_id), f"num_envs={num_envs}", *env_kwargs]
-    if options != {"num_workers": "auto"}:
+    if options != {"num_workers": target.num_workers}:
         arguments.append(f"vector_kwargs=dict({_keywords(options)})")
     return f"shmvec.make_vec({', '.join(arguments)})"
 
@@ -250,6 +286,7 @@ def _show(report: dict[str, Any], out: IO[str]) -> None:
     for row in report["results"]:
         if row["error"]:
             print(f"{row['name']} is not measured: {row['error']}", file=out)
+    print(f"{report['sharing'].rstrip('.')}.", file=out)
     if report["warning"]:
         print(f"Warning: {report['warning']}.", file=out)
     print(f"The fastest of shmvec's settings that were measured:\n{report['fastest']}", file=out)

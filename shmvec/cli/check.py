@@ -2,11 +2,8 @@
 
 import argparse
 import contextlib
-import copy
-import itertools
 import os
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,6 +16,7 @@ from gymnasium.vector import SyncVectorEnv
 from rich.table import Table
 
 from shmvec.cli import common
+from shmvec.cli.runs import Difference, OneProcess, Run
 from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.native.leaf import Leaf
@@ -31,17 +29,23 @@ _SECONDS_PER_RUN = 1.5
 _FEWEST_STEPS, _MOST_STEPS = 300, 5000  # between them, a run waits for an episode to end
 # A set of two has the same order under all of n hash seeds once in 2**n.
 _FEWEST_HASH_SEEDS, _MOST_HASH_SEEDS, _SECONDS_FOR_HASH_SEEDS = 4, 12, 4
-_FIELDS = ("observation", "reward", "terminated", "truncated", "info")
+_OTHER_SEED = 1000
 
 # What it means when a run differs from the first.
 _UNSEEDED = (
     "from a second run with the same seeds. The env has unseeded randomness: draw from "
     "self.np_random, after super().reset(seed=seed)"
 )
-_SHARED = (
-    "when the envs share a process, as in SyncVectorEnv. They share state: keep it in the "
-    "instance, or use num_workers=None"
+_IGNORES_SEED = (
+    "when a used env is reset with the same seeds, and other seeds change nothing. The env ignores "
+    "its seed, so evaluate() refuses it: have reset() start anew, and choose from the seed"
 )
+_REMEMBERS = (
+    "when a used env is reset with the same seeds. An episode depends on more than its seed, as "
+    "under EpisodicLifeEnv or a normaliser that still learns. That will do for training, but "
+    "evaluate() refuses it unless check_seeds=False"
+)
+_ALONE = "The env needs a process of its own, as it has by default: leave num_workers at None"
 _HASHED = (
     "in a new interpreter with PYTHONHASHSEED={}. The env depends on hash order, or on a draw at "
     "import: sort a set before you loop over it or choose from it, and do not use hash()"
@@ -71,22 +75,21 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     findings: Findings = {}
     try:
         _examine(target, arguments, findings, out)
+    except common.UsageError:
+        raise
     except Exception as error:
-        if not _raised_by_env(error):
+        if not common.raised_by_env(error):
             _check_host()
-        where = f"\n{error.__cause__}" if _raised_by_env(error) else ""
+        where = f"\n{error.__cause__}" if common.raised_by_env(error) else ""
         message = f"{type(error).__name__}: {str(error).rstrip()}{where}".rstrip()
         findings["error"] = True, f"{message}\n{_advice(error)}".rstrip()
     for is_fault, message in findings.values():
         print(f"{'FAULT' if is_fault else 'note'}: {message}", file=out)
     faults = sum(is_fault for is_fault, _ in findings.values())
-    verdict = "is fit to vectorise" + ", as far as was seen" * ("no end" in findings)
+    verdict = "is fit to vectorise" + ", with a process for each env" * ("alone" in findings)
+    verdict += ", as far as was seen" * ("no end" in findings)
     print(f"{target.name} {f'has {faults} fault(s)' if faults else verdict}.", file=out)
     return int(faults > 0)
-
-
-def _raised_by_env(error: Exception) -> bool:
-    return any(note.startswith("in env") for note in getattr(error, "__notes__", []))
 
 
 def _advice(error: Exception) -> str:
@@ -96,7 +99,7 @@ def _advice(error: Exception) -> str:
         return "The env ended its process; num_workers=0 runs it under a debugger."
     if isinstance(error, TransportError):
         return "Leave that value out, or return a plain one."
-    if _raised_by_env(error):
+    if common.raised_by_env(error):
         return "Fix the env."
     if isinstance(error, OSError | MemoryError):  # a limit, which the message names
         return ""
@@ -120,52 +123,68 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
         )
         return contextlib.closing(ShmVectorEnv([make] * _ENVS, **timeouts, **more))
 
-    with vector(partial(_Probe, target.make), 0) as envs:
-        _show_layout(envs.single_observation_space, out)
-        actions, first, ends = _first_run(envs, options.steps)
-        for found in envs.get_attr("findings"):
-            findings |= found
-    findings |= _unseen(len(actions), ends)
+    def first_difference(envs: Any, cause: str) -> Difference | None:
+        """Outside the infos. Those that differ get a note."""
+        for found in first.repeat(envs):
+            if not found.in_info:
+                return found
+            findings.setdefault(f"differs {found.path}", (False, f"{found} {cause}."))
+        return None
 
-    def differs(rival: Any, cause: str) -> bool:
+    def is_faulty(rival: Any, cause: str) -> bool:
         with rival as envs:
-            again = itertools.chain([_reset(envs)], (_digest(envs.step(each)) for each in actions))
-            for step, results in enumerate(zip(first, again, strict=True)):
-                for field, ours, theirs in zip(_FIELDS, *results, strict=True):
-                    if path := _difference(ours, theirs, field):
-                        message = f"{path} differs at step {step} {cause}."
-                        findings.setdefault(f"differs {path}", (field != "info", message))
-                        if field != "info":  # an info may hold a clock's reading
-                            return True
-        return False
+            if found := first_difference(envs, cause):
+                findings["differs"] = True, f"{found} {cause}."
+        return found is not None
 
-    def rivals() -> Iterator[tuple[Any, str]]:
-        yield vector(target.make, 1), _UNSEEDED
-        yield vector(target.make, 2, num_workers=1), _SHARED
-        deadline = time.monotonic() + _SECONDS_FOR_HASH_SEEDS
-        for hash_seed in range(1, _MOST_HASH_SEEDS + 1):
-            if hash_seed <= _FEWEST_HASH_SEEDS or time.monotonic() < deadline:
-                with mock.patch.dict(os.environ, PYTHONHASHSEED=str(hash_seed)):
-                    fresh = vector(target.make, 3, num_workers=1, context="spawn")
-                yield fresh, _HASHED.format(hash_seed)
-        yield contextlib.closing(SyncVectorEnv([target.make] * _ENVS)), _CORRECTED
+    began = time.monotonic()
+    with vector(partial(_Probe, target.make), 0) as envs:
+        patience = options.timeout + 3 * (time.monotonic() - began)
+        _show_layout(envs.single_observation_space, out)
+        first, ends = _first_run(envs, options.steps)
+        remembered = next((found for found in first.repeat(envs) if not found.in_info), None)
+        for each in envs.get_attr("findings"):
+            findings |= each
+    findings |= _unseen(len(first.actions), ends)
+    if is_faulty(vector(target.make, 1), _UNSEEDED):
+        return
 
-    any(itertools.starmap(differs, rivals()))
+    if remembered:
+        with vector(target.make, 1) as envs:
+            ignored = all(found.in_info for found in first.repeat(envs, _OTHER_SEED))
+        findings["remembers"] = ignored, f"{remembered} {_IGNORES_SEED if ignored else _REMEMBERS}."
+
+    shared = "when the envs share a process"
+    try:
+        with common.quiet_logger(), OneProcess([target.make] * _ENVS, patience) as envs:
+            if found := first_difference(envs, shared):
+                findings["alone"] = False, f"{found} {shared}. {_ALONE}."
+    except Exception as error:
+        findings["alone"] = False, f"{_ALONE}. This happens {shared}: {common.one_line(error)}"
+
+    workers = None if "alone" in findings else 1
+    deadline = time.monotonic() + _SECONDS_FOR_HASH_SEEDS
+    for hash_seed in range(1, _MOST_HASH_SEEDS + 1):
+        if hash_seed <= _FEWEST_HASH_SEEDS or time.monotonic() < deadline:
+            with mock.patch.dict(os.environ, PYTHONHASHSEED=str(hash_seed)):
+                fresh = vector(target.make, 3, num_workers=workers, context="spawn")
+            if is_faulty(fresh, _HASHED.format(hash_seed)):
+                return
+    if "alone" not in findings:
+        is_faulty(contextlib.closing(SyncVectorEnv([target.make] * _ENVS)), _CORRECTED)
 
 
-def _first_run(envs: Any, steps: int | None) -> tuple[list[Any], list[Any], Counter[str]]:
-    """The actions, the results, and how often an episode ended in each way before a reset."""
-    envs.action_space.seed(0)
+def _first_run(envs: Any, steps: int | None) -> tuple[Run, Counter[str]]:
+    """The run, and how often an episode ended in each way before a reset."""
     deadline = time.monotonic() + _SECONDS_PER_RUN
-    actions: list[Any] = []
-    results, ends = [_reset(envs)], Counter[str]()
-    while len(actions) < (steps or (_FEWEST_STEPS if ends.total() else _MOST_STEPS)):
-        if not steps and len(actions) >= 3 and time.monotonic() > deadline:
+    run, ends = Run(envs), Counter[str]()
+    while len(run.actions) < (steps or (_FEWEST_STEPS if ends.total() else _MOST_STEPS)):
+        if not steps and len(run.actions) >= 3 and time.monotonic() > deadline:
             break
-        ends.update(terminated=int(np.sum(results[-1][2])), truncated=int(np.sum(results[-1][3])))
-        actions.append(envs.action_space.sample())
-        results.append(_digest(envs.step(actions[-1])))
-    return actions, results, ends
+        _, _, terminated, truncated, _ = run.results[-1]
+        ends.update(terminated=int(np.sum(terminated)), truncated=int(np.sum(truncated)))
+        run.step(envs)
+    return run, ends
 
 
 def _unseen(steps: int, ends: Counter[str]) -> Findings:
@@ -181,40 +200,6 @@ def _unseen(steps: int, ends: Counter[str]) -> Findings:
         for way, count in ends.items()
         if not count
     }
-
-
-def _reset(envs: Any) -> tuple[Any, ...]:
-    observations, infos = _digest(envs.reset(seed=0))
-    return observations, 0, 0, 0, infos
-
-
-def _digest(value: Any) -> Any:
-    """A copy with checksums for large arrays, so that a long run of images fits in memory."""
-    if isinstance(value, dict):
-        return {key: _digest(item) for key, item in value.items()}
-    if type(value) is tuple:
-        return tuple(map(_digest, value))
-    if isinstance(value, np.ndarray) and value.nbytes > 4096 and not value.dtype.hasobject:
-        return zlib.crc32(value.tobytes())
-    return copy.deepcopy(value)
-
-
-def _difference(a: Any, b: Any, path: str) -> str | None:
-    if isinstance(a, dict) and isinstance(b, dict):
-        pairs = [(a.get(key), b.get(key), f"{path}[{key!r}]") for key in a | b]
-    elif _is_nested(a) and _is_nested(b) and len(a) == len(b):
-        pairs = [(x, y, path) for x, y in zip(a, b, strict=True)]
-    elif type(a) is type(b) and type(a).__eq__ is object.__eq__:
-        return None  # copies of it are never equal
-    else:
-        equal_nan = all(isinstance(x, float | np.ndarray | np.floating) for x in (a, b))
-        return None if np.array_equal(a, b, equal_nan and np.asarray(a).dtype.kind == "f") else path
-    return next(filter(None, (_difference(*pair) for pair in pairs)), None)
-
-
-def _is_nested(value: Any) -> bool:
-    is_array = isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
-    return is_array or isinstance(value, tuple | list)
 
 
 def _show_layout(space: gymnasium.Space, out: IO[str]) -> None:

@@ -1,17 +1,17 @@
 """What the subcommands share: finding the env that the user named, and the terminal."""
 
 import argparse
-import ast
 import contextlib
 import functools
 import importlib
 import importlib.util
-import json
+import inspect
+import logging
 import math
 import os
-import re
 import sys
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -19,14 +19,32 @@ import gymnasium
 from gymnasium.envs.registration import _find_spec
 from rich.console import Console
 
-from shmvec.engine import refuse_agents
+from shmvec.cli.keywords import keywords
+from shmvec.engine import NumWorkers, refuse_agents
+from shmvec.errors import RemoteTraceback
+from shmvec.fronts.registration import check_single
+from shmvec.fronts.sharing import default_workers
 
 # These register their ids only when they are imported.
 _PACKAGES = {"ale/": "ale_py", "minigrid-": "minigrid", "babyai-": "minigrid"}
 
 
 class UsageError(Exception):
-    """Shown as one line, without a traceback."""
+    """A mistake in the command, or a missing package. Shown without a traceback of shmvec's."""
+
+
+def blaming_user_code(what: str, error: Exception) -> UsageError:
+    """With the traceback from where the user's code was called, as `error` is being handled."""
+    frames = traceback.format_exception(type(error), error, _first_foreign(error.__traceback__))
+    return UsageError(f"{what}:\n{''.join(frames).rstrip()}")
+
+
+def _first_foreign(entry: Any) -> Any:
+    while entry and entry.tb_frame.f_globals.get("__name__", "").startswith(
+        ("shmvec.", "importlib")
+    ):
+        entry = entry.tb_next
+    return entry
 
 
 @dataclass
@@ -35,6 +53,7 @@ class Target:
     env_id: str | None  # as `gymnasium.make` takes it; None for a factory
     name: str
     kwargs: dict[str, Any]  # those that `make` passes on
+    num_workers: NumWorkers = None  # the default for this env
 
 
 def add_env_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,21 +73,40 @@ def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
     merged = {key: value for each in kwargs for key, value in each.items()}
     module, _, rest = name.rpartition(":")
     if module and callable(factory := _attribute(module, rest)):
-        return Target(functools.partial(_make, factory, merged), None, name, merged)
+        return Target(functools.partial(_make, name, factory, merged), None, name, merged)
     for prefix, package in _PACKAGES.items():
         if not module and rest.lower().startswith(prefix) and importlib.util.find_spec(package):
             module = package
     env_id = f"{module}:{rest}" if module else rest
     try:
-        spec = _find_spec(env_id)
+        check_single(spec := _find_spec(env_id))
     except gymnasium.error.Error as error:
         hint = f" Nor has {module} a function {rest}." if ":" in name else ""
         raise UsageError(f"{error}{hint}") from None
-    return Target(functools.partial(gymnasium.make, spec, **merged), env_id, spec.id, merged)
+    make = functools.partial(_make, spec.id, functools.partial(gymnasium.make, spec), merged)
+    return Target(make, env_id, spec.id, merged, default_workers(spec, merged))
 
 
-def _make(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-    return refuse_agents(factory(**kwargs))
+def _make(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """Tells a mistake in the command, or a missing package, from a fault of the env's."""
+    try:
+        return refuse_agents(factory(**kwargs))
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise UsageError(f"cannot make {name}: {one_line(error)}") from None
+    except TypeError as error:
+        problem = str(error).partition(" was raised from the environment creator")[0]
+        unknown = any(f"unexpected keyword argument {key!r}" in problem for key in kwargs)
+        if unknown or _lacks_arguments(factory, kwargs):
+            raise UsageError(f"cannot make {name}: {problem}. See --env-kwargs") from None
+        raise
+
+
+def _lacks_arguments(factory: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(factory).bind(**kwargs)
+    except (TypeError, ValueError) as error:  # the latter if it has no signature
+        return isinstance(error, TypeError)
+    return False
 
 
 def find_callable(name: str) -> Callable[..., Any]:
@@ -85,6 +123,8 @@ def _attribute(module: str, name: str) -> Any:
         found: Any = importlib.import_module(module)
     except (ImportError, TypeError) as error:
         raise UsageError(f"cannot import {module}: {error}") from None
+    except Exception as error:
+        raise blaming_user_code(f"importing {module} raised an exception", error) from None
     return functools.reduce(lambda item, part: getattr(item, part, None), name.split("."), found)
 
 
@@ -97,27 +137,44 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     return number
 
 
-def keywords(text: str) -> dict[str, Any]:
-    """From a JSON object, a Python dict, or `name=value, ...`, where text needs no quotes."""
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text), dict):
-            return found
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if text.lstrip().startswith("{"):
-            return dict(**ast.literal_eval(text.strip()))
-        call: Any = ast.parse(f"f({text})", mode="eval").body
-        if isinstance(call, ast.Call) and not call.args and all(k.arg for k in call.keywords):
-            return {str(each.arg): _value(each.value) for each in call.keywords}
-    if plain := re.fullmatch(r"(\w+)=([^=,\[({'\"]*)", text):  # a path or a name such as 8x8
-        return {plain[1]: plain[2]}
-    raise argparse.ArgumentTypeError(f"{text} is neither a JSON object nor name=value")
+def seed(text: str) -> int:
+    if (value := int(text)) < 0:
+        raise argparse.ArgumentTypeError(f"a seed is an integer from 0 up, not {text}")
+    return value
 
 
-def _value(node: ast.expr) -> Any:
-    if isinstance(node, ast.Name):
-        words = {"true": True, "false": False, "null": None, "inf": math.inf}
-        return words.get(node.id.lower(), node.id)
-    return ast.literal_eval(node)
+def num_workers(text: str) -> NumWorkers:
+    words: dict[str, NumWorkers] = {"auto": "auto", "none": None}
+    if text.lower() not in words and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not auto, none or an integer from 0 up")
+    return int(text) if text.isdecimal() else words[text.lower()]
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def raised_by_env(error: BaseException) -> bool:
+    return any(note.startswith("in env") for note in getattr(error, "__notes__", []))
+
+
+def env_traceback(error: BaseException) -> str:
+    """Of an exception that an env has raised, in a worker or in this process."""
+    if not isinstance(error.__cause__, RemoteTraceback):
+        return "".join(traceback.format_exception(error)).rstrip()
+    advice = [note for note in getattr(error, "__notes__", []) if "num_workers" in note]
+    return "\n".join([str(error.__cause__).rstrip(), *advice])
+
+
+@contextlib.contextmanager
+def quiet_logger() -> Iterator[None]:
+    """For a trial whose failure the command reports in its own words."""
+    logger = logging.getLogger("shmvec")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def console(file: IO[str]) -> Console:

@@ -5,6 +5,7 @@ import dis
 import itertools
 import re
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import gymnasium
 import numpy as np
 
 from shmvec import wrappers
+from shmvec.cli import common
 from shmvec.fronts.vector import ShmVectorEnv
 
 _NOTABLE = 0.1  # of the time of the steps
@@ -39,26 +41,39 @@ class Profile:
 
 def profile(make: Callable[[], gymnasium.Env], seconds: float) -> Profile:
     """In a worker, so that the envs to come are not forked from a process that has built one."""
-    with ShmVectorEnv([_Profiler]) as envs:
-        return envs.call("run", make, seconds)[0]
+    with common.quiet_logger(), ShmVectorEnv([_Profiler]) as envs:
+        (found,) = envs.call("run", make, seconds)
+        if found.start < seconds:  # a second env shows how much of the first one's time was imports
+            envs.call_async("time_start", make)
+            try:
+                (start,) = envs.call_wait(timeout=10 * seconds)
+                found.imports, found.start = max(0, found.start - start), start
+            except Exception:  # some simulators start only once in a process
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # the call may be pending
+                    envs.close(timeout=1)
+        return found
 
 
 class _Profiler(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Discrete(1)
 
+    def time_start(self, make: Callable[[], gymnasium.Env]) -> float:
+        began = time.perf_counter()
+        with contextlib.closing(make()) as env:
+            env.reset(seed=0)
+            return time.perf_counter() - began
+
     def run(self, make: Callable[[], gymnasium.Env], seconds: float) -> Profile:
-        with contextlib.ExitStack() as stack:
-            starts: list[float] = []
-            while len(starts) < 2 and sum(starts) < seconds:
-                began, used = time.perf_counter(), time.process_time()
-                env = stack.enter_context(contextlib.closing(make()))
-                built = time.perf_counter()
-                env.reset(seed=0)
-                starts.append(time.perf_counter() - began)
+        began, used = time.perf_counter(), time.process_time()
+        with contextlib.closing(make()) as env:
+            built = time.perf_counter()
+            env.reset(seed=0)
+            start = time.perf_counter() - began
             layers, steps, resets = _time_layers(env, seconds)
             computing = (time.process_time() - used) / (time.perf_counter() - began)
         step = sum(layer.microseconds for layer in layers) / 1e6
-        first_reset, together = began + starts[-1] - built, 1
+        first_reset, together = began + start - built, 1
         unseen = first_reset if not resets and first_reset > _NOTABLE * steps * step else 0
         if resets:
             episode = round(steps / len(resets))
@@ -66,8 +81,7 @@ class _Profiler(gymnasium.Env):
             layers.append(Layer(f"reset, once in {episode} steps", 1e6 * share, None))
             together = episode + 1 if share > _NOTABLE * step else 1  # a reset takes a step's turn
             step += share
-        imports = max(0, starts[0] - starts[-1])
-        return Profile(layers, imports, starts[-1], step, computing, together, unseen)
+        return Profile(layers, 0, start, step, computing, together, unseen)
 
 
 class _Timed:

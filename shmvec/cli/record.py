@@ -1,7 +1,6 @@
 """Record rollouts as Parquet files."""
 
 import argparse
-import contextlib
 import copy
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import numpy as np
 from rich import filesize
 
 from shmvec.cli import common
+from shmvec.errors import ShmvecError
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
@@ -32,12 +32,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="maps a batch of observations to a batch of actions; default: random actions",
     )
     parser.add_argument("--num-envs", type=count, default=16, help="default: 16")
+    parser.add_argument(
+        "--num-workers",
+        type=common.num_workers,
+        default=argparse.SUPPRESS,
+        metavar="N",
+        help="processes that share the envs: a number, auto for one per CPU, or none for one per "
+        "env; default: none, but auto for the ids of Gymnasium, ALE and MiniGrid",
+    )
     parser.add_argument("--layout", type=str.lower, choices=["steps", "episodes"], default="steps")
     parser.add_argument(
         "--compression", type=str.lower, choices=["lz4", "zstd", "none"], default="lz4"
     )
     parser.add_argument("--infos", nargs="+", metavar="KEY", help="the infos to store")
-    parser.add_argument("--seed", type=int)
+    parser.add_argument("--seed", type=common.seed)
     parser.add_argument(
         "--ray-actors",
         type=count,
@@ -48,7 +56,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     target = common.find_env(arguments.env, arguments.env_kwargs)
-    policy = common.find_callable(arguments.policy) if arguments.policy else None
+    target.num_workers = getattr(arguments, "num_workers", target.num_workers)
+    policy = arguments.policy and partial(_act, common.find_callable(arguments.policy))
     if arguments.ray_actors and arguments.episodes:
         raise common.UsageError("--ray-actors works with --steps, not --episodes")
     options = {"layout": arguments.layout, "compression": arguments.compression}
@@ -58,10 +67,30 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         record = _record_on_ray if arguments.ray_actors else _record_here
         try:
             summary = record(target, policy, arguments, options, report)
-        except (ImportError, OSError, TypeError, ValueError) as error:
-            raise common.UsageError(f"cannot record {target.name}: {error}") from None
+        except Exception as error:
+            raise _explained(getattr(error, "cause", error), target) from None  # Ray wraps it
     print(f"Recorded {summary} in {time.monotonic() - start:.1f} s", file=out)
     return 0
+
+
+def _act(policy: Callable[[Any], Any], observations: Any) -> Any:
+    try:
+        return policy(observations)
+    except Exception as error:
+        raise common.blaming_user_code("the policy raised an exception", error) from None
+
+
+def _explained(error: Exception, target: common.Target) -> Exception:
+    """A UsageError, unless the cause is a bug in shmvec."""
+    if isinstance(error, common.UsageError):
+        return error
+    if common.raised_by_env(error):
+        cause = common.env_traceback(error)
+    elif isinstance(error, ImportError | OSError | TypeError | ValueError | ShmvecError):
+        cause = str(error)
+    else:
+        return error
+    return common.UsageError(f"cannot record {target.name}: {cause}")
 
 
 def _record_here(
@@ -71,7 +100,7 @@ def _record_here(
 
     n = min(arguments.num_envs, arguments.episodes or arguments.steps)
     with (
-        contextlib.closing(ShmVectorEnv([target.make] * n, num_workers="auto")) as envs,
+        ShmVectorEnv([target.make] * n, num_workers=target.num_workers) as envs,
         LimitedRecorder(envs, arguments.out, **options) as recorder,
     ):
         if arguments.steps:
@@ -104,6 +133,7 @@ def _record_on_ray(
         fragment_length=_RAY_FRAGMENT,
         total_steps=arguments.steps,
         seed=arguments.seed,
+        vector_kwargs={"num_workers": target.num_workers},
         record_to=arguments.out,
         record_options=options,
     ) as fragments:

@@ -12,8 +12,8 @@ import pytest
 from support import assert_same
 
 import shmvec
-from shmvec.cli import check, layers, main
-from shmvec.cli.common import keywords
+from shmvec.cli import bench, check, independence, layers, main
+from shmvec.cli.keywords import as_arguments, keywords
 
 
 def shmvec_command(*arguments):
@@ -106,8 +106,6 @@ def test_env_kwargs_reach_the_env_and_the_call(capsys):
     call = bench_report(capsys, *options, "--seconds", 1, "--num-envs", 2)["fastest"]
     with closing(eval(call, {"shmvec": shmvec})) as envs:
         assert envs.single_observation_space.n == 64
-    assert main(["check", "FrozenLake-v1", "--env-kwargs", "colour=red"]) == 1
-    assert "colour" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -117,6 +115,13 @@ def test_env_kwargs_reach_the_env_and_the_call(capsys):
         ("{'a': True, 'b': (1, 2)}", {"a": True, "b": (1, 2)}),
         ("a=FALSE, b=-1.5e3,c=ram,d='1'", {"a": False, "b": -1500.0, "c": "ram", "d": "1"}),
         ("path=~/maps/a b.xml", {"path": "~/maps/a b.xml"}),
+        ("map_name=8x8,is_slippery=False", {"map_name": "8x8", "is_slippery": False}),
+        ("low=-inf, high=[Inf, 1],", {"low": -np.inf, "high": [np.inf, 1]}),
+        ("lambda=0.9,from=a/b.xml", {"lambda": 0.9, "from": "a/b.xml"}),
+        ("a='x,b=1',c={'d': [1, 2]},e=None", {"a": "x,b=1", "c": {"d": [1, 2]}, "e": None}),
+        ("{'a': -inf, 'b': true}", {"a": -np.inf, "b": True}),
+        ("a=1#2,b=,c=v-1", {"a": "1#2", "b": "", "c": "v-1"}),
+        ("a=1,a=2", None),
         ("a=1 b=2", None),
         ("a=[1", None),
         ("[1]", None),
@@ -130,20 +135,69 @@ def test_env_kwargs_as_people_write_them(text, expected):
             keywords(text)
     else:
         assert_same(keywords(text), expected)
+        assert_same(eval(f"dict({', '.join(as_arguments(expected))})"), expected)
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("command", "message"),
     [
-        ("CartPol-v1", "Did you mean: `CartPole`"),
-        ("no_such_module:make", "cannot import no_such_module"),
-        ("envs:Typo", "Nor has envs a function Typo"),
-        ("envs:Sampler", "missing 1 required positional argument"),
+        ("bench CartPol-v1", "Did you mean: `CartPole`"),
+        ("bench no_such_module:make", "cannot import no_such_module"),
+        ("bench envs:Typo", "Nor has envs a function Typo"),
+        ("bench envs:Sampler", "missing 1 required positional argument"),
+        ("check envs:Sampler", "missing 1 required positional argument"),
+        ("check CartPole-v1 --env-kwargs foo=1", "unexpected keyword argument 'foo'"),
+        ("check worlds:Uninstalled-v0", "Box2D is not installed"),
+        ("bench worlds:Uninstalled-v0", "Box2D is not installed"),
+        ("record worlds:Uninstalled-v0 OUT --steps 1", "Box2D is not installed"),
+        ("record worlds:VectorOnly-v0 OUT --steps 1", "gymnasium.make_vec"),
+        ("record CartPole-v1 OUT --steps 1 --seed -1", "a seed is an integer from 0 up"),
+        ("record CartPole-v1 OUT --steps 1 --num-workers many", "not auto, none or an integer"),
     ],
 )
-def test_mistakes_get_one_line(name, message):
-    result = shmvec_command("bench", name)
-    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
+def test_mistakes_get_one_line(command, message, tmp_path):
+    result = shmvec_command(*(tmp_path if word == "OUT" else word for word in command.split()))
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and message in line and not result.stdout
+
+
+def buggy_policy(observations):
+    return int("left")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "place"),
+    [
+        (["CartPole-v1", "--policy", "test_cli:buggy_policy"], "in buggy_policy"),
+        (["envs:raising"], "in reset"),
+    ],
+)
+def test_a_bug_in_the_users_code_gets_its_traceback(arguments, place, tmp_path, capsys):
+    assert main(["record", *arguments, str(tmp_path), "--steps", "9", "--num-envs", "2"]) == 2
+    assert place in (printed := capsys.readouterr().err) and "record.py" not in printed
+
+
+@pytest.mark.parametrize("name", ["Tenant", "Emulator", "Clocked", "Exclusive", "Dicey"])
+def test_bench_recommends_no_setting_that_changes_the_results(name, capsys, monkeypatch):
+    monkeypatch.setattr(independence, "_LEAST_TIMEOUT", 0.5)
+    report = bench_report(capsys, f"worlds:{name}", "--seconds", 2, "--num-envs", 3)
+    assert "needs a process of its own" in report["sharing"]
+    assert report["fastest"].endswith("* 3, num_workers=None)")
+    timed = {row["name"] for row in report["results"] if row["steps_per_second"]}
+    assert "shmvec num_workers=None" in timed and timed <= {"shmvec num_workers=None", bench.ASYNC}
+
+
+def test_bench_compares_each_setting(capsys):
+    report = bench_report(capsys, "worlds:Third", "--num-envs", 3, "--seconds", 4)
+    errors = {row["name"]: row["error"] for row in report["results"]}
+    assert "differs at step 0" in errors["shmvec num_workers=0"]
+    assert "num_workers=0" not in report["fastest"]
+
+
+def test_bench_recommends_no_sharing_where_it_cannot_compare(capsys):
+    report = bench_report(capsys, "worlds:Fickle", "--seconds", 1, "--num-envs", 2)
+    assert "two runs with the same seeds" in report["sharing"]
+    assert report["fastest"].endswith("num_workers=None)")
 
 
 @pytest.mark.parametrize(
@@ -155,7 +209,13 @@ def test_mistakes_get_one_line(name, message):
         ("envs:out_of_bounds", 1, ["observation['[red]'] is outside its space", "Widen"]),
         ("envs:misshapen", 1, ["has shape (2,), expected (1,)"]),
         ("envs:Unseeded", 1, ["observation differs at step 0", "unseeded randomness"]),
-        ("envs:Communal", 1, ["reward differs at step 1", "share a process"]),
+        ("envs:Communal", 1, ["reward differs at step 1", "share a process", "ignores its seed"]),
+        ("worlds:Tenant", 0, ["observation differs", "of its own", "with a process for each env"]),
+        ("worlds:Emulator", 0, ["only one emulator", "of its own", "with a process for each env"]),
+        ("worlds:Clocked", 0, ["took more than", "of its own", "with a process for each env"]),
+        ("worlds:Exclusive", 0, ["building it took more", "with a process for each env"]),
+        ("worlds:Deaf", 1, ["ignores its seed"]),
+        ("worlds:normalised", 0, ["note: observation differs", "evaluate() refuses it"]),
         ("envs:raising", 1, ["KeyError", "envs.py"]),
         ("envs:hanging", 1, ["reset() took more than 1 s"]),
     ],

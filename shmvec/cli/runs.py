@@ -1,0 +1,59 @@
+"""A run with random actions, and its repetition on other vector envs, for `check` and `bench`."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shmvec.fronts.comparing import FIELDS, differences, digest
+from shmvec.fronts.vector import ShmVectorEnv
+
+
+class OneProcess(ShmVectorEnv):
+    """All envs in one worker. Envs that cannot share it may hang anywhere, so all has a timeout."""
+
+    def __init__(self, env_fns: list[Any], timeout: float) -> None:
+        self._build_timeout = timeout
+        limits: Any = dict.fromkeys(("step_timeout", "reset_timeout", "close_timeout"), timeout)
+        super().__init__(env_fns, num_workers=1, **limits)
+
+
+class Difference(NamedTuple):
+    path: str
+    step: int  # 0 is the reset
+
+    @property
+    def in_info(self) -> bool:
+        """An info may hold a clock's reading, so it can differ in a sound env."""
+        return self.path.startswith("info")
+
+    def __str__(self) -> str:
+        return f"{self.path} differs at step {self.step}"
+
+
+class Run:
+    """Resets a vector env with the seed 0, and keeps the actions and results from there on."""
+
+    def __init__(self, envs: Any) -> None:
+        envs.action_space.seed(0)
+        self.actions: list[Any] = []
+        self.results = [_reset(envs, 0)]
+
+    def step(self, envs: Any) -> None:
+        self.actions.append(envs.action_space.sample())
+        self.results.append(digest(envs.step(self.actions[-1])))
+
+    def repeat(self, envs: Any, seed: int = 0) -> Iterator[Difference]:
+        """Steps `envs` with the same actions, and yields each path when it first differs."""
+        steps = (digest(envs.step(actions)) for actions in self.actions)
+        again, seen = itertools.chain([_reset(envs, seed)], steps), set()
+        for step, results in enumerate(zip(self.results, again, strict=True)):
+            for field, first, second in zip(FIELDS, *results, strict=True):
+                for path in differences(first, second, field):
+                    if path not in seen:
+                        seen.add(path)
+                        yield Difference(path, step)
+
+
+def _reset(envs: Any, seed: int) -> tuple[Any, ...]:
+    observations, infos = digest(envs.reset(seed=seed))
+    return observations, 0, 0, 0, infos
