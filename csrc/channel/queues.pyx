@@ -15,7 +15,6 @@ cdef class CommandQueues:
         self.counters = block.counters
         self.alarms = &block.processes.header.alarms
         self.workers = block.processes.workers
-        self.patience.crowded = block.processes.header.crowded
         self.concurrency = min(concurrency or self.workers, self.workers)
         self.cursors = <Cursor*>PyMem_Calloc(self.workers, sizeof(Cursor))
         if self.cursors == NULL:

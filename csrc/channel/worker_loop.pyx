@@ -85,7 +85,6 @@ cdef class WorkerLoop:
         self.worker = worker
         self.counters = block.counters + worker
         self.stopping = &block.processes.header.stopping
-        self.patience.crowded = block.processes.header.crowded
         self.first_env = min(holders)
         self.holders = tuple([holders.get(env) for env in range(self.first_env, max(holders) + 1)])
         self.output = output

@@ -13,7 +13,6 @@ cdef struct TableHeader:
     double close_timeout          # for each part of a worker
     double close_bound            # for all of the closing
     uint32_t ticks                # of the keeper's clock, which stands while the job is suspended
-    bint crowded                  # there are more workers than CPUs
     int64_t no_move_until         # see placement.h
     int64_t keeper_signalled[32]  # see signals.h
 

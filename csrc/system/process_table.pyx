@@ -76,10 +76,6 @@ cdef class ProcessTable:
 
     # The caller asks.
 
-    def note_cpus(self, Py_ssize_t cpus):
-        """How many the processes may use. Call it before any of them waits."""
-        self.header.crowded = self.workers > cpus
-
     def request_restart(self, Py_ssize_t worker):
         cdef ProcessRecord* record = self.records + worker
         if load_acquire(&record.ended) > record.restarts:

@@ -49,7 +49,6 @@ typedef struct {
 /* What a waiter has learnt from its recent waits. All zeros is a valid state. */
 typedef struct {
     int slow_waits; /* waits in a row that outlasted the yield window */
-    int crowded;    /* there are more workers than CPUs */
 } patience_t;
 
 /* Tells how many arrivals are still needed. Zero or less ends the wait. */
@@ -122,11 +121,7 @@ static inline void bell_sleep(bell_t *bell, uint32_t seats, uint32_t rings, int6
         if (pipes[i].revents && read(pipes[i].fd, hints, sizeof hints) < 0) continue;
 }
 
-/* Where workers take turns on a CPU, a yield mostly lets another one work, and waking them all from
- * sleep costs more. A longer window still would lose more time beside a busy program. */
-static inline int64_t yield_window_ns(const patience_t *patience) {
-    return patience->crowded ? 1200000 : 400000;
-}
+#define YIELD_WINDOW_NS 400000
 
 static inline int will_yield(const patience_t *patience) { return patience->slow_waits < 2; }
 
@@ -137,7 +132,7 @@ static inline int yield_until(lacking_fn lacking, void *context, patience_t *pat
     do {
         sched_yield();
         if (lacking(context) <= 0) return 1;
-    } while (now_ns() - start < yield_window_ns(patience));
+    } while (now_ns() - start < YIELD_WINDOW_NS);
     return 0;
 }
 
@@ -162,7 +157,7 @@ static inline int bell_wait(bell_t *bell, uint32_t seats, lacking_fn lacking, vo
         }
     }
     int64_t waited = now_ns() - start;
-    if (waited < yield_window_ns(patience)) patience->slow_waits = 0;
+    if (waited < YIELD_WINDOW_NS) patience->slow_waits = 0;
     else if (will_yield(patience)) patience->slow_waits += waited < timeout_ns ? 1 : 2;
     return lacking(context) <= 0;
 }

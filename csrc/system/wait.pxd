@@ -15,7 +15,7 @@ cdef extern from "wait.h" nogil:
         int writers[32]
 
     ctypedef struct patience_t:
-        bint crowded
+        pass
 
     ctypedef int32_t (*lacking_fn)(void*) noexcept nogil
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from shmvec.native.process_table import ProcessTable
-from shmvec.system.resources import usable_cpus
 from shmvec.system.segment import Descriptor, Segment, bell_pipes
 
 
@@ -12,7 +11,6 @@ class SharedProcessTable(ProcessTable):
         segment = Segment.create()
         segment.allocate(self.nbytes(workers))
         self.__setstate__((workers, segment, bell_pipes(1 + workers)))
-        self.note_cpus(usable_cpus())
 
     def __setstate__(self, state: tuple[int, Segment, list[tuple[Descriptor, Descriptor]]]) -> None:
         self._state = workers, self.segment, pipes = state
