@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import pickle
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ class HostedEnv(EnvHolder):
                     function(env, *arguments)
                 on_error.pop_all()
             self._owners[id(innermost)], self._innermost = self.index, innermost
-            self.renderer = getattr(innermost, "__dict__", {}).get("mujoco_renderer")
+            self.renderer = _mujoco_renderer(innermost)
             self.env = env  # last, so that Ctrl-C leaves no env that is half set up
             self.enter(phase)
         return self.env
@@ -120,6 +121,13 @@ def refuse_agents(env: Any) -> Any:
             "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
         )
     return env
+
+
+def _mujoco_renderer(env: Any) -> Any:
+    """Gymnasium's, if the env has one."""
+    module = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
+    renderer = module and getattr(env, "mujoco_renderer", None)
+    return renderer if module and isinstance(renderer, module.MujocoRenderer) else None
 
 
 def _close(index: int, env: Any) -> str | None:
