@@ -27,7 +27,7 @@ from shmvec.processes.inheritance import Inheritance
 from shmvec.processes.signals import HURRY
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
-STUCK_SECONDS = 5.0  # for whatever is not closing anything: a step, or a thread that goes on
+STUCK_SECONDS = 5.0  # for a step, reset or call that is under way when closing starts
 _GRACE = 0.6  # for an overdue worker to turn to its next task
 
 # Task k + 1 is closing part k.
@@ -173,7 +173,7 @@ class Deadlines:
         limit, bound = self._close_timeout, math.inf
         if table.stopping:
             limit, bound = table.close_timeout, table.close_bound
-        if task in (RUNNING, JOINING_THREADS) or not table.stopping:
+        if task == RUNNING or not table.stopping:
             limit = min(limit, STUCK_SECONDS)
         late, allowed = max((spent - limit, limit), (self._total - bound, bound))
         grace = min(_GRACE, bound / 2) if limit else 0

@@ -113,6 +113,16 @@ def test_files_are_flushed_and_finalizers_and_threads_run(context, tmp_path):
     assert (tmp_path / "finalized").exists() and (tmp_path / "thread").exists()
 
 
+def test_a_thread_has_as_long_to_finish_as_an_env_has_to_close(tmp_path, monkeypatch):
+    class Uploading(Counter):
+        def close(self):
+            threading.Timer(1.5, (tmp_path / "uploaded").touch).start()
+
+    monkeypatch.setattr("shmvec.processes.closing.STUCK_SECONDS", 0.1)
+    vector([Uploading], context="fork").close()
+    assert (tmp_path / "uploaded").exists()
+
+
 def test_the_callers_buffers_are_not_written_twice(tmp_path):
     with (tmp_path / "log").open("w") as file:
         file.write("once")
