@@ -144,7 +144,11 @@ def evaluation(options: Options) -> Results:
         return result.lengths.sum()
 
     classes = _sb3_classes()
-    subjects = {"evaluate": ours, "evaluate, caller_steps": partial(ours, caller_steps=True)} | {
+    subjects = {
+        "evaluate": ours,
+        "evaluate, auto": partial(ours, num_workers="auto"),
+        "evaluate, auto, unchecked": partial(ours, num_workers="auto", check_seeds=False),
+    } | {
         name: partial(theirs, classes[name])
         for name in ("ShmVecEnv, auto", "SubprocVecEnv", "DummyVecEnv")
     }

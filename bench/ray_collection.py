@@ -47,7 +47,7 @@ def main() -> None:
         )
         sizes = {"envs_per_actor": ENVS, "fragment_length": LENGTH, "cpus_per_actor": cpus}
         local = repeating(lambda: envs.step(policy(batch)), ENVS)
-        with collect(MAKE, policy_fn, **sizes) as fragments:
+        with collect(MAKE, policy_fn, vector_kwargs={"num_workers": "auto"}, **sizes) as fragments:
             print(f"{len(pickle.dumps(next(fragments))) / ENVS / LENGTH:.0f} bytes per step")
 
             def on_ray(_: float) -> float:

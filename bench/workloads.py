@@ -23,6 +23,7 @@ class Predrawn(gymnasium.Env):
 
     def __init__(self, make_space: Callable[[], gymnasium.Space], info: bool = False) -> None:
         self.observation_space = make_space()
+        self.observation_space.seed(0)
         self._observations = [self.observation_space.sample() for _ in range(4)]
         self._info = {"x": 0.5, "y": -1.5, "speed": 2.0, "lives": 3} if info else {}
         self._steps = 0

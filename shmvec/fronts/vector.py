@@ -30,7 +30,7 @@ class ShmVectorEnv(VectorEnv):
         autoreset_mode: An AutoresetMode, or "NextStep", "SameStep" or "Disabled".
         max_concurrency: How many workers may step or reset at once.
         num_workers: How many processes share the envs: None for one each, "auto" for one per
-            CPU, 0 for none.
+            CPU, 0 for none. Only share envs that keep no state in their process.
         caller_steps: Whether this process also takes a share of the envs.
         step_timeout, reset_timeout: Seconds for one env, after which its worker is killed.
         close_timeout: Seconds for each env's own `close()`.
@@ -212,7 +212,8 @@ class ShmVectorEnv(VectorEnv):
 
         `indices` is an env's number, several in the order wanted, or None for all. With a bad one
         nothing runs, and it raises ValueError. With `persist`, a restarted env gets the call again,
-        unless a later call of the same function has replaced it.
+        unless a later call has replaced it. That is one of the same function, with the same strings
+        before the last argument: `apply(setattr, "a", 1)` only replaces an earlier value of "a".
         """
         return applying.apply(self._engine, applying.call_of(fn, args, persist), indices)
 
