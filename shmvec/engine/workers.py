@@ -14,7 +14,6 @@ from shmvec.processes.group import WorkerGroup, WorkerStatus
 from shmvec.processes.handle import WorkerProcess
 from shmvec.processes.kept import KeptProcesses
 from shmvec.processes.table import SharedProcessTable
-from shmvec.system.opengl import has_used_opengl
 from shmvec.system.segment import Segment
 from shmvec.system.stdlib import can_import_main, main_module_hidden
 from shmvec.worker.config import EnvFn, SharedControlBlock, WorkerConfig
@@ -46,8 +45,6 @@ class Workers:
         self._env_fns = env_fns
         self._entropy = Entropy()
         self._warned = False
-        if processes:
-            options = _without_unsafe_fork(options)
         self._hides_main = isinstance(options.context, WithoutMain) or (
             options.start_method != "fork" and not can_import_main()
         )
@@ -150,14 +147,3 @@ class Workers:
         self._entropy.release()
         for group in self.groups:
             group.disown()
-
-
-def _without_unsafe_fork(options: Options) -> Options:
-    """After OpenGL, a forked env would hang at its first frame. The user's own choice stands."""
-    if options.context is not None or options.start_method != "fork" or not has_used_opengl():
-        return options
-    logger.warning(
-        "this process has used OpenGL, which does not survive a fork, so the workers start from a "
-        "forkserver. They get a copy of each factory, and import its modules anew"
-    )
-    return replace(options, context=WithoutMain())

@@ -102,9 +102,11 @@ PIXELS = """
     if __name__ == "__main__":
         context, order = sys.argv[1:]
         watchdog.STALL_SECONDS = 3
-        if order == "caller first":
+        if order.startswith("caller"):
             held = make()
             held.reset()
+            if order == "caller has closed":
+                held.close()
         got = film(shmvec.ShmVectorEnv([make] * 2, context=context, reset_timeout=30))
         want = film(gymnasium.vector.AsyncVectorEnv([make] * 2, context="spawn"))
         print(got.std() > 1 and np.array_equal(got, want))
@@ -119,8 +121,9 @@ def test_mujoco_renders_offscreen(context, order, tmp_path):
     assert run_script(tmp_path, PIXELS, context, order, env=OSMESA) == "True\n"
 
 
-def test_forking_after_opengl_hangs_and_names_the_remedy(tmp_path):
-    with start_script(tmp_path, PIXELS, "fork", "caller first", env=OSMESA) as caller:
+@pytest.mark.parametrize("order", ["caller first", "caller has closed"])
+def test_forking_after_opengl_hangs_and_names_the_remedy(order, tmp_path):
+    with start_script(tmp_path, PIXELS, "fork", order, env=OSMESA) as caller:
         assert any("OpenGL" in line and 'context="forkserver"' in line for line in caller.stderr)
         caller.send_signal(signal.SIGINT)
         caller.communicate()

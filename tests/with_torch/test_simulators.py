@@ -100,16 +100,11 @@ def run(folder, source, *arguments):
 
 @pytest.mark.parametrize("env_id", ["Ball-v0", "Scenes-v0"])
 def test_the_defaults_give_a_plain_loops_data(env_id, tmp_path):
-    """The plain loop comes first, so the script has used OpenGL. It has no guard for its main."""
     source = """
         import subprocess, gymnasium, numpy as np, shmvec
         from shmvec.recording import Dataset
         from simulators import play, policy
         name = "simulators:" + sys.argv[1]
-        with gymnasium.make(name) as env:
-            want, returns = map(np.array, zip(*(play(env, seed) for seed in range(6))))
-        assert len(set(returns)) == 6 and want.std() > 0
-
         with shmvec.make_vec(name, 6) as envs:
             got = [envs.reset(seed=0)[0]]
             while len(got) < 6:
@@ -119,6 +114,10 @@ def test_the_defaults_give_a_plain_loops_data(env_id, tmp_path):
         command = [sys.executable, "-m", "shmvec", "record", name, "data"]
         subprocess.check_call(command + options.split())
         recorded = [each.observations for each in sorted(Dataset("data"), key=lambda each: each.id)]
+
+        with gymnasium.make(name) as env:
+            want, returns = map(np.array, zip(*(play(env, seed) for seed in range(6))))
+        assert len(set(returns)) == 6 and want.std() > 0
         found = np.stack(got, 1), result.returns, recorded
         print(*map(np.array_equal, found, [want, returns, want]))
     """
