@@ -128,6 +128,19 @@ class Heavy(Walk):
         return os.getpid()
 
 
+class Warming(Walk):
+    """As in PyBullet's own envs, the steps after the first reset are a little different."""
+
+    resets = 0
+
+    def start(self):
+        self.resets += 1
+        return super().start()
+
+    def stride(self, action):
+        return action + 1e-9 * (self.resets == 1)
+
+
 class Fixed(Walk):
     def start(self):
         return 0.0

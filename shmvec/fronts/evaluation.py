@@ -55,8 +55,8 @@ def evaluate(
         max_steps: Where to cut an episode that has not ended.
         recurrent: Calls `policy(observations, env_ids, starts)`. `env_ids` has each row's env,
             below `num_envs`, and `starts` says whether the row is the first of an episode.
-        check_seeds: Whether to check that an episode depends on its seed alone. That costs one
-            more reset of each env, and up to 1,000 steps of the first episode a second time.
+        check_seeds: Whether to check that an episode depends on its seed alone. That costs about
+            one more reset of each env, and up to 1,000 steps of the first episode a second time.
         options: ShmVectorEnv's keyword options. By default each env has a process of its own. With
             `max_restarts`, an episode that is lost runs again from its seed.
 
@@ -129,7 +129,8 @@ class _Run:
         self._steps = np.zeros(engine.num_envs, np.int64)  # that it has been sent
         self._returns = result.returns[: engine.num_envs].copy()
         if check:
-            check.reset_all(engine)
+            check.start(engine)
+            self._episodes[0] = next(self._unassigned)
         self._assign()
 
     def advance(self, policy: Callable[..., Any], recurrent: bool) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,25 @@ from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 MAX_STEPS = 1000  # of the episode that runs twice
 
+_CAUSES = """The likely causes, with more in docs/evaluation.md:
+- The env ignores its seed, as Meta-World's do, or draws something when it is built. Have its \
+reset() choose from the seed.
+- A wrapper carries state over a reset, as EpisodicLifeEnv does. Remove it.
+- A normaliser still learns. Set its update_running_mean to False.
+- The simulator's first reset differs from later ones. Call reset(seed=0) once in env_fn.
+- The simulator keeps some state over a reset. Have reset() build it anew.
+- MuJoCo's free camera is placed at the first frame. Give default_camera_config a "lookat".
+"""
+_SHARING = "- The envs share a process, and its state. Leave num_workers at None.\n"
+
 
 class SeedCheck:
     """Runs the first seed more than once, and raises ValueError if the results differ.
 
-    First every env is reset with it, and env 0 then again, which finds most faults before any step.
-    Then env 0 *plays* that episode, and the check keeps its actions and results. At last another
-    env, which has played an episode of its own by then, *repeats* those actions.
+    First every env is reset with it, and env 1 then again, which finds most faults before any step.
+    Then env 0 *plays* that episode, as the new env of a plain loop would, and the check keeps its
+    actions and results. At last another env, which has played an episode of its own by then,
+    *repeats* those actions.
     """
 
     def __init__(self, seed: int, observations: Space, actions: Space) -> None:
@@ -31,18 +44,26 @@ class SeedCheck:
         self._actions: list[Any] = []
         self._results: list[Any] = []  # the reset's, and then one for each action
 
-    def reset_all(self, engine: Engine) -> None:
+    def start(self, engine: Engine) -> None:
+        """Leaves env 0 at the start of its episode, and the others idle."""
+        pids = engine.worker_pids
+        self._causes = _CAUSES + _SHARING * (len({*pids} - {os.getpid()}) < len(pids))
         engine.reset(dict.fromkeys(range(engine.num_envs), Reset(self.seed, {})))
         engine.wait()
         batch = engine.take()
         self._results = [self._row(batch, 0)]
         for env in range(1, engine.num_envs):
             self._compare(0, self._row(batch, env), "in two envs")
+        if engine.num_envs > 1:
+            engine.reset({1: Reset(self.seed, {})})
+            engine.wait()
+            self._compare(0, self._row(engine.take([1]), 0), "when one env is reset twice")
+        engine.reset({0: None})  # it gives its first observation again, for the policy
 
     def note_result(self, step: int, batch: Batch, last: bool) -> None:
         """Of env 0, which has the first row. Step 0 is the reset, and follows a restart too."""
         if step == 0:
-            self._compare(0, self._row(batch, 0), "when one env is reset twice")
+            self._compare(0, self._row(batch, 0), "after a restart")
             del self._results[1:], self._actions[:]
         else:
             self._results.append(self._row(batch, 0))
@@ -66,13 +87,8 @@ class SeedCheck:
             for path in differences(first, again, field):
                 where = f"at step {step}" if step else "after the reset"
                 raise ValueError(
-                    f"evaluate() needs an env whose episode depends on its seed alone, but with "
-                    f"seed {self.seed}, {path} differs {where} {occasion}. The likely causes:\n"
-                    "- The env ignores its seed, as Meta-World's do, or draws something when it is "
-                    "built. Have its reset() choose from the seed.\n"
-                    "- A wrapper carries state over a reset, as EpisodicLifeEnv does. Remove it.\n"
-                    "- A normaliser still learns. Set its update_running_mean to False.\n"
-                    "- Envs share a process, and its state. Leave num_workers at None.\n"
+                    "evaluate() needs an env whose episode depends on its seed alone, but with "
+                    f"seed {self.seed}, {path} differs {where} {occasion}. {self._causes}"
                     "To evaluate the env as it is, pass check_seeds=False."
                 )
 

@@ -142,6 +142,7 @@ def test_the_check_of_the_seeds_survives_a_restart(call, seed, tmp_path):
         (worlds.Deaf, "observation differs after the reset", 0),
         (worlds.Fickle, "observation differs after the reset", 0),
         (worlds.normalised, "observation differs after the reset", 0),
+        (worlds.Warming, "observation differs at step 1", 9),
         (worlds.Slippery, "observation differs at step 6", 14),
         (lambda: gymnasium.wrappers.NormalizeReward(worlds.Walk()), "reward differs at step 1", 9),
     ],
@@ -154,7 +155,7 @@ def test_an_env_that_depends_on_more_than_its_seed_is_refused_early(make, place,
     batches = []
     with pytest.raises(ValueError, match=rf"(?s){place}.*EpisodicLifeEnv.*check_seeds=False"):
         shmvec.evaluate(make, policy, range(48), num_envs=num_envs)
-    assert len(batches) <= calls
+    assert len(batches) <= (calls if num_envs > 1 else worlds.LENGTH)
     assert len(shmvec.evaluate(make, policy, range(4), check_seeds=False).returns) == 4
 
 
