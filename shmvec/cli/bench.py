@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     try:
         profile = layers.profile(target.make, min(0.5, seconds / 10))
         slowest = profile.imports + profile.start + profile.step
-        independence = Independence(target.make, seconds / 100, slowest)
+        independence = Independence(target.make, seconds / 10, slowest)
         contenders = _contenders(n)
         for each in contenders:
             if each.shares and independence.objection:
@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         "cpus": usable_cpus(),
         "layers": [dataclasses.asdict(layer) for layer in profile.layers],
         "results": [_row(each, rates) for each in sorted(contenders, key=_place_in_table)],
-        "sharing": _verdict_on_sharing(independence),
+        "sharing": independence.verdict,
         "warning": _warning(contenders, taken, profile),
         "fastest": _call(target, n, fastest.options or {}),
     }
@@ -173,7 +173,8 @@ def _measure(
         report = stack.enter_context(progress_bar("timing", 2))  # half for starting the envs
         for started, each in enumerate(sorted(chosen, key=_place_at_start), 1):
             try:
-                made = each.make([target.make] * envs)
+                with common.quiet_logger() if each.shares else contextlib.nullcontext():
+                    made = each.make([target.make] * envs)
                 stack.callback(made.close, terminate=each.name == ASYNC)  # its close() can hang
                 if each is chosen[0]:
                     separate = record_run(made, least / 10)
@@ -217,17 +218,6 @@ def _row(contender: _Contender, rates: dict[str, float]) -> dict[str, Any]:
         "vs_async": rate.median / rates[ASYNC] if rate and ASYNC in rates else None,
         "error": contender.error,
     }
-
-
-def _verdict_on_sharing(independence: Independence) -> str:
-    if independence.objection:
-        return f"The env needs a process of its own. With two in one, {independence.objection}"
-    if independence.unknown:
-        return (
-            f"No setting in which envs share a process is recommended, since {independence.unknown}"
-            ", and so nothing shows that sharing leaves the results as they are"
-        )
-    return "Envs that share a process gave the results of separate processes"
 
 
 def _warning(contenders: list[_Contender], taken: float, profile: layers.Profile) -> str | None:

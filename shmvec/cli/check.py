@@ -34,7 +34,8 @@ _OTHER_SEED = 1000
 # What it means when a run differs from the first.
 _UNSEEDED = (
     "from a second run with the same seeds. The env has unseeded randomness: draw from "
-    "self.np_random, after super().reset(seed=seed)"
+    "self.np_random, after super().reset(seed=seed). For the frames of MuJoCo's free camera, "
+    'give default_camera_config a "lookat"'
 )
 _IGNORES_SEED = (
     "when a used env is reset with the same seeds, and other seeds change nothing. The env ignores "
@@ -100,7 +101,7 @@ def _advice(error: Exception) -> str:
     if isinstance(error, TransportError):
         return "Leave that value out, or return a plain one."
     if common.raised_by_env(error):
-        return "Fix the env."
+        return "Fix the env, or the arguments that it gets."
     if isinstance(error, OSError | MemoryError):  # a limit, which the message names
         return ""
     return "Make the env return what its spaces declare, or correct the spaces."
@@ -166,7 +167,7 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
     deadline = time.monotonic() + _SECONDS_FOR_HASH_SEEDS
     for hash_seed in range(1, _MOST_HASH_SEEDS + 1):
         if hash_seed <= _FEWEST_HASH_SEEDS or time.monotonic() < deadline:
-            with mock.patch.dict(os.environ, PYTHONHASHSEED=str(hash_seed)):
+            with common.quiet_logger(), mock.patch.dict(os.environ, PYTHONHASHSEED=str(hash_seed)):
                 fresh = vector(target.make, 3, num_workers=workers, context="spawn")
             if is_faulty(fresh, _HASHED.format(hash_seed)):
                 return
@@ -248,6 +249,10 @@ def _outside(whole: Any, observation: Any) -> Iterator[tuple[str, str]]:
         if not space.contains(value):
             is_array = isinstance(value, np.ndarray)
             shown = np.array2string(value, threshold=8) if is_array else repr(value)
+            if isinstance(space, gymnasium.spaces.Box):
+                place = tuple(np.argwhere(~((space.low <= value) & (value <= space.high)))[0])
+                bounds = f"from {space.low[place]} to {space.high[place]}"
+                shown = f"{[*map(int, place)]} is {value[place]}, not {bounds}"
             yield path, f"{path} is outside its space: {shown}. Widen the space, or clip the value."
 
 

@@ -27,6 +27,7 @@ from shmvec.fronts.sharing import default_workers
 
 # These register their ids only when they are imported.
 _PACKAGES = {"ale/": "ale_py", "minigrid-": "minigrid", "babyai-": "minigrid"}
+_IMPORT_HINT = " If a package registers the id, write package:id."
 
 
 class UsageError(Exception):
@@ -57,7 +58,7 @@ class Target:
 
 
 def add_env_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("env", metavar="ENV_ID", help="a registered id, or module:factory")
+    parser.add_argument("env", metavar="ENV_ID", help="an id, package:id or module:factory")
     parser.add_argument(
         "--env-kwargs",
         type=keywords,
@@ -81,7 +82,7 @@ def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
     try:
         check_single(spec := _find_spec(env_id))
     except gymnasium.error.Error as error:
-        hint = f" Nor has {module} a function {rest}." if ":" in name else ""
+        hint = f" Nor has {module} a function {rest}." if ":" in name else _IMPORT_HINT
         raise UsageError(f"{error}{hint}") from None
     make = functools.partial(_make, spec.id, functools.partial(gymnasium.make, spec), merged)
     return Target(make, env_id, spec.id, merged, default_workers(spec, merged))

@@ -11,13 +11,16 @@ from shmvec.cli.runs import Difference, OneProcess, Run
 from shmvec.fronts.vector import ShmVectorEnv
 
 _ENVS = 2
-_FEWEST_STEPS, _MOST_STEPS = 3, 300
+_FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS = 3, 300, 5000
 _LEAST_TIMEOUT = 3.0
 
 
 def record_run(envs: Any, seconds: float) -> Run:
+    """Of the usual number of steps, and on to an episode's end, as far as `seconds` allow."""
     run, deadline = Run(envs), time.monotonic() + seconds
-    while len(run.actions) < (_MOST_STEPS if time.monotonic() < deadline else _FEWEST_STEPS):
+    while len(run.actions) < (_USUAL_STEPS if run.has_second_episode else _MOST_STEPS):
+        if len(run.actions) >= _FEWEST_STEPS and time.monotonic() > deadline:
+            break
         run.step(envs)
     return run
 
@@ -48,6 +51,21 @@ class Independence:
                 self.objection = self._first(changes)
         except Exception as error:
             self.objection = common.one_line(error)
+        self._steps, self._saw_an_end = len(run.actions), run.has_second_episode
+
+    @property
+    def verdict(self) -> str:
+        """What the trial has shown, as a sentence without its full stop."""
+        if self.objection:
+            return f"The env needs a process of its own. With two in one, {self.objection}"
+        if self.unknown:
+            return (
+                f"No setting in which envs share a process is recommended, since {self.unknown}, "
+                "and so nothing shows that sharing leaves the results as they are"
+            )
+        seen = f"In {self._steps} steps, two envs gave the same results in one process as in two"
+        unseen = ". No episode ended in those steps, so raise --seconds before you share"
+        return seen if self._saw_an_end else seen + unseen
 
     def change(self, run: Run, envs: Any) -> str | None:
         """How the results of `envs` depart from `run`, which separate processes have made."""

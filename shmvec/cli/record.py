@@ -116,7 +116,7 @@ def _record_here(
     files = list(recorder.run_path.iterdir())
     size = filesize.decimal(sum(file.stat().st_size for file in files))
     counts = f"{recorder.steps} steps and {recorder.episodes} whole episodes"
-    return f"{counts} to {recorder.run_path} ({len(files)} files, {size})"
+    return f"{counts} to {recorder.run_path} ({len(files)} file(s), {size})"
 
 
 def _record_on_ray(

@@ -37,10 +37,18 @@ class Run:
         envs.action_space.seed(0)
         self.actions: list[Any] = []
         self.results = [_reset(envs, 0)]
+        self._first_end: int | None = None
 
     def step(self, envs: Any) -> None:
         self.actions.append(envs.action_space.sample())
-        self.results.append(digest(envs.step(self.actions[-1])))
+        self.results.append(digest(result := envs.step(self.actions[-1])))
+        if self._first_end is None and (result[2] | result[3]).any():
+            self._first_end = len(self.actions)
+
+    @property
+    def has_second_episode(self) -> bool:
+        """Whether some env has ended an episode, been reset, and stepped again."""
+        return self._first_end is not None and len(self.actions) >= self._first_end + 2
 
     def repeat(self, envs: Any, seed: int = 0) -> Iterator[Difference]:
         """Steps `envs` with the same actions, and yields each path when it first differs."""

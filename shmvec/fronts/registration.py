@@ -36,7 +36,10 @@ def make_vec(
     `vectorization_mode`: "async" for a process each, or "sync" for all envs in this process.
     """
     if not isinstance(id, str | EnvSpec):
-        raise gymnasium.error.Error(f"id must be a string or an EnvSpec, not {type(id).__name__}")
+        raise gymnasium.error.Error(
+            f"id must be a string or an EnvSpec, not {type(id).__name__}. For a function that "
+            "makes an env, use shmvec.ShmVectorEnv([function] * num_envs)"
+        )
     spec = copy.deepcopy(_find_spec(id) if isinstance(id, str) else id)
     # The spec of a vector env carries its settings among the env's arguments.
     kwargs = {**spec.kwargs, **env_kwargs}

@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -187,6 +188,12 @@ def test_bench_recommends_no_setting_that_changes_the_results(name, capsys, monk
     assert "shmvec num_workers=None" in timed and timed <= {"shmvec num_workers=None", bench.ASYNC}
 
 
+@pytest.mark.parametrize(("name", "ends"), [("worlds:Walk", True), ("envs:Steady", False)])
+def test_bench_says_how_much_it_has_compared(name, ends, capsys):
+    verdict = bench_report(capsys, name, "--seconds", 2, "--num-envs", 2)["sharing"]
+    assert re.match(r"In \d+ steps", verdict) and ("No episode ended" not in verdict) == ends
+
+
 def test_bench_compares_each_setting(capsys):
     report = bench_report(capsys, "worlds:Third", "--num-envs", 3, "--seconds", 4)
     errors = {row["name"]: row["error"] for row in report["results"]}
@@ -206,7 +213,7 @@ def test_bench_recommends_no_sharing_where_it_cannot_compare(capsys):
         ("CartPole-v1", 0, ["float32", "(4,)", "16", "none was truncated", "is fit to vectorise."]),
         ("envs:Hashed", 1, ["reward differs at step 1", "hash order"]),
         ("envs:chatty", 0, ["info['a']['tags'] needs pickling", "no episode ended", "as far as"]),
-        ("envs:out_of_bounds", 1, ["observation['[red]'] is outside its space", "Widen"]),
+        ("envs:out_of_bounds", 1, ["observation['[red]'] is outside", "[0] is 2.0", "Widen"]),
         ("envs:misshapen", 1, ["has shape (2,), expected (1,)"]),
         ("envs:Unseeded", 1, ["observation differs at step 0", "unseeded randomness"]),
         ("envs:Communal", 1, ["reward differs at step 1", "share a process", "ignores its seed"]),
