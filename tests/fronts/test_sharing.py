@@ -120,7 +120,7 @@ FAMILIES = {
         ("LunarLander-v3", "BipedalWalker-v3"),
         ("HalfCheetah-v5", "Ant-v5", "Reacher-v5", "Swimmer-v5", "Humanoid-v5"),
     ],
-    "ale_py": [("ale_py:ALE/Pong-v5", "ALE/Breakout-v5", "ALE/Seaquest-v5")],
+    "ale_py": [("ale_py:ALE/Pong-v5", "ale_py:ALE/Breakout-v5", "ale_py:ALE/Seaquest-v5")],
     "minigrid": [
         ("MiniGrid-DoorKey-5x5-v0", "MiniGrid-Dynamic-Obstacles-5x5-v0", "BabyAI-GoToLocal-v0")
     ],
