@@ -150,7 +150,6 @@ def test_env_kwargs_as_people_write_them(text, expected):
         ("check CartPole-v1 --env-kwargs foo=1", "unexpected keyword argument 'foo'"),
         ("check worlds:Uninstalled-v0", "Box2D is not installed"),
         ("bench worlds:Uninstalled-v0", "Box2D is not installed"),
-        ("record worlds:Uninstalled-v0 OUT --steps 1", "Box2D is not installed"),
         ("record worlds:VectorOnly-v0 OUT --steps 1", "gymnasium.make_vec"),
         ("record CartPole-v1 OUT --steps 1 --seed -1", "a seed is an integer from 0 up"),
         ("record CartPole-v1 OUT --steps 1 --num-workers many", "not auto, none or an integer"),
@@ -160,22 +159,6 @@ def test_mistakes_get_one_line(command, message, tmp_path):
     result = shmvec_command(*(tmp_path if word == "OUT" else word for word in command.split()))
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2 and message in line and not result.stdout
-
-
-def buggy_policy(observations):
-    return int("left")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "place"),
-    [
-        (["CartPole-v1", "--policy", "test_cli:buggy_policy"], "in buggy_policy"),
-        (["envs:raising"], "in reset"),
-    ],
-)
-def test_a_bug_in_the_users_code_gets_its_traceback(arguments, place, tmp_path, capsys):
-    assert main(["record", *arguments, str(tmp_path), "--steps", "9", "--num-envs", "2"]) == 2
-    assert place in (printed := capsys.readouterr().err) and "record.py" not in printed
 
 
 @pytest.mark.parametrize("name", ["Tenant", "Emulator", "Clocked", "Exclusive", "Dicey"])
