@@ -181,6 +181,7 @@ def test_a_detached_helper_that_never_called_exec_ends_with_its_worker(context):
         assert not gone(helpers[1])
 
 
+@pytest.mark.timeout(240)
 def test_a_sweep_of_many_vector_envs_stays_flat():
     used = []
     for run in range(200):

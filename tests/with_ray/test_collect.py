@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from functools import partial
 
 import gymnasium
@@ -71,7 +72,8 @@ def test_weights_arrive_within_a_bounded_number_of_fragments():
 def test_an_envs_exception_names_its_actor_and_index(method):
     with pytest.raises(KeyError) as caught:
         list(collect(partial(Counter, faults={method: "raise"}), constant, **SMALL))
-    assert "in env 0" in str(caught.value) and caught.value.__notes__[-1].startswith("in actor")
+    assert re.search(r"in env \d", str(caught.value))  # they all fail, side by side
+    assert caught.value.__notes__[-1].startswith("in actor")
 
 
 def test_a_request_that_cannot_fit():
