@@ -31,6 +31,17 @@ _threading: Any = threading
 _DESCRIPTORS_TO_START = {"fork": 2, "spawn": 7, "forkserver": 14}
 
 
+class _Collector(list[object]):
+    """Keeps whatever it is compared with, which is the only way to see atexit's handlers."""
+
+    def __eq__(self, other: object) -> bool:
+        self.append(other)
+        return False
+
+
+_inherited_handlers: Any = _Collector()
+
+
 class _Forked(multiprocessing.popen_fork.Popen):
     """The base class leaks four descriptors when the fork is refused."""
 
@@ -127,8 +138,10 @@ def log_handlers() -> list[logging.Handler]:
 def forget_exit_handlers() -> None:
     """For a forked process: only the handlers that are registered from now on are its own.
 
-    This frees whatever only the old handlers hold: see shmvec.processes.inheritance.
+    The old handlers are kept alive, since freeing a client in C++, as Ray's, can crash. Their
+    arguments cannot be seen from here: shmvec.processes.inheritance keeps those with finalizers.
     """
+    atexit.unregister(_inherited_handlers)
     _atexit._clear()
     for inherited in list(_finalize._registry):
         inherited.atexit = False

@@ -38,6 +38,25 @@ def test_start_unmanaged_in_a_daemon_that_inherited_a_forkserver(context):
         assert pool.apply(start_and_wait, [context]) == ([], True, 7)
 
 
+def test_a_forked_process_frees_nothing_that_exit_handlers_own(tmp_path):
+    source = """
+        import atexit, gc, os
+        from shmvec.system import stdlib
+        class Client:
+            def __del__(self):
+                print("freed in the", "parent" if os.getpid() == parent else "child", flush=True)
+            def close(self):
+                pass
+        def child():
+            stdlib.forget_exit_handlers()
+            gc.collect()
+        parent = os.getpid()
+        atexit.register(Client().close)
+        os.waitpid(stdlib.start_unmanaged("fork", "child", child).pid, 0)
+    """
+    assert "child" not in run_script(tmp_path, source)
+
+
 def test_exit_handlers_are_forgotten_and_run(tmp_path):
     source = """
         import atexit, os, weakref
