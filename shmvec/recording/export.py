@@ -6,8 +6,9 @@ import itertools
 import json
 import os
 import re
+import shutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +48,15 @@ def to_minari(
     raw = "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters
     converter = _Converter(source, get_dataset_path(dataset_id) / "data/main_data.hdf5", raw)
     spec = None if metadata.get("env") else _common_spec(source)
-    started = False
-
-    def buffers() -> Iterator[Any]:
-        nonlocal started
-        started = True
-        yield from map(converter.buffer, itertools.count(), source)
-
+    scores = _reference_scores(metadata)
+    is_new = not get_dataset_path(dataset_id).exists()
     try:
         with warnings.catch_warnings():
             if spec is not None:
                 warnings.filterwarnings("ignore", ".*env_spec is None")
             dataset = minari.create_dataset_from_buffers(
                 dataset_id,
-                buffers(),
+                map(converter.buffer, itertools.count(), source),
                 observation_space=source.observation_space,
                 action_space=source.action_space,
                 data_format="hdf5",  # its Arrow formats return wrong data for very long episodes
@@ -69,11 +65,21 @@ def to_minari(
             )
         if spec is not None:  # as `env`, Minari would make it, and so run what a file names
             dataset.storage.update_metadata({"env_spec": json.dumps(spec)})
+        if scores:
+            dataset.storage.update_metadata(scores)
         return minari.MinariDataset(dataset.storage)
     except BaseException:
-        if started:  # so the dataset is ours, and half of it must not pass for the whole
-            minari.delete_dataset(dataset_id)
+        if is_new:  # half of it must not pass for the whole, nor stand in the way of another try
+            shutil.rmtree(get_dataset_path(dataset_id), ignore_errors=True)
         raise
+
+
+def _reference_scores(metadata: dict[str, Any]) -> dict[str, float]:
+    """Those that Minari would drop. It keeps them only if it has an env, and a highest score."""
+    scores = {name: metadata.get(name) for name in ("ref_min_score", "ref_max_score")}
+    if metadata.get("expert_policy") and not (metadata.get("env") or metadata.get("eval_env")):
+        raise ValueError("expert_policy needs an env to be scored on: give env= or eval_env=")
+    return {name: float(score) for name, score in scores.items() if score is not None}
 
 
 def _common_spec(source: Dataset) -> dict[str, Any] | None:

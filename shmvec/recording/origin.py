@@ -44,10 +44,21 @@ def origin_of(envs: VectorEnv, metadata: Mapping[str, Any] | None) -> dict[str, 
 
 
 def as_json(value: Any) -> tuple[Any, bool]:
-    """Also says whether that is all of it. What JSON cannot hold is replaced by its repr."""
+    """Also says whether it comes back as it was. What JSON cannot hold is replaced by its repr."""
     with contextlib.suppress(TypeError, ValueError):
-        return json.loads(json.dumps(value, default=_plain)), True
+        plain = json.loads(json.dumps(value, default=_plain))
+        return plain, _is_same(value, plain)
     return json.loads(json.dumps(value, default=repr, skipkeys=True)), False
+
+
+def _is_same(value: Any, plain: Any) -> bool:
+    """In type too: an env may refuse a list for a tuple, or compute in another precision."""
+    if type(value) is not type(plain):
+        return False
+    if isinstance(value, dict):
+        same_keys = list(value) == list(plain)
+        return same_keys and all(map(_is_same, value.values(), plain.values()))
+    return not isinstance(value, list) or all(map(_is_same, value, plain))
 
 
 def _checked(metadata: Any) -> dict[str, Any]:
@@ -103,7 +114,9 @@ def _spec_as_json(spec: EnvSpec | None, without: tuple[str, ...] = ()) -> tuple[
     fields = {f.name: getattr(spec, f.name) for f in dataclasses.fields(spec) if f.init}
     fields["kwargs"] = {name: value for name, value in spec.kwargs.items() if name not in without}
     fields["additional_wrappers"] = [vars(wrapper) for wrapper in spec.additional_wrappers]
-    return as_json(fields)
+    plain, exact = as_json(fields)
+    # Without its arguments, which a RecordConstructorArgs keeps, a wrapper cannot be built again.
+    return plain, exact and all(each.kwargs is not None for each in spec.additional_wrappers)
 
 
 def _versions(spec: Any) -> dict[str, str]:

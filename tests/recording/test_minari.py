@@ -8,9 +8,11 @@ import pytest
 from diaries import STORABLE, Diarist, layouts, record
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
+from support import assert_same
 
 import shmvec
 from shmvec.recording import (
+    Dataset,
     Recorder,
     episodes_layout,
     read_episodes,
@@ -73,6 +75,51 @@ def test_a_spec_that_json_cannot_hold_is_not_passed_off_as_the_envs(tmp_path):
     with pytest.warns(UserWarning) as caught:
         assert to_minari(tmp_path / "in", "a-v0").env_spec is None
     assert "hold what JSON cannot" in str(caught[0].message)
+
+
+def scaled(env):
+    return gymnasium.wrappers.RescaleAction(env, np.float32([0]), np.float32([1]))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "exact"),
+    [
+        (scaled, False),
+        (partial(shmvec.wrappers.ClipObservation, low=np.float32([-1, -1, -1]), high=None), False),
+        (partial(gymnasium.wrappers.ReshapeObservation, shape=(3, 1)), False),
+        (gymnasium.Wrapper, False),
+        (partial(shmvec.wrappers.ClipObservation, low=[-1, -1, 0], high=0.5), True),
+        (partial(gymnasium.wrappers.FrameStackObservation, stack_size=2), True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_exact_spec_recovers_the_same_env(wrap, exact, tmp_path):
+    roll(shmvec.make_vec("Pendulum-v1", wrappers=[wrap]), tmp_path / "in", 5)
+    assert Dataset(tmp_path / "in").runs[0]["spec_is_exact"] == exact
+    exported = to_minari(tmp_path / "in", "a-v0")
+    assert (exported.env_spec is not None) == exact
+    if exact:
+        env, episode = exported.recover_environment(), exported[0]
+        again = [env.reset(seed=0)[0], *(env.step(action)[0] for action in episode.actions)]
+        assert_same(np.array(again), episode.observations)
+
+
+def test_reference_scores_are_kept(tmp_path):
+    roll(shmvec.make_vec("CartPole-v1"), tmp_path / "in", 5)
+    to_minari(tmp_path / "in", "a-v0", ref_min_score=0, ref_max_score=np.float32(500))
+    assert minari.get_normalized_score(minari.load_dataset("a-v0"), np.array([250.0])) == 0.5
+    with pytest.raises(ValueError, match="give env="):
+        to_minari(tmp_path / "in", "b-v0", expert_policy=lambda observation: 0)
+
+
+def test_a_failed_export_can_be_tried_again_and_harms_no_other(tmp_path):
+    roll(shmvec.make_vec("CartPole-v1"), tmp_path / "in", 5)
+    with pytest.raises(gymnasium.error.NameNotFound):
+        to_minari(tmp_path / "in", "a-v0", env="Misspelt-v0")
+    to_minari(tmp_path / "in", "a-v0")
+    with pytest.raises(ValueError, match="already exists"):
+        to_minari(tmp_path / "in", "a-v0")
+    assert minari.load_dataset("a-v0").total_steps == 5
 
 
 class Screen(gymnasium.Env):
