@@ -45,7 +45,7 @@ def recorded(envs: Any, layout: str, row: dict[str, float]) -> Subject:
             subject = stepping(recorder)
             start = time.perf_counter()
             steps = subject(_WINDOW) * (time.perf_counter() - start)
-            recorder._finalize()  # as close() does, but the envs stay open for the next window
+            recorder._writer.close()  # as close() does, but the envs stay open for the next window
             elapsed = time.perf_counter() - start
             size = sum(file.stat().st_size for file in Path(folder).rglob("*.parquet"))
         row[f"{layout}: bytes per step"] = size / steps

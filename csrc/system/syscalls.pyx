@@ -1,12 +1,13 @@
 """System calls that Python's os module lacks, in all builds or in some."""
 import os
 
+from cpython.pylifecycle cimport Py_AtExit
 from libc.errno cimport errno
 from libc.stdint cimport int64_t
 from libc.stdio cimport fflush
 from posix.fcntl cimport O_CREAT, O_EXCL, O_RDWR
 from posix.mman cimport shm_open, shm_unlink
-from posix.unistd cimport pread
+from posix.unistd cimport _exit, getpid, pread
 
 
 cdef extern from *:
@@ -71,6 +72,23 @@ def free_pages(int descriptor, int64_t start, int64_t size):
 def flush_c_streams():
     with nogil:
         fflush(NULL)
+
+
+cdef long failing = 0  # the process that is to exit with 1, and not its forked children
+
+
+def fail_at_exit():
+    """Has the process exit with 1 once the interpreter has been finalized."""
+    global failing
+    if not failing:
+        Py_AtExit(exit_if_failing)
+    failing = getpid()
+
+
+cdef void exit_if_failing() noexcept:
+    if failing == getpid():
+        fflush(NULL)
+        _exit(1)
 
 
 def open_memfd(bytes name):

@@ -15,8 +15,10 @@ from shmvec.errors import ShmvecError
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
+from shmvec.system.endings import StopRequests
 
 _RAY_FRAGMENT = 1000
+_LAST_STEP_SECONDS = 5.0  # for the step under way to finish, once the job is told to stop
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -66,11 +68,11 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     with progress_bar("recording", arguments.steps or arguments.episodes) as report:
         record = _record_on_ray if arguments.ray_actors else _record_here
         try:
-            summary = record(target, policy, arguments, options, report)
+            summary, code = record(target, policy, arguments, options, report)
         except Exception as error:
             raise _explained(getattr(error, "cause", error), target) from None  # Ray wraps it
     print(f"Recorded {summary} in {time.monotonic() - start:.1f} s", file=out)
-    return 0
+    return code
 
 
 def _act(policy: Callable[[Any], Any], observations: Any) -> Any:
@@ -95,33 +97,37 @@ def _explained(error: Exception, target: common.Target) -> Exception:
 
 def _record_here(
     target: common.Target, policy: Any, arguments: Any, options: Any, report: Callable[[int], None]
-) -> str:
+) -> tuple[str, int]:
+    """Returns a summary and the exit code."""
     from shmvec.recording.recorder import LimitedRecorder
 
     n = min(arguments.num_envs, arguments.episodes or arguments.steps)
     with (
         ShmVectorEnv([target.make] * n, num_workers=target.num_workers) as envs,
+        StopRequests() as stop,
         LimitedRecorder(envs, arguments.out, **options) as recorder,
+        stop.enforced_after(_LAST_STEP_SECONDS),
     ):
         if arguments.steps:
             recorder.steps_left = arguments.steps
         else:  # a quota for each env: the first episodes to end would be the short ones
             recorder.episodes_left = (arguments.episodes + np.arange(n)) // n
         envs.action_space.seed(arguments.seed)
-        observations, _ = recorder.reset(seed=arguments.seed)
-        while recorder.steps_left and recorder.episodes_left.any():
+        observations = None if stop.signal else recorder.reset(seed=arguments.seed)[0]
+        while not stop.signal and recorder.steps_left and recorder.episodes_left.any():
             actions = policy_actions(policy(observations)) if policy else envs.action_space.sample()
             observations = recorder.step(actions)[0]
             report(recorder.steps if arguments.steps else recorder.episodes)
     files = list(recorder.run_path.iterdir())
     size = filesize.decimal(sum(file.stat().st_size for file in files))
     counts = f"{recorder.steps} steps and {recorder.episodes} whole episodes"
-    return f"{counts} to {recorder.run_path} ({len(files)} file(s), {size})"
+    summary = f"{counts} to {recorder.run_path} ({len(files)} file(s), {size})"
+    return summary, stop.signal and 128 + stop.signal
 
 
 def _record_on_ray(
     target: common.Target, policy: Any, arguments: Any, options: Any, report: Callable[[int], None]
-) -> str:
+) -> tuple[str, int]:
     from shmvec.integrations.ray import collect
 
     steps = 0
@@ -139,4 +145,4 @@ def _record_on_ray(
     ) as fragments:
         for fragment in fragments:
             report(steps := steps + fragment.steps)
-    return f"{steps} steps on {arguments.ray_actors} actors to {arguments.out}"
+    return f"{steps} steps on {arguments.ray_actors} actors to {arguments.out}", 0

@@ -25,7 +25,8 @@ class Chunk:
                 for leaf in tree.leaves
             ]
 
-        self.size = 0
+        self.size = 0  # the frames below it are whole, and never change
+        self.next: Chunk | None = None  # once it is set, `size` is final
         self.kinds = np.empty((frames, envs), np.uint8)
         self.observations, self.actions = room(observations), room(actions)
         self.rewards = np.empty((frames, envs))
@@ -43,11 +44,11 @@ class Cutter:
         self._held: dict[int, Piece] = {}
         self._known: Notes = {}  # each with no rows
 
-    def cut(self, chunk: Chunk) -> Iterator[Piece]:
-        """The pieces own their memory, so they do not keep the chunk alive."""
-        notes = self._notes_of(chunk)
-        for env, kinds in enumerate(chunk.kinds[: chunk.size].T):
-            frames = np.flatnonzero(kinds)
+    def cut(self, chunk: Chunk, start: int, stop: int) -> Iterator[Piece]:
+        """Of those frames. The pieces own their memory, so they do not keep the chunk alive."""
+        notes = self._notes_of(chunk, start, stop)
+        for env, kinds in enumerate(chunk.kinds[:stop].T):
+            frames = start + np.flatnonzero(kinds[start:])
             for run in np.split(frames, np.flatnonzero(kinds[frames] == START)):
                 if len(run):
                     yield from self._cut_run(chunk, notes, env, run)
@@ -58,15 +59,15 @@ class Cutter:
             if held:
                 yield held.cut_short() if final else held
 
-    def _notes_of(self, chunk: Chunk) -> Notes:
+    def _notes_of(self, chunk: Chunk, start: int, stop: int) -> Notes:
         """Time by env, with every key that the run has had so far."""
-        given = [(frame, *note) for frame, notes in chunk.notes.items() for note in notes]
+        given = [(i, *note) for i in range(start, stop) for note in chunk.notes.get(i, ())]
         for _, key, envs, values in given:
             if key not in self._known:
                 self._known[key] = blank_like(values, 0)
                 if envs is not None:
                     self._known[mask_key(key)] = np.zeros(0, bool)
-        shape = chunk.size + 1, len(self._episodes)  # Ctrl-C may have left notes past the end
+        shape = stop, len(self._episodes)
         dense = {key: blank_like(values, *shape) for key, values in self._known.items()}
         for frame, key, envs, values in given:
             if envs is None:

@@ -36,8 +36,8 @@ class Dataset:
         self._skip_damaged = skip_damaged
         if not self._runs:
             raise RecordingError(
-                f"{path} holds no episode. A recorder's first file appears when it is full, or at "
-                "flush() or close()"
+                f"{path} holds no episode. A recorder's first file appears a few seconds after its "
+                "first step or, in the episodes layout, its first whole episode"
             )
         first = self._runs[0].header
         self.observation_space, self.action_space = first.observation_space, first.action_space

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,14 @@ import pyarrow.parquet as pq
 from shmvec.recording.header import HEADER_KEY, Header
 from shmvec.recording.pieces import Piece
 from shmvec.recording.steps_layout import CONTINUED_KEY, RESERVED, UNFINISHED_KEY
+from shmvec.system.limits import naming_limits
 from shmvec.system.segment import reserve_standard_streams
 
 DRAFTS = ".part-*.draft"
+GROUP_BYTES = 1 << 20  # a larger piece has a row group to itself, so it can be read alone
 
 _FILE_BYTES = 256 << 20  # before compression; only without rows_per_file
+_SMALL_FILE_BYTES = 16 << 20  # also before compression
 
 
 def part_name(part: int) -> str:
@@ -40,7 +43,12 @@ def new_run_folder(root: Path, env_id: str | None) -> Path:
 
 
 class FileSeries:
-    """Appends pieces to part-000000.parquet and its successors."""
+    """Appends pieces to part-000000.parquet and its successors.
+
+    A Parquet file cannot be read before it is complete, and a slow env takes hours to fill one.
+    Starting a new file at every `save` would leave thousands, which are slow to open. So a small
+    file is kept in memory, and each `save` replaces it on disk with a longer one.
+    """
 
     def __init__(
         self,
@@ -58,23 +66,35 @@ class FileSeries:
         self._compressed = compressed
         self._part = 0
         self._writer: Any = None
+        self._schema: Any = None
+        self._start_file()
 
     @property
     def _draft(self) -> Path:
         return self._folder / DRAFTS.replace("*", f"{self._part:06d}")
 
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """pyarrow's errors do not say which file they are about."""
+        try:
+            with naming_limits(f"write the recording in {self._folder}"):
+                yield
+        except OSError as error:
+            if str(self._folder) in str(error):
+                raise
+            reason = os.strerror(error.errno) if error.errno else str(error)
+            raise OSError(error.errno, reason, str(self._folder / part_name(self._part))) from error
+
     def append(self, pieces: list[Piece]) -> None:
-        """As one row group, unless a file ends within it."""
+        """Within one row group, unless a file ends there."""
         codec = self._header.codec
         table, start = codec.encode(pieces), 0
         bounds = [0, *itertools.accumulate(map(codec.rows_of, pieces))]
-        if self._writer is not None and table.schema != self._writer.schema:  # an info is new
+        if self._rows and table.schema != self._schema:  # an info is new
             self.finish_file()
+        self._schema = table.schema
         while start < len(table):
-            if self._writer is None:
-                self._open(table.schema)
             rows = table.slice(start, self._rows_per_file - self._rows)
-            self._writer.write_table(rows)
             stop = start + len(rows)
             for i in range(bisect_right(bounds, start) - 1, bisect_left(bounds, stop)):
                 piece, skipped = pieces[i], max(start - bounds[i], 0)
@@ -82,22 +102,64 @@ class FileSeries:
                 if piece.unfinished and bounds[i + 1] <= stop:
                     self._unfinished.append(piece.episode_id)
             start = stop
-            self._rows += len(rows)
-            self._nbytes += rows.nbytes
+            self._add(rows)
             too_large = self._bytes_per_file is not None and self._nbytes >= self._bytes_per_file
             if self._rows == self._rows_per_file or too_large:
                 self.finish_file()
 
-    def _open(self, schema: pa.Schema) -> None:
-        columns = _leaf_columns(schema)
+    def save(self) -> None:
+        """Puts all rows so far on disk. A file that is still small goes on afterwards."""
+        if self._writer is not None:
+            self.finish_file()
+        elif self._rows > self._saved_rows:
+            self._write_out()
+            self._saved_rows = self._rows
+
+    def finish_file(self) -> None:
+        if self._rows:
+            if self._rows > self._saved_rows:
+                self._write_out()
+            self._part += 1
+            self._start_file()
+
+    def abandon_file(self) -> None:
+        """What has been saved of it stays."""
+        if self._writer is not None:
+            self._writer.is_open = False  # or it would try to write a footer when collected
+            with contextlib.suppress(OSError):
+                self._file.close()
+        with contextlib.suppress(OSError):
+            self._draft.unlink()
+
+    def _start_file(self) -> None:
         self._rows = self._nbytes = 0
+        self._saved_rows: int = 0
+        self._groups: list[pa.Table] = []  # all of the file's, for as long as it is small
         self._unfinished: list[str] = []
         self._first_steps: dict[str, int] = {}
+
+    def _add(self, rows: pa.Table) -> None:
+        """Only the last row group ever grows, so a reader finds a row where it was before."""
+        self._rows += len(rows)
+        self._nbytes += (nbytes := rows.nbytes)
+        if self._writer is not None:
+            self._writer.write_table(rows)
+        elif self._groups and self._groups[-1].nbytes + nbytes <= GROUP_BYTES:
+            self._groups[-1] = pa.concat_tables([self._groups[-1], rows]).combine_chunks()
+        else:
+            self._groups.append(rows)
+        if self._writer is None and self._nbytes > _SMALL_FILE_BYTES:
+            self._open()
+            self._groups = []
+
+    def _open(self) -> None:
+        """Starts the draft, with the row groups that are in memory."""
+        columns = _leaf_columns(self._schema)
         reserve_standard_streams()
         self._file = pa.OSFile(str(self._draft), "wb")
         self._writer = pq.ParquetWriter(
             self._file,
-            schema.with_metadata({HEADER_KEY: self._header.to_json(self._part)}),
+            self._schema.with_metadata({HEADER_KEY: self._header.to_json(self._part)}),
             compression={
                 path: self._compression if _column_of(path) in self._compressed else "none"
                 for path in columns
@@ -108,30 +170,25 @@ class FileSeries:
             write_page_checksum=True,
             write_batch_size=1024 if "item" not in columns else 1,  # a page must stay below 2 GiB
         )
+        for group in self._groups:
+            self._writer.write_table(group)
 
-    def finish_file(self) -> None:
-        if self._writer is not None:
-            continued = {name: step for name, step in self._first_steps.items() if step}
-            footer = {UNFINISHED_KEY: self._unfinished, CONTINUED_KEY: continued}
-            self._writer.add_key_value_metadata({k: json.dumps(v) for k, v in footer.items()})
-            self._writer.close()
-            self._file.close()
-            _sync(self._draft)
-            self._draft.rename(self._folder / part_name(self._part))
-            # The names must be on disk too: at first, also those of the run's and the env's folder.
-            for folder in [self._folder, *self._folder.parents][: 1 if self._part else 3]:
-                with contextlib.suppress(OSError):  # some file systems cannot sync a folder
-                    _sync(folder)
-            self._writer = None
-            self._part += 1
-
-    def abandon_file(self) -> None:
-        if self._writer is not None:
-            self._writer.is_open = False  # or it would try to write a footer when collected
-            with contextlib.suppress(OSError):
-                self._file.close()
-        with contextlib.suppress(OSError):
-            self._draft.unlink()
+    def _write_out(self) -> None:
+        """Completes the draft, and gives it the part's name."""
+        if self._writer is None:
+            self._open()
+        continued = {name: step for name, step in self._first_steps.items() if step}
+        footer = {UNFINISHED_KEY: self._unfinished, CONTINUED_KEY: continued}
+        self._writer.add_key_value_metadata({k: json.dumps(v) for k, v in footer.items()})
+        self._writer.close()
+        self._file.close()
+        _sync(self._draft)
+        self._draft.replace(self._folder / part_name(self._part))
+        # The names must be on disk too: at first, also those of the run's and the env's folder.
+        for folder in [self._folder, *self._folder.parents][: 1 if self._part else 3]:
+            with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+                _sync(folder)
+        self._writer = None
 
 
 def _leaf_columns(schema: pa.Schema) -> dict[str, str]:

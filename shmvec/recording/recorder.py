@@ -40,6 +40,9 @@ class Recorder(VectorWrapper):
         infos: The keys of the infos to store.
         metadata: Anything of yours that JSON can hold, to keep with the run.
 
+    Steps reach the disk within 10 s, so a kill loses no more; in the episodes layout, an episode
+    does so once it has ended.
+
     Raises TypeError for a space that cannot be stored. An error in writing is raised by the next
     `step`, `reset`, `flush` or `close`.
     """
@@ -81,7 +84,7 @@ class Recorder(VectorWrapper):
         self.run_path = new_run_folder(root, header.env_id)
         files = FileSeries(self.run_path, header, rows_per_file, compression, compressed)
         self._writer = ChunkWriter(files, header, self.num_envs)
-        self._finalize = finalizer(self, self._writer.close, priority=20)
+        self._finalize = finalizer(self, self._writer.close_unasked, priority=20)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Resets the envs. An episode that this cuts short is kept, as unfinished."""
@@ -168,7 +171,7 @@ class Recorder(VectorWrapper):
 
     def _check_open(self) -> None:
         self._writer.check()
-        if not self._finalize.still_active():
+        if self._writer.closing:
             raise ValueError("the recorder is closed")
 
     def _admit(self, stepped: np.ndarray, done: np.ndarray) -> np.ndarray:
@@ -183,10 +186,14 @@ class Recorder(VectorWrapper):
         chunk.size += 1
 
     def close(self, **kwargs: Any) -> None:
-        """Writes what is left, unfinished episodes included, and closes the envs."""
+        """Writes what is left, unfinished episodes included, and closes the envs.
+
+        Ctrl-C takes effect once everything is written.
+        """
         is_open = "_finalize" in vars(self) and self._finalize.still_active()
         try:
             if is_open:
+                self._writer.close()  # first, since an interrupt would use the finalizer up
                 self._finalize()
         finally:
             self.env.close(**kwargs)

@@ -1,32 +1,55 @@
-"""The background thread that turns chunks into files."""
+"""The background thread that turns chunks into files.
+
+Ctrl-C can end the caller's code between any two bytecodes. So the two threads share no count and
+no lock. The caller only ever adds: a frame to a chunk, a chunk to the chain, a request to the
+queue. Each of those is one step, and the thread finds out by itself how much there is to write.
+"""
 
 import os
 import queue
 import threading
+import time
+import traceback
 from collections.abc import Iterable
-from typing import Any
 
 import pyarrow as pa
 
 from shmvec.recording.chunks import Chunk, Cutter
-from shmvec.recording.files import FileSeries
+from shmvec.recording.files import GROUP_BYTES, FileSeries
 from shmvec.recording.header import Header
 from shmvec.recording.pieces import Piece
+from shmvec.system.endings import exit_with_failure
 from shmvec.system.limits import naming_limits
 
-_CHUNKS = 3  # being filled, queued or written; beyond that, the caller waits
+# A kill loses this much, and what the thread had yet to write. The manual promises 10 s in all.
+SAVE_SECONDS = 3.0
+
 _CHUNK_BYTES = 8 << 20
 _CHUNK_ROWS = 8192
-_GROUP_BYTES = 1 << 20  # a larger piece has a row group to itself, so it can be read alone
+# Cutting a chunk takes some time for each env, however few steps it has there. So a chunk of many
+# envs is larger: it has as many frames as one of this many envs, up to this size for each env.
+_FEW_ENVS, _BYTES_PER_ENV = 16, 16 << 10
+
+
+class _Request:
+    """Asks the thread to write all frames so far, and `then` to "save", "flush" or "close"."""
+
+    def __init__(self, then: str | None) -> None:
+        self.then = then
+        self.done = False  # the truth; the lock only ends a wait early
+        self.bell = threading.Lock()
+        self.bell.acquire()
 
 
 class ChunkWriter:
-    """The caller adds frames to `chunk()`."""
+    """The caller adds frames to `chunk()`. The thread saves them unasked, every few seconds."""
 
     def __init__(self, files: FileSeries, header: Header, envs: int) -> None:
         # This has pyarrow import pandas, if that is installed. At exit it would be too late.
         pa.array([""])
-        self._frames = max(2, min(_CHUNK_BYTES // (header.step_nbytes * envs), _CHUNK_ROWS // envs))
+        self._chunk_bytes = max(_CHUNK_BYTES, envs * _BYTES_PER_ENV)
+        fitting = self._chunk_bytes // (header.step_nbytes * envs)
+        self._frames = max(2, min(fitting, _CHUNK_ROWS // min(envs, _FEW_ENVS)))
         self._new_chunk = lambda: Chunk(*header.trees, self._frames, envs)
         self._files = files
         self._cutter = Cutter(header.run, envs)
@@ -34,20 +57,24 @@ class ChunkWriter:
         self._error: Exception | None = None
         self._reported = False
         self._pid = os.getpid()
-        self._chunk = self._new_chunk()
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._progress = threading.Condition()
-        self._sent = self._written = 0
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._backlog: _Request | None = None  # the request to write the last full chunk
+        self._filling = self._cutting = self._new_chunk()
+        self._cut_frames = 0
+        self.closing = self._stopped = False
         self._thread = threading.Thread(target=self._run, name="shmvec-recorder", daemon=True)
         with naming_limits("start the recorder's thread"):
             self._thread.start()
 
     def chunk(self) -> Chunk:
-        """One with room for another frame."""
-        if self._chunk.size == self._frames or self._chunk.notes_nbytes > _CHUNK_BYTES:
-            self._await(self._sent - _CHUNKS + 2)
-            self._send(None)
-        return self._chunk
+        """One with room for another frame. It waits while an earlier one is being written."""
+        chunk = self._filling
+        if chunk.size == self._frames or chunk.notes_nbytes > self._chunk_bytes:
+            if self._backlog is not None:
+                self._await(self._backlog)
+            chunk.next = self._filling = chunk.next or self._new_chunk()
+            self._backlog = self._ask(None)
+        return self._filling
 
     def check(self) -> None:
         """Raises what has stopped the thread, if anything has."""
@@ -57,56 +84,96 @@ class ChunkWriter:
 
     def flush(self) -> None:
         """Returns when every episode that has ended is in a finished file."""
-        self._send("flush")
-        self._await(self._sent)
+        self._await(self._ask("flush"))
         self.check()
 
     def close(self) -> None:
-        if self._pid == os.getpid() and self._thread.is_alive():
-            self._send("close")
-            if threading.current_thread() is not self._thread:  # it may run the garbage collector
+        """Writes the rest. An interrupt is raised only after that, and it may be called again."""
+        interrupt = None
+        while self._pid == os.getpid() and not self._stopped:
+            try:
+                self.closing, request = True, self._ask("close")
+                if threading.current_thread() is self._thread:  # it may run the garbage collector
+                    return
+                self._await(request)
                 self._thread.join()
-            if not self._reported:
-                self.check()
+            except (KeyboardInterrupt, SystemExit) as error:  # the latter from a signal's handler
+                interrupt = error
+        if self._pid == os.getpid() and not self._reported:
+            self.check()
+        if interrupt is not None:
+            raise interrupt
 
-    def _send(self, then: str | None) -> None:
-        chunk, self._chunk = self._chunk, self._new_chunk()
-        self._jobs.put((chunk, then))
-        self._sent += 1
+    def close_unasked(self) -> None:
+        """At exit, or when the recorder is collected. Nobody is there to catch an error."""
+        try:
+            self.close()
+        except Exception:
+            exit_with_failure()
+            traceback.print_exc()
 
-    def _await(self, written: int) -> None:
-        with self._progress:
-            self._progress.wait_for(lambda: self._written >= written)
+    def _ask(self, then: str | None) -> _Request:
+        self._requests.put(request := _Request(then))
+        return request
+
+    def _await(self, request: _Request) -> None:
+        while not (request.done or self._stopped):
+            if self._pid != os.getpid():
+                raise RuntimeError("a recorder cannot be used in a forked process")
+            request.bell.acquire(timeout=0.1)
 
     def _run(self) -> None:
-        then = None
-        while then != "close":
-            chunk, then = self._jobs.get()
+        due = time.monotonic() + SAVE_SECONDS
+        while not self._stopped:
+            try:
+                request = self._requests.get(timeout=max(0, due - time.monotonic()))
+            except queue.Empty:
+                request = _Request(None)
+            then = request.then or ("save" if time.monotonic() >= due else None)
             try:
                 if self._error is None:
-                    self._do(chunk, then)
+                    with self._files.naming_errors():
+                        self._do(then)
             except Exception as error:
                 self._files.abandon_file()
                 self._error = error
-            with self._progress:
-                self._written += 1
-                self._progress.notify()
-
-    def _do(self, chunk: Chunk, then: str | None) -> None:
-        with naming_limits("write the recording"):
-            self._write(self._cutter.cut(chunk))
-            if then == "close" or (then == "flush" and self._layout.WRITES_EACH_STEP):
-                self._write(self._cutter.release(final=then == "close"))
             if then is not None:
-                self._files.finish_file()
+                due = time.monotonic() + SAVE_SECONDS
+            self._stopped, request.done = then == "close", True
+            request.bell.release()
+
+    def _do(self, then: str | None) -> None:
+        self._cut(everything=then is not None)
+        if then == "close" or (then is not None and self._layout.WRITES_EACH_STEP):
+            self._write(self._cutter.release(final=then == "close"))
+        if then == "save":
+            self._files.save()
+        elif then is not None:
+            self._files.finish_file()
+
+    def _cut(self, everything: bool) -> None:
+        """Writes the chunks that are full now and, with `everything`, the start of the next."""
+        last = self._cutting
+        while last.next is not None:
+            last = last.next
+        while self._cutting is not last and (following := self._cutting.next):
+            self._cut_new_frames()
+            self._cutting, self._cut_frames = following, 0
+        if everything:
+            self._cut_new_frames()
+
+    def _cut_new_frames(self) -> None:
+        start, self._cut_frames = self._cut_frames, self._cutting.size
+        if start < self._cut_frames:
+            self._write(self._cutter.cut(self._cutting, start, self._cut_frames))
 
     def _write(self, pieces: Iterable[Piece]) -> None:
         group: list[Piece] = []
-        room = _GROUP_BYTES
+        room = GROUP_BYTES
         for piece in self._layout.gather(pieces):
             if (nbytes := piece.nbytes) > room and group:
                 self._files.append(group)
-                group, room = [], _GROUP_BYTES
+                group, room = [], GROUP_BYTES
             group.append(piece)
             room -= nbytes
         if group:

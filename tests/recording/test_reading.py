@@ -306,7 +306,8 @@ def test_inspect_counts_and_prints_text_as_text(tmp_path, capsys):
 def test_inspect_tells_of_an_unfinished_file(tmp_path, capsys):
     source = """
         import os, pathlib, shmvec
-        from shmvec.recording import Recorder
+        from shmvec.recording import Recorder, files, writer
+        files._SMALL_FILE_BYTES, writer.SAVE_SECONDS = 0, 99
         envs = Recorder(shmvec.make_vec("CartPole-v1", 8, vector_kwargs={"num_workers": 0}), "data")
         envs.reset()
         while not os.listdir(envs.run_path):

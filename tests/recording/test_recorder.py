@@ -153,12 +153,13 @@ def test_files_are_whole_after_sigkill(tmp_path):
     with start_script(tmp_path, ENDLESS, tmp_path, 10**9) as process:
         eventually(lambda: len(list(tmp_path.rglob("*.parquet"))) > 5, 30)
         process.send_signal(signal.SIGKILL)
-    assert sum(map(len, read_episodes(tmp_path))) == 300 * len(list(tmp_path.rglob("*.parquet")))
+    rows = [pq.read_metadata(file).num_rows for file in sorted(tmp_path.rglob("*.parquet"))]
+    assert set(rows[:-1]) == {300} and sum(map(len, read_episodes(tmp_path))) == sum(rows)
 
 
 def test_a_full_disk_raises_in_the_caller(tmp_path):
     out = run_script(tmp_path, ENDLESS, tmp_path, 10**9, "full")
-    assert "File too large" in out and "ulimit -f" in out
+    assert "File too large" in out and "ulimit -f" in out and str(tmp_path) in out
     assert {file.suffix for file in tmp_path.glob("env/*/*")} == {".parquet"}
     assert sum(map(len, read_episodes(tmp_path))) > 0
 

@@ -1,0 +1,80 @@
+"""How a program ends: when it is asked to, and with which exit code."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+
+from shmvec.native.syscalls import fail_at_exit
+from shmvec.system.stdlib import finalizer
+
+_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class StopRequests:
+    """In a `with` block on the main thread, Ctrl-C, SIGTERM and SIGHUP only set `signal`.
+
+    That is the number of the first that came, or 0. A signal that was being ignored, as under
+    nohup, still is.
+    """
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self._grace = 0.0
+        self._handlers = contextlib.ExitStack()
+
+    def __enter__(self) -> "StopRequests":
+        for number in _REQUESTS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._handle(number, self._note)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._handlers.close()
+
+    @contextlib.contextmanager
+    def enforced_after(self, seconds: float) -> Iterator[None]:
+        """Ends the block if it is still running that long after a request, as when an env hangs."""
+        try:
+            self._grace = seconds
+            yield
+        except _Overdue:
+            pass
+        finally:
+            self._grace = 0
+
+    def _note(self, number: int, frame: object) -> None:
+        if not self.signal:
+            self.signal = number
+            self._handle(signal.SIGALRM, self._enforce)
+            self._handlers.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, self._grace)
+
+    def _enforce(self, number: int, frame: object) -> None:
+        if self._grace:
+            raise _Overdue
+
+    def _handle(self, number: int, handler: Callable[[int, object], None]) -> None:
+        self._handlers.callback(signal.signal, number, signal.signal(number, handler))
+
+
+class _Overdue(KeyboardInterrupt):
+    pass
+
+
+def exit_with_failure() -> None:
+    """Makes 1 this process's exit code, whenever it ends. Its exit handlers still run."""
+    if multiprocessing.parent_process() is None:
+        fail_at_exit()
+    else:  # such a process may end without finalizing the interpreter
+        finalizer(sys, _exit_now, priority=-sys.maxsize)
+
+
+def _exit_now() -> None:
+    try:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+    finally:
+        os._exit(1)
