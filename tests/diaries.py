@@ -22,6 +22,12 @@ NESTED = spaces.Dict(
 STORABLE = {k: v for k, v in SPACES.items() if k not in ("empty", "text", "one_of", "nested")}
 STORABLE |= {"nested": NESTED, "text": NESTED["say"]}
 STORABLE["bytes"] = spaces.Tuple([spaces.Box(0, 255, s, np.uint8) for s in [(128,), (7, 7, 3)]])
+STORABLE["long_tuple"] = spaces.Tuple([spaces.Discrete(2 + i) for i in range(12)])
+STORABLE["blackjack"] = spaces.Tuple([spaces.Discrete(n) for n in (32, 11, 2)])
+STORABLE["cameras"] = spaces.Dict(
+    rgb=spaces.Box(0, 255, (40, 36, 3), np.uint8), mask=spaces.Box(0, 1, (3, 2), np.bool_)
+)
+STORABLE["flags"] = spaces.Box(0, 1, (5,), np.bool_)
 
 layouts = pytest.mark.parametrize("layout", ["steps", "episodes"])
 

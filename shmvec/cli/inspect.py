@@ -45,6 +45,9 @@ def _inspect(path: str, verify: bool, faults: list[Any], console: Console) -> No
     runs = source.runs(faults.append)
     if not runs:
         console.print("There is no episode.")
+    for folder in source.killed_before_a_part():
+        note = f"note: the run in {_text(folder)} has no part yet. It was killed, or goes on."
+        console.print(note, soft_wrap=True)
     while runs:
         first = runs[0].header
         alike = [
@@ -80,6 +83,11 @@ def _show(runs: list[Any], entries: list[Any], console: Console) -> None:
     for each in runs:
         header, origin = each.header, each.header.origin
         lines += ["", f"{_text(each.folder)}: {header.layout} layout, format {header.format}"]
+        if each.status:
+            ending = "closed" if each.status.closed else "not closed: it was killed, or goes on"
+            lines.append(
+                f"  {'state':<12}{ending}; {max(each.status.parts, len(each.files))} part(s)"
+            )
         known = {name: origin[name] for name in ("started", "seed", "versions", "metadata")}
         for name, value in (known | {"infos": header.infos}).items():
             if value or value == 0:

@@ -118,7 +118,7 @@ def _record_here(
             actions = policy_actions(policy(observations)) if policy else envs.action_space.sample()
             observations = recorder.step(actions)[0]
             report(recorder.steps if arguments.steps else recorder.episodes)
-    files = list(recorder.run_path.iterdir())
+    files = list(recorder.run_path.glob("*.parquet"))
     size = filesize.decimal(sum(file.stat().st_size for file in files))
     counts = f"{recorder.steps} steps and {recorder.episodes} whole episodes"
     summary = f"{counts} to {recorder.run_path} ({len(files)} file(s), {size})"

@@ -82,6 +82,8 @@ def entries_of(run: Run, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[E
             entry.reward += span.reward
             if span.terminated or span.truncated:
                 yield from if_whole(under_way.pop(env))
+    if gaps_are_told and run.status and run.status.parts > expected:  # its last parts are lost
+        return
     for entry in under_way.values():
         yield from if_whole(entry)
 
@@ -89,7 +91,7 @@ def entries_of(run: Run, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[E
 def _survey(header: Header, file: Path, part: int) -> list[tuple[RowGroup, Span]]:
     found = []
     with opened(file) as parquet:
-        for index, spans in enumerate(header.codec.survey(parquet, header.format)):
+        for index, spans in enumerate(header.codec.survey(parquet)):
             nbytes = parquet.metadata.row_group(index).total_byte_size
             group = RowGroup(header, file, part, index, sum(span.steps for span in spans), nbytes)
             found += [(group, span) for span in spans]

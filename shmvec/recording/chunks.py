@@ -18,21 +18,37 @@ FrameNotes = list[tuple[Key, np.ndarray | None, np.ndarray]]
 class Chunk:
     """Frames: what some consecutive calls of reset() and step() gave and returned, time by env."""
 
-    def __init__(self, observations: SpaceTree, actions: SpaceTree, frames: int, envs: int) -> None:
-        def room(tree: SpaceTree) -> Leaves:
-            return [
-                np.empty((frames, envs, *(leaf.space.shape or ())), dtype_of(leaf.space))
-                for leaf in tree.leaves
-            ]
+    def __init__(
+        self,
+        observations: SpaceTree,
+        actions: SpaceTree,
+        frames: int,
+        envs: int,
+        action_dtypes: list[np.dtype] | None,
+    ) -> None:
+        """`action_dtypes` are None until the run has had an action."""
 
+        def room(tree: SpaceTree, dtypes: list[np.dtype] | None = None) -> Leaves:
+            shapes = [(frames, envs, *(leaf.space.shape or ())) for leaf in tree.leaves]
+            dtypes = dtypes or [dtype_of(leaf.space) for leaf in tree.leaves]
+            return list(map(np.empty, shapes, dtypes))
+
+        self.action_dtypes = action_dtypes
         self.size = 0  # the frames below it are whole, and never change
         self.next: Chunk | None = None  # once it is set, `size` is final
         self.kinds = np.empty((frames, envs), np.uint8)
-        self.observations, self.actions = room(observations), room(actions)
+        self.observations, self.actions = room(observations), room(actions, action_dtypes)
         self.rewards = np.empty((frames, envs))
         self.terminated, self.truncated = np.empty((2, frames, envs), bool)
         self.notes: dict[int, FrameNotes] = {}
         self.notes_nbytes = 0
+
+    def dtypes_to_hold(self, actions: Leaves) -> list[np.dtype]:
+        """Those of the run's first actions, widened if later ones need that."""
+        given = [leaf.dtype for leaf in actions]
+        if self.action_dtypes is None or given == self.action_dtypes:
+            return given
+        return list(map(np.promote_types, self.action_dtypes, given))
 
 
 class Cutter:

@@ -23,7 +23,7 @@ class Dataset:
     Attributes:
         env_id, observation_space, action_space: Those of one env.
         metadata: The entries of the recorders' `metadata` that all runs share.
-        runs: For each run, a dict of where it came from.
+        runs: For each run, a dict of where it came from, whether it was "closed", and its "parts".
 
     Raises RecordingError for a file that cannot be read, a run that lacks a part, or runs with
     different spaces. With `skip_damaged`, the first two are warnings, and what is whole is kept;
@@ -102,6 +102,7 @@ def describe(run: Run) -> dict[str, Any]:
     header = run.header
     facts = {"id": header.run, "path": run.folder, "env_id": header.env_id}
     facts |= {"format": header.format, "layout": header.layout, "infos": header.infos}
+    facts |= {"closed": run.status and run.status.closed, "parts": run.status and run.status.parts}
     return header.origin | facts
 
 

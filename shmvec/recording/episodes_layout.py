@@ -1,5 +1,6 @@
 """The "episodes" layout: one row per episode, the msgpack of RLlib's SingleAgentEpisode state."""
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shmvec.recording.pieces import Notes, Piece, Span, joined, nested
-from shmvec.recording.storable import Leaves, dtype_of
+from shmvec.recording.storable import Leaves, by_field, dtype_of, fields_of
 from shmvec.spaces.tree import SpaceTree
 
 # Episodes under way wait in memory. Past either limit, the longest goes on in another row.
@@ -33,7 +34,8 @@ class EpisodesLayout:
     ROWS_PER_FILE = 1000
     WRITES_EACH_STEP = False
 
-    def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
+    def __init__(self, observations: SpaceTree, actions: SpaceTree, version: int) -> None:
+        self._version = version
         self._observations = observations
         self._actions = actions
         self._waiting: dict[str, list[Piece]] = defaultdict(list)
@@ -76,8 +78,10 @@ class EpisodesLayout:
         return _ABSENT | {
             # RLlib drops a row whose id it has already.
             "id_": piece.episode_id + (f"+{piece.first_step}" if piece.first_step else ""),
-            "observations": buffer(self._observations.nest([*map(_packed, piece.observations)])),
-            "actions": buffer(self._actions.nest([*map(_packed, piece.actions)])),
+            "observations": buffer(
+                self._observations.nest([*map(_packed, piece.observations)], by_field)
+            ),
+            "actions": buffer(self._actions.nest([*map(_packed, piece.actions)], by_field)),
             "rewards": buffer(_packed(piece.rewards)),
             "infos": buffer([{}] * (len(piece) + 1), finalized=False),
             "extra_model_outputs": {k: buffer(_packed(v)) for k, v in extras.items()} or None,
@@ -88,10 +92,10 @@ class EpisodesLayout:
             "custom_data": marks | {"infos": infos} if infos else marks,
         }
 
-    def survey(self, parquet: pq.ParquetFile, version: int) -> Iterator[list[Span]]:
+    def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Span]]:
         """The spans of each row group."""
         for group in range(parquet.num_row_groups):
-            if version == 1:
+            if self._version == 1:
                 items = parquet.read_row_group(group, ["item"], use_threads=False)["item"]
                 rows: Iterable[Any] = map(_summary_in_format_1, items)
             else:
@@ -109,14 +113,28 @@ class EpisodesLayout:
             )
             notes: Notes = {("extras", name): _unpacked(v["data"]) for name, v in extras.items()}
             notes |= {("infos", *key): _unpacked(packed) for key, packed in infos}
+            observations = self._leaves(self._observations, state["observations"], steps + 1)
             yield Piece(
                 span.episode_id,
                 span.first_step or 0,
-                _unpacked_leaves(self._observations, state["observations"]["data"], steps + 1),
-                _unpacked_leaves(self._actions, state["actions"]["data"], steps),
+                [
+                    values.astype(dtype_of(leaf.space), casting="safe", copy=False)
+                    for leaf, values in zip(self._observations.leaves, observations, strict=True)
+                ],
+                self._leaves(self._actions, state["actions"], steps),
                 _unpacked(state["rewards"]["data"]).reshape(steps),
                 notes,
             )
+
+    def _leaves(self, tree: SpaceTree, buffer: dict[str, Any], length: int) -> Leaves:
+        if self._version >= 3:
+            packed = fields_of(tree, buffer["data"], self._version, operator.getitem)
+        else:  # a Tuple is a list, which RLlib takes for a list of time steps
+            packed = tree.flatten(buffer["data"])
+        return [
+            _unpacked(each).reshape(length, *(leaf.space.shape or ()))
+            for leaf, each in zip(tree.leaves, packed, strict=True)
+        ]
 
 
 def _items(states: Iterable[dict[str, Any]]) -> pa.Array:
@@ -174,12 +192,3 @@ def _unpacked(packed: dict[bytes, Any]) -> np.ndarray:
     # frombuffer refuses objects, so nothing in a file can run code.
     array = np.frombuffer(packed[b"data"], packed[b"type"]).reshape(packed[b"shape"])
     return array.astype(object) if array.dtype.kind == "U" else array
-
-
-def _unpacked_leaves(tree: SpaceTree, data: Any, length: int) -> Leaves:
-    return [
-        array.reshape(length, *(leaf.space.shape or ())).astype(
-            dtype_of(leaf.space), casting="safe", copy=False
-        )
-        for leaf, array in zip(tree.leaves, map(_unpacked, tree.flatten(data)), strict=True)
-    ]

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from shmvec.recording.header import HEADER_KEY, Header
 from shmvec.recording.pieces import Piece
+from shmvec.recording.status import LAST_KEY, STATUS_NAME, Status
 from shmvec.recording.steps_layout import CONTINUED_KEY, RESERVED, UNFINISHED_KEY
 from shmvec.system.limits import naming_limits
 from shmvec.system.segment import reserve_standard_streams
@@ -50,6 +51,8 @@ class FileSeries:
     file is kept in memory, and each `save` replaces it on disk with a longer one.
     """
 
+    _saved_rows: int
+
     def __init__(
         self,
         folder: Path,
@@ -64,10 +67,12 @@ class FileSeries:
         self._bytes_per_file = None if rows_per_file else _FILE_BYTES
         self._compression = compression
         self._compressed = compressed
-        self._part = 0
+        self._part = self._parts_on_disk = 0
         self._writer: Any = None
         self._schema: Any = None
         self._start_file()
+        with self.naming_errors():
+            self._write_status(closed=False)
 
     @property
     def _draft(self) -> Path:
@@ -90,7 +95,7 @@ class FileSeries:
         codec = self._header.codec
         table, start = codec.encode(pieces), 0
         bounds = [0, *itertools.accumulate(map(codec.rows_of, pieces))]
-        if self._rows and table.schema != self._schema:  # an info is new
+        if self._rows and table.schema != self._schema:  # a new info, or wider actions
             self.finish_file()
         self._schema = table.schema
         while start < len(table):
@@ -122,6 +127,11 @@ class FileSeries:
             self._part += 1
             self._start_file()
 
+    def close(self) -> None:
+        if self._rows:
+            self._write_out(last=True)
+        self._write_status(closed=True)
+
     def abandon_file(self) -> None:
         """What has been saved of it stays."""
         if self._writer is not None:
@@ -132,8 +142,7 @@ class FileSeries:
             self._draft.unlink()
 
     def _start_file(self) -> None:
-        self._rows = self._nbytes = 0
-        self._saved_rows: int = 0
+        self._rows = self._saved_rows = self._nbytes = 0
         self._groups: list[pa.Table] = []  # all of the file's, for as long as it is small
         self._unfinished: list[str] = []
         self._first_steps: dict[str, int] = {}
@@ -173,22 +182,32 @@ class FileSeries:
         for group in self._groups:
             self._writer.write_table(group)
 
-    def _write_out(self) -> None:
+    def _write_out(self, last: bool = False) -> None:
         """Completes the draft, and gives it the part's name."""
         if self._writer is None:
             self._open()
         continued = {name: step for name, step in self._first_steps.items() if step}
-        footer = {UNFINISHED_KEY: self._unfinished, CONTINUED_KEY: continued}
+        footer = {UNFINISHED_KEY: self._unfinished, CONTINUED_KEY: continued, LAST_KEY: last}
         self._writer.add_key_value_metadata({k: json.dumps(v) for k, v in footer.items()})
         self._writer.close()
         self._file.close()
+        self._writer = None
+        self._publish(part_name(self._part))
+        if self._parts_on_disk == self._part:
+            self._parts_on_disk += 1
+            self._write_status(closed=False)
+
+    def _write_status(self, closed: bool) -> None:
+        self._draft.write_text(Status(self._header.run, self._parts_on_disk, closed).to_json())
+        self._publish(STATUS_NAME)
+
+    def _publish(self, name: str) -> None:
         _sync(self._draft)
-        self._draft.replace(self._folder / part_name(self._part))
+        self._draft.replace(self._folder / name)
         # The names must be on disk too: at first, also those of the run's and the env's folder.
-        for folder in [self._folder, *self._folder.parents][: 1 if self._part else 3]:
+        for folder in [self._folder, *self._folder.parents][: 1 if self._parts_on_disk else 3]:
             with contextlib.suppress(OSError):  # some file systems cannot sync a folder
                 _sync(folder)
-        self._writer = None
 
 
 def _leaf_columns(schema: pa.Schema) -> dict[str, str]:

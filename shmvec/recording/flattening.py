@@ -1,11 +1,14 @@
 """Turns observations and actions into the leaves of the space that they are stored as."""
 
+import contextlib
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
+from shmvec.fronts.conventions import without_tensors
 from shmvec.native.leaf import Leaf
 from shmvec.recording.storable import Leaves, are_storable_strings, is_registered, is_text
 from shmvec.spaces.layout import BatchLayout, adapter_of
@@ -14,10 +17,14 @@ from shmvec.spaces.tree import Part, SpaceTree
 Flatten = Callable[[Any], Leaves]
 
 
-def flattener(space: Space, name: str, batch: tuple[int, ...]) -> Flatten:
-    """It gives each leaf its space's dtype and shape without wrapping it, or raises ValueError."""
+def flattener(space: Space, name: str, batch: tuple[int, ...], as_given: bool = False) -> Flatten:
+    """It gives each leaf its space's dtype and shape without wrapping it, or raises ValueError.
+
+    With `as_given`, numbers keep their own dtype. A vector env passes actions on in that way, and
+    an episode only replays exactly from the very same numbers.
+    """
     tree = SpaceTree(space, name)
-    each = [_of_leaf(leaf, batch) for leaf in tree.leaves]
+    each = [_of_leaf(leaf, batch, as_given) for leaf in tree.leaves]
     if tree.root.children is None:
         return each[0]
     return lambda value: [
@@ -27,13 +34,27 @@ def flattener(space: Space, name: str, batch: tuple[int, ...]) -> Flatten:
     ]
 
 
-def _of_leaf(leaf: Part, batch: tuple[int, ...]) -> Flatten:
+def _of_leaf(leaf: Part, batch: tuple[int, ...], as_given: bool) -> Flatten:
     if is_registered(leaf.space):
         return _of_registered(leaf, batch)
     if is_text(leaf.space):
         return _of_text(leaf.path, batch)
-    conform = Leaf(leaf.path, leaf.space.dtype, batch + leaf.space.shape).conform
-    return lambda value: [conform(value)]
+
+    @cache
+    def conformer(dtype: np.dtype) -> Callable[[Any], np.ndarray]:
+        storable = dtype.kind in "biuf" and dtype.itemsize <= 8
+        stored = dtype.newbyteorder("=") if storable else leaf.space.dtype
+        return Leaf(leaf.path, stored, batch + leaf.space.shape).conform
+
+    conform = conformer(leaf.space.dtype)
+
+    def keeping_dtype(value: Any) -> Leaves:
+        if not isinstance(value, np.ndarray):
+            with contextlib.suppress(ValueError):  # it is ragged, which `conform` will explain
+                value = np.asarray(without_tensors(value))
+        return [conformer(getattr(value, "dtype", leaf.space.dtype))(value)]
+
+    return keeping_dtype if as_given else lambda value: [conform(value)]
 
 
 def _of_text(path: str, batch: tuple[int, ...]) -> Flatten:

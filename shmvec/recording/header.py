@@ -15,7 +15,7 @@ from shmvec.recording.steps_layout import StepsLayout
 from shmvec.recording.storable import dtype_of, space_from_json, space_to_json, storable_tree
 from shmvec.spaces.tree import SpaceTree
 
-FORMAT = 2
+FORMAT = 3
 LAYOUTS: dict[str, type[StepsLayout | EpisodesLayout]] = {
     "steps": StepsLayout,
     "episodes": EpisodesLayout,
@@ -49,7 +49,7 @@ class Header:
 
     @cached_property
     def codec(self) -> StepsLayout | EpisodesLayout:
-        return LAYOUTS[self.layout](*self.trees)
+        return LAYOUTS[self.layout](*self.trees, self.format)
 
     @cached_property
     def step_nbytes(self) -> int:

@@ -86,8 +86,12 @@ class Joiner:
         whole = self.whole
         for target, leaf in zip(whole.observations, piece.observations, strict=True):
             target[start : stop + 1] = leaf
-        for target, leaf in zip(whole.actions, piece.actions, strict=True):
-            target[start:stop] = leaf
+        for i, leaf in enumerate(piece.actions):
+            if leaf.dtype != (dtype := whole.actions[i].dtype):  # the actions have become wider
+                whole.actions[i] = _widened(
+                    whole.actions[i], start, np.promote_types(dtype, leaf.dtype)
+                )
+            whole.actions[i][start:stop] = leaf
         whole.rewards[start:stop] = piece.rewards
         for key, values in piece.notes.items():
             if key not in whole.notes:
@@ -130,3 +134,11 @@ def nested(flat: dict[Key, Any], root: str) -> dict[str, Any]:
 
 def _room(leaf: np.ndarray, length: int) -> np.ndarray:
     return np.empty((length, *leaf.shape[1:]), leaf.dtype)
+
+
+def _widened(room: np.ndarray, filled: int, dtype: np.dtype) -> np.ndarray:
+    if dtype == room.dtype:
+        return room
+    wider = np.empty_like(room, dtype)
+    wider[:filled] = room[:filled]
+    return wider

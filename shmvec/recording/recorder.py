@@ -72,7 +72,7 @@ class Recorder(VectorWrapper):
         batch = (self.num_envs,)
         self._observations = flattener(envs.single_observation_space, "observation", batch)
         self._final_observation = flattener(envs.single_observation_space, "observation", ())
-        self._actions = flattener(envs.single_action_space, "action", batch)
+        self._actions = flattener(envs.single_action_space, "action", batch, as_given=True)
         mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
         self._same_step = conventions.autoreset_mode(mode or "NextStep") == AutoresetMode.SAME_STEP
         # Envs whose next observation starts an episode. While a call is under way that is all of
@@ -117,7 +117,7 @@ class Recorder(VectorWrapper):
             notes += self._notes.take_infos(infos, stepped, done if self._same_step else self._none)
         stepped = self._admit(stepped, done)
 
-        chunk = self._writer.chunk()
+        chunk = self._writer.chunk(action_leaves)
         frame = chunk.size
         leaves = self._observations(observations)
         chunk.kinds[frame] = stepped * STEP + (starting & ~done) * START

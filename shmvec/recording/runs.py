@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from shmvec.recording.files import DRAFTS, part_name
 from shmvec.recording.header import HEADER_KEY, Header, RecordingError
+from shmvec.recording.status import LAST_KEY, STATUS_NAME, Status
 from shmvec.system.paths import local_path
 
 # Is told of damage and of gaps. If it returns, reading goes on with what is whole.
@@ -28,15 +29,34 @@ def damage_handler(skip: bool) -> OnDamage:
 class Run:
     header: Header
     files: dict[int, Path] = field(default_factory=dict)  # by part, in order
+    status: Status | None = None  # formats 1 and 2 have none
 
     @property
     def folder(self) -> Path:
         return next(iter(self.files.values())).parent
 
-    def gap_before(self, part: int, expected: int) -> RecordingError:
-        first, last = part_name(expected), part_name(part - 1)
-        parts = first if first == last else f"{first} to {last}"
-        return RecordingError(f"the run in {self.folder} lacks {parts}")
+    def gaps(self, unreadable: set[Path]) -> Iterator[RecordingError]:
+        """A part that is there but `unreadable` has been reported already."""
+        expected = 0
+        for part in [*self.files, self.status.parts if self.status else 0]:
+            told = part == expected + 1 and self.folder / part_name(expected) in unreadable
+            if part > expected and not told:
+                yield _lacking(self.folder, expected, part)
+            expected = part + 1
+        if (
+            self.status is None
+            and self.header.format >= 3
+            and self.folder / STATUS_NAME not in unreadable
+        ):
+            yield RecordingError(
+                f"the run in {self.folder} lacks {STATUS_NAME}, so it may lack its last parts too"
+            )
+
+
+def _lacking(folder: Path, start: int, stop: int) -> RecordingError:
+    first, last = part_name(start), part_name(stop - 1)
+    parts = first if first == last else f"{first} to {last}"
+    return RecordingError(f"the run in {folder} lacks {parts}")
 
 
 @dataclass
@@ -47,6 +67,7 @@ class Source:
     dangling: list[Path]
     is_folder: bool
     drafts: list[Path] = field(default_factory=list)  # files that were never finished
+    statuses: dict[Path, Status | RecordingError] = field(default_factory=dict)
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Source":
@@ -55,7 +76,14 @@ class Source:
             return cls([root], [], is_folder=False)
         source, has_runs = cls([], [], is_folder=True), False
         for folder, names in _walk(root):
-            has_runs |= folder.name.startswith("run-")
+            has_runs |= folder.name.startswith("run-") or STATUS_NAME in names
+            if STATUS_NAME in names:
+                try:
+                    source.statuses[folder / STATUS_NAME] = Status.read(folder / STATUS_NAME)
+                except RecordingError as error:
+                    source.statuses[folder / STATUS_NAME] = error
+                # A run that goes on may have added a part, which its status counts by now.
+                names = [entry.name for entry in os.scandir(folder) if not entry.is_dir()]
             source.drafts += [folder / name for name in fnmatch.filter(names, DRAFTS)]
             for file in (folder / name for name in names if not name.startswith(".")):
                 if not file.exists():
@@ -66,6 +94,14 @@ class Source:
             raise FileNotFoundError(f"there is no recording in {root}")
         source.files.sort()
         return source
+
+    def killed_before_a_part(self) -> list[Path]:
+        """The folders of the runs that have nothing on disk, and were not closed."""
+        return [
+            file.parent
+            for file, status in self.statuses.items()
+            if isinstance(status, Status) and not (status.parts or status.closed)
+        ]
 
     def runs(self, on_damage: OnDamage) -> list[Run]:
         """Reads only the footers. A part that is there twice, as a link or a copy, counts once."""
@@ -80,13 +116,18 @@ class Source:
             except RecordingError as error:
                 unreadable.add(file)
                 on_damage(error)
+        for file, status in self.statuses.items():
+            if isinstance(status, RecordingError):
+                unreadable.add(file)
+                on_damage(status)
+            elif run := runs.get(status.run):
+                run.status = max(status, run.status or status)
+            elif status.parts and not any(each.parent == file.parent for each in unreadable):
+                on_damage(_lacking(file.parent, 0, status.parts))
         for run in runs.values():
-            run.files, expected = dict(sorted(run.files.items())), 0
-            for part in run.files if self.is_folder else ():
-                told = part == expected + 1 and run.folder / part_name(expected) in unreadable
-                if part != expected and not told:
-                    on_damage(run.gap_before(part, expected))
-                expected = part + 1
+            run.files = dict(sorted(run.files.items()))
+            for gap in run.gaps(unreadable) if self.is_folder else ():
+                on_damage(gap)
         return list(runs.values())
 
 
@@ -119,6 +160,8 @@ def _add(file: Path, runs: dict[str, Run]) -> None:
         twin = run.files.setdefault(part, file)
         if twin.stat().st_size != file.stat().st_size:
             raise ValueError(f"it is the same part of the same run as {twin}, but differs from it")
+        if json.loads(footer.get(LAST_KEY, "false")):
+            run.status = Status(data["run"], part + 1, closed=True)
         if run.header.origin.get("seed") is None:  # it may have been given later
             run.header.origin = Header.origin_in(data)
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shmvec.recording.pieces import Key, Notes, Piece, Span, blank_like, nested
-from shmvec.recording.storable import Leaves, dtype_of
+from shmvec.recording.storable import Leaves, by_field, dtype_of, fields_of
 from shmvec.spaces.tree import SpaceTree
 
 COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds", "eps_id")
@@ -29,7 +29,8 @@ class StepsLayout:
     ROWS_PER_FILE = 100_000
     WRITES_EACH_STEP = True
 
-    def __init__(self, observations: SpaceTree, actions: SpaceTree) -> None:
+    def __init__(self, observations: SpaceTree, actions: SpaceTree, version: int) -> None:
+        self._version = version
         self._observations = observations
         self._actions = actions
         self._known: Notes = {}  # each with no rows
@@ -47,9 +48,11 @@ class StepsLayout:
 
         def column(tree: SpaceTree, parts: list[Leaves], rows: slice = slice(None)) -> pa.Array:
             leaves = [np.concatenate([a[rows] for a in leaf]) for leaf in zip(*parts, strict=True)]
-            if tree.root.children is None:
-                return _to_arrow(leaves[0])
-            return tree.nest([*map(_nested_lists, leaves)], lambda _, inner: _struct(inner))
+            if tree.root.children is not None:  # RLlib reads nested lists as arrays of objects
+                flat = [leaf.reshape(len(leaf), -1) if leaf.ndim > 2 else leaf for leaf in leaves]
+                return _struct(tree.nest([*map(_nested_lists, flat)], by_field))
+            (leaf,) = leaves
+            return _to_arrow(leaf.view(np.uint8) if leaf.dtype == bool and leaf.ndim > 2 else leaf)
 
         def flags(at_ends: list[bool]) -> np.ndarray:
             spread = np.zeros(ends[-1] + 1, bool)
@@ -83,10 +86,10 @@ class StepsLayout:
         infos = nested({k: _nested_lists(v) for k, v in notes.items() if k[0] == "infos"}, "infos")
         return columns | {"infos": _struct(infos)} if infos else columns
 
-    def survey(self, parquet: pq.ParquetFile, version: int) -> Iterator[list[Span]]:
+    def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Span]]:
         """The spans of each row group."""
         unfinished = set(_footer(parquet, UNFINISHED_KEY))
-        before = Counter(_footer(parquet, CONTINUED_KEY) if version > 1 else {})
+        before = Counter(_footer(parquet, CONTINUED_KEY) if self._version > 1 else {})
         for group in range(parquet.num_row_groups):
             table = parquet.read_row_group(group, COLUMNS[3:], use_threads=False)
             ids, spans = table["eps_id"].cast(pa.string()), []
@@ -100,7 +103,7 @@ class StepsLayout:
             for start, stop, reward, terminated, truncated, name in zip(
                 starts.tolist(), stops.tolist(), rewards, *last, strict=True
             ):
-                first_step = before[name] if version > 1 else None
+                first_step = before[name] if self._version > 1 else None
                 flags = terminated, truncated, truncated and name in unfinished
                 spans.append(
                     Span(name, slice(start, stop), first_step, stop - start, reward, *flags)
@@ -110,9 +113,12 @@ class StepsLayout:
 
     def decode(self, table: pa.Table, spans: list[Span]) -> Iterator[Piece]:
         """Their arrays may be read-only, and their flags are the spans'."""
-        before = _leaves(self._observations, table["obs"])
-        after = _leaves(self._observations, table["new_obs"])
-        actions, rewards = _leaves(self._actions, table["actions"]), table["rewards"].to_numpy()
+        before = self._observations_in(table["obs"])
+        after = self._observations_in(table["new_obs"])
+        actions, rewards = (
+            self._leaves(self._actions, table["actions"]),
+            table["rewards"].to_numpy(),
+        )
         notes: Notes = {}
         for name in table.column_names:
             if name == "infos" or name not in RESERVED:
@@ -129,6 +135,22 @@ class StepsLayout:
                 {key: values[rows] for key, values in notes.items()},
             )
 
+    def _observations_in(self, column: pa.ChunkedArray) -> Leaves:
+        leaves = self._leaves(self._observations, column)
+        for leaf, values in zip(self._observations.leaves, leaves, strict=True):
+            if values.dtype != dtype_of(leaf.space):
+                raise ValueError(f"a column of {values.dtype} does not fit {leaf.space}")
+        return leaves
+
+    def _leaves(self, tree: SpaceTree, column: pa.ChunkedArray) -> Leaves:
+        leaves = []
+        arrays = fields_of(tree, column.combine_chunks(), self._version, pa.StructArray.field)
+        for leaf, array in zip(tree.leaves, arrays, strict=True):
+            values = _from_arrow(array).reshape(len(column), *(leaf.space.shape or ()))
+            was_bool = leaf.space.dtype == bool and values.dtype == np.uint8
+            leaves.append(values.astype(bool) if was_bool else values)
+        return leaves
+
 
 def _footer(parquet: pq.ParquetFile, key: bytes) -> Any:
     if key not in (footer := parquet.metadata.metadata):
@@ -140,8 +162,8 @@ def _footer(parquet: pq.ParquetFile, key: bytes) -> Any:
 
 
 def _to_arrow(leaf: np.ndarray) -> pa.Array:
-    """RLlib gets the shape from a tensor, but only outside a struct."""
-    if leaf.ndim <= 2:
+    """RLlib gets the shape from a tensor, but only outside a struct, and not one of bools."""
+    if leaf.ndim <= 2 or leaf.dtype == bool:
         return _nested_lists(leaf)
     storage = _nested_lists(leaf.reshape(-1, math.prod(leaf.shape[1:])))
     kind = pa.fixed_shape_tensor(storage.type.value_type, leaf.shape[1:])
@@ -170,16 +192,6 @@ def _from_arrow(array: pa.Array) -> np.ndarray:
     if array.null_count or pa.types.is_nested(array.type):
         raise ValueError(f"a column of {array.type} has nulls or no fixed shape")
     return array.to_numpy(zero_copy_only=False).reshape(shape)
-
-
-def _leaves(tree: SpaceTree, column: pa.ChunkedArray) -> Leaves:
-    leaves = []
-    arrays = tree.flatten(column.combine_chunks(), lambda struct, key: struct.field(str(key)))
-    for leaf, array in zip(tree.leaves, arrays, strict=True):
-        if (values := _from_arrow(array)).dtype != dtype_of(leaf.space):
-            raise ValueError(f"a column of {array.type} does not fit {leaf.space}")
-        leaves.append(values.reshape(len(column), *(leaf.space.shape or ())))
-    return leaves
 
 
 def _notes(key: Key, array: pa.Array) -> Iterator[tuple[Key, np.ndarray]]:

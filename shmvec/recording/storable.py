@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -140,3 +140,26 @@ def space_from_json(data: dict[str, Any]) -> Space:
     space: Any = spaces.Discrete(data["n"], start=data["start"])
     space.dtype = dtype  # older versions of Gymnasium take no such argument
     return space
+
+
+def field_name(part: Part, key: Any, version: int) -> str:
+    """Of a child of a Dict or Tuple. RLlib sorts the names, so a Tuple's get leading zeros."""
+    if isinstance(key, str):
+        return key
+    return f"{key:0{len(str(len(part.children or ()) - 1)) if version >= 3 else 1}d}"
+
+
+def fields_of(
+    tree: SpaceTree, value: Any, version: int, pick: Callable[[Any, Any], Any]
+) -> list[Any]:
+    """What a stored value holds for each leaf. `pick(value, name)` gives one field."""
+    values = {tree.root: value}
+    for part in tree:
+        for key, child in (part.children or {}).items():
+            values[child] = pick(values[part], field_name(part, key, version))
+    return [values[leaf] for leaf in tree.leaves]
+
+
+def by_field(part: Part, children: dict[Any, Any]) -> dict[str, Any]:
+    """For `SpaceTree.nest`, in the present format."""
+    return {field_name(part, key, 3): child for key, child in children.items()}

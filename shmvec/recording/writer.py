@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable
+from functools import partial
 
 import pyarrow as pa
 
@@ -18,6 +19,7 @@ from shmvec.recording.chunks import Chunk, Cutter
 from shmvec.recording.files import GROUP_BYTES, FileSeries
 from shmvec.recording.header import Header
 from shmvec.recording.pieces import Piece
+from shmvec.recording.storable import Leaves
 from shmvec.system.endings import exit_with_failure
 from shmvec.system.limits import naming_limits
 
@@ -50,7 +52,7 @@ class ChunkWriter:
         self._chunk_bytes = max(_CHUNK_BYTES, envs * _BYTES_PER_ENV)
         fitting = self._chunk_bytes // (header.step_nbytes * envs)
         self._frames = max(2, min(fitting, _CHUNK_ROWS // min(envs, _FEW_ENVS)))
-        self._new_chunk = lambda: Chunk(*header.trees, self._frames, envs)
+        self._new_chunk = partial(Chunk, *header.trees, self._frames, envs)
         self._files = files
         self._cutter = Cutter(header.run, envs)
         self._layout = header.codec
@@ -59,20 +61,24 @@ class ChunkWriter:
         self._pid = os.getpid()
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._backlog: _Request | None = None  # the request to write the last full chunk
-        self._filling = self._cutting = self._new_chunk()
+        self._filling = self._cutting = self._new_chunk(None)
         self._cut_frames = 0
         self.closing = self._stopped = False
         self._thread = threading.Thread(target=self._run, name="shmvec-recorder", daemon=True)
         with naming_limits("start the recorder's thread"):
             self._thread.start()
 
-    def chunk(self) -> Chunk:
-        """One with room for another frame. It waits while an earlier one is being written."""
+    def chunk(self, actions: Leaves | None = None) -> Chunk:
+        """One with room for a frame with these actions. It waits if the thread lags behind."""
+        while self._filling.next is not None:  # Ctrl-C came between the two assignments below
+            self._filling = self._filling.next
         chunk = self._filling
-        if chunk.size == self._frames or chunk.notes_nbytes > self._chunk_bytes:
+        dtypes = chunk.action_dtypes if actions is None else chunk.dtypes_to_hold(actions)
+        full = chunk.size == self._frames or chunk.notes_nbytes > self._chunk_bytes
+        if full or dtypes != chunk.action_dtypes:
             if self._backlog is not None:
                 self._await(self._backlog)
-            chunk.next = self._filling = chunk.next or self._new_chunk()
+            chunk.next = self._filling = self._new_chunk(dtypes)
             self._backlog = self._ask(None)
         return self._filling
 
@@ -148,8 +154,10 @@ class ChunkWriter:
             self._write(self._cutter.release(final=then == "close"))
         if then == "save":
             self._files.save()
-        elif then is not None:
+        elif then == "flush":
             self._files.finish_file()
+        elif then == "close":
+            self._files.close()
 
     def _cut(self, everything: bool) -> None:
         """Writes the chunks that are full now and, with `everything`, the start of the next."""

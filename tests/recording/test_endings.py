@@ -96,6 +96,7 @@ def test_a_script_ends_at_a_random_moment(ending, seed, layout, tmp_path):
             job.send_signal(getattr(signal, ending))
         errors = job.communicate()[1]
     assert job.returncode != 0 and (ending != "full disk" or str(tmp_path / "data") in errors)
+    assert Dataset(tmp_path / "data").runs[0]["closed"] == (ending == "Ctrl-C")
     for env in range(2):
         least = len(taken(tmp_path, env)) - 1 if ending == "Ctrl-C" else saved[env]
         assert least <= kept(tmp_path, env) <= len(taken(tmp_path, env))
@@ -200,6 +201,6 @@ def test_saves_lengthen_one_file_and_a_reader_keeps_its_view(layout, tmp_path, m
             views.append((dataset := Dataset("data"), [e.rewards.tolist() for e in dataset[:]]))
     for dataset, rewards in views:
         assert [episode.rewards.tolist() for episode in dataset[:]] == rewards
-    assert len(list(envs.run_path.iterdir())) == 1
+    assert len(list(envs.run_path.glob("*.parquet"))) == 1
     for env in envs.unwrapped.envs:
         os.close(env.log)

@@ -29,7 +29,7 @@ def datasets(tmp_path, monkeypatch):
 
 
 @layouts
-@pytest.mark.parametrize("name", ["nested", "image", "bytes", "discrete"])
+@pytest.mark.parametrize("name", STORABLE)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_minari_loads_equal_arrays(name, layout, tmp_path):
     record(SyncVectorEnv([partial(Diarist, STORABLE[name])] * 2), tmp_path / "in", layout=layout)

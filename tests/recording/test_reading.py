@@ -45,11 +45,13 @@ def test_format_1_still_opens(layout):
 
 
 @layouts
-def test_format_2_still_opens(layout):
-    folder = FIXTURE.with_name("format-2")
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_formats_still_open(version, layout):
+    folder = FIXTURE.with_name(f"format-{version}")
     dataset, expected = Dataset(folder / layout), json.loads((folder / "expected.json").read_text())
     found = {e.id.partition("-")[2]: summary(e, leave_out=["id"]) for e in dataset}
     assert found == expected and dataset.metadata == {"note": "é"} and dataset.runs[0]["seed"] == 0
+    assert dataset.runs[0]["closed"] == (None if version == 2 else True)
 
 
 def summary(episode, leave_out=("id", "infos", "extras")):
@@ -69,7 +71,7 @@ def summary(episode, leave_out=("id", "infos", "extras")):
 
 def newer(file):
     table = pq.read_table(file)
-    header = json.loads(table.schema.metadata[b"shmvec"]) | {"format": 3}
+    header = json.loads(table.schema.metadata[b"shmvec"]) | {"format": 4}
     pq.write_table(table.replace_schema_metadata({"shmvec": json.dumps(header)}), file)
 
 
@@ -93,7 +95,7 @@ def flip_a_bit(file):
             lambda file: pq.write_table(pa.table({"item": [pickle.dumps(1)]}), file),
             "not written by shmvec",
         ),
-        (newer, "format is 3"),
+        (newer, "format is 4"),
         (flip_a_bit, "checksum"),
     ],
 )
@@ -126,7 +128,7 @@ def run(layout, tmp_path, small_chunks, monkeypatch):
 
 
 @layouts
-@pytest.mark.parametrize("lost", [[0], [2], [2, 3]], ids=str)
+@pytest.mark.parametrize("lost", [[0], [2], [2, 3], [-1], [-3, -2, -1]], ids=str)
 def test_a_missing_part_is_named_and_the_rest_can_be_read(run, lost, capsys):
     whole, files = by_id(read_episodes(run)), parts(run)
     touched = set().union(*(ids_in(files[part]) for part in lost))
@@ -140,6 +142,38 @@ def test_a_missing_part_is_named_and_the_rest_can_be_read(run, lost, capsys):
         assert rest and rest == {name: whole[name] for name in whole.keys() - touched}
     assert main(["inspect", str(run), "--verify"]) == 1
     assert re.search(f"FAULT: .*{files[lost[0]].name}", capsys.readouterr().out)
+
+
+@layouts
+def test_a_copy_says_whether_it_is_complete(run, capsys):
+    files, whole = parts(run), by_id(read_episodes(run))
+    assert (Dataset(run).runs[0]["closed"], Dataset(run).runs[0]["parts"]) == (True, len(files))
+    status = (file := files[0].with_name("_run.json")).read_text()
+    for text, fault in [
+        ("[]", "cannot read"),
+        (None, None),
+        (None, "lacks _run.json"),
+        (status, "lacks part-000000.parquet to"),
+    ]:
+        file.unlink(missing_ok=True) if text is None else file.write_text(text)
+        for part in files[-1:] if fault == "lacks _run.json" else files[:-1] * (text == status):
+            part.unlink()
+        assert main(["inspect", str(run), "--verify"]) == bool(fault)
+        if fault:
+            assert fault in capsys.readouterr().out
+            with pytest.raises(RecordingError, match=fault):
+                list(read_episodes(run))
+        else:  # the last part says that it is the last
+            assert by_id(read_episodes(run)) == whole
+
+
+@pytest.mark.parametrize("flushed", [False, True])
+def test_a_run_that_is_not_closed_says_so(flushed, tmp_path, capsys):
+    with Recorder(SyncVectorEnv([Counter]), tmp_path, "steps" if flushed else "episodes") as envs:
+        envs.reset(), envs.step([0]), envs.flush()
+        assert main(["inspect", str(tmp_path), "--verify"]) == 0
+        assert "was killed, or goes on" in capsys.readouterr().out
+    assert main(["inspect", str(tmp_path)]) == 0 and "killed" not in capsys.readouterr().out
 
 
 def test_after_a_gap_in_format_1_each_envs_first_episode_is_in_doubt(tmp_path):
@@ -310,11 +344,11 @@ def test_inspect_tells_of_an_unfinished_file(tmp_path, capsys):
         files._SMALL_FILE_BYTES, writer.SAVE_SECONDS = 0, 99
         envs = Recorder(shmvec.make_vec("CartPole-v1", 8, vector_kwargs={"num_workers": 0}), "data")
         envs.reset()
-        while not os.listdir(envs.run_path):
+        while not any(envs.run_path.glob(files.DRAFTS)):
             envs.step([0] * 8)
         os._exit(0)
     """
     run_script(tmp_path, source, cwd=tmp_path)
-    (draft,) = tmp_path.glob("data/*/*/*")
+    (draft,) = tmp_path.glob("data/*/*/.*")
     assert main(["inspect", str(tmp_path / "data"), "--verify"]) == 0
     assert f"{draft} is unfinished" in capsys.readouterr().out

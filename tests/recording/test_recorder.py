@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import shutil
 import signal
 import threading
 import tracemalloc
@@ -16,7 +17,7 @@ from diaries import NESTED, STORABLE, Diarist, check, layouts, record
 from envs import SPACES, UNSIZED_SPACES, Counter, Sampler, action_for, counters
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from support import check_documented, eventually, run_script, start_script
+from support import assert_same, check_documented, eventually, run_script, start_script
 
 import shmvec
 from shmvec.cli import main
@@ -70,6 +71,45 @@ def test_a_failed_step_is_no_transition(mode, layout, tmp_path):
     counts = sorted(episode.observations[:, 1].tolist() for episode in read_episodes(tmp_path))
     after = 3 if mode == AutoresetMode.NEXT_STEP else 4
     assert counts == [[0, 1, 2, 3], list(range(after + 1)), list(range(9))]
+
+
+class Accountant(Counter):
+    """Its reward depends on every bit of the action."""
+
+    action_space = spaces.Dict(force=spaces.Box(-1, 1, (2,)), gear=spaces.Box(0, 9, (), np.uint8))
+
+    def step(self, action):
+        observation, _, *rest = super().step(0)
+        return observation, np.sin(action["force"]).sum() * int(action["gear"]), *rest
+
+
+@layouts
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f8", "i4", list])
+def test_the_stored_actions_replay_the_episode(dtype, layout, tmp_path):
+    forces = np.random.default_rng(0).normal(0, 3, (9, 2, 2))
+    with Recorder(
+        shmvec.ShmVectorEnv([partial(Accountant, length=4)] * 2), tmp_path, layout
+    ) as envs:
+        envs.reset()
+        for force in forces:
+            force = force.tolist() if dtype is list else force.astype(dtype)
+            envs.step({"force": force, "gear": [300, -1]})
+    for episode in (dataset := Dataset(tmp_path)):
+        env, (force, gear) = Accountant(), episode.actions.values()
+        rewards = [env.step({"force": f, "gear": g})[1] for f, g in zip(force, gear, strict=True)]
+        assert episode.rewards.tolist() == list(map(float, rewards))
+    assert len(dataset) == 4
+
+
+@layouts
+def test_actions_that_become_wider_keep_their_values(layout, tmp_path):
+    given = [np.full((1, 2), 0.1, dtype) for dtype in ["f4"] * 6 + ["f8", "f4", "f8"]]
+    with Recorder(SyncVectorEnv([partial(Accountant, length=4)]), tmp_path, layout) as envs:
+        envs.reset()
+        for force in given:
+            envs.step({"force": force, "gear": [1]})
+    first, second = (episode.actions["force"] for episode in read_episodes(tmp_path))
+    assert_same([first, second], [np.concatenate(given[:4]), np.concatenate(given[5:])])
 
 
 def test_errors_leave_no_false_transition(tmp_path):
@@ -160,7 +200,7 @@ def test_files_are_whole_after_sigkill(tmp_path):
 def test_a_full_disk_raises_in_the_caller(tmp_path):
     out = run_script(tmp_path, ENDLESS, tmp_path, 10**9, "full")
     assert "File too large" in out and "ulimit -f" in out and str(tmp_path) in out
-    assert {file.suffix for file in tmp_path.glob("env/*/*")} == {".parquet"}
+    assert {file.suffix for file in tmp_path.glob("env/*/*")} == {".parquet", ".json"}
     assert sum(map(len, read_episodes(tmp_path))) > 0
 
 
@@ -177,7 +217,7 @@ def test_unwritable_folders(tmp_path):
     recorder = Recorder(SyncVectorEnv([Counter]), tmp_path)
     recorder.reset()
     recorder.step([0])
-    recorder.run_path.rmdir()
+    shutil.rmtree(recorder.run_path)
     with pytest.raises(FileNotFoundError):
         recorder.close()
     assert "shmvec-recorder" not in [thread.name for thread in threading.enumerate()]

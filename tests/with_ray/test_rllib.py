@@ -9,11 +9,15 @@ import msgpack_numpy
 import numpy as np
 import pytest
 import ray
+import tree
+from diaries import STORABLE, Diarist, record
 from envs import Counter, Sampler, program_pids
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.offline.offline_data import OfflineData
 from ray.rllib.offline.offline_prelearner import OfflinePreLearner
@@ -141,6 +145,76 @@ def test_bc_trains_on_extras_late_infos_and_split_episodes(layout, tmp_path, mon
         assert each.get_extra_model_outputs("logp", 0) == first[0]
         assert np.array_equal(each.get_extra_model_outputs("memory", 0), first.reshape(2, 2))
     algorithm = offline(tmp_path, layout).build_algo()
+    result = algorithm.train()
+    algorithm.stop()
+    assert result["learners"]["default_policy"]["policy_loss"] > 0
+
+
+def flat(value):
+    return np.concatenate([np.ravel(leaf).astype(object) for leaf in tree.flatten(value)]).tolist()
+
+
+@pytest.mark.parametrize("layout", ["steps", "episodes"])
+@pytest.mark.parametrize("name", STORABLE)
+def test_rllib_reads_every_kind_of_space(name, layout, tmp_path):
+    space = STORABLE[name]
+    diaries = record(SyncVectorEnv([partial(Diarist, space)] * 2), tmp_path, 12, layout=layout)
+    config = offline(tmp_path, layout)
+    batch = OfflineData(config).data.take_batch(1000)
+    if layout == "steps":
+        reader = object.__new__(OfflinePreLearner)
+        reader.config = config
+        theirs = reader._map_to_episodes(batch, to_numpy=True)["episodes"]
+    else:
+        states = [msgpack.unpackb(item, object_hook=msgpack_numpy.decode) for item in batch["item"]]
+        theirs = list(map(SingleAgentEpisode.from_state, states))
+    got = [
+        (each.get_observations(t), each.get_actions(t), each.get_observations(t + 1))
+        for each in theirs
+        for t in range(len(each))
+    ]
+    pages = [page for diary in diaries for page in diary]
+    want = [
+        (page["observations"][t], action, page["observations"][t + 1])
+        for page in pages
+        for t, action in enumerate(page["actions"])
+    ]
+    assert sorted(map(flat, got)) == sorted(map(flat, want))
+    assert all(np.asarray(leaf).dtype != object for leaf in tree.flatten(got))
+
+
+class Flatten(ConnectorV2):
+    """What a user needs for any observation but a vector or an image, whoever has recorded it."""
+
+    def recompute_output_observation_space(self, observation_space, action_space):
+        return spaces.Box(-np.inf, np.inf, (len(flat(observation_space.sample())),))
+
+    def __call__(self, *, batch, episodes, **_):
+        for episode in self.single_agent_episode_iterator(episodes):
+            rows = [flat(episode.get_observations(t)) for t in range(len(episode))]
+            self.add_n_batch_items(batch, "obs", np.float32(rows), len(episode), episode)
+        return batch
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("blackjack", "episodes"), ("bools", "steps"), ("cameras", "steps")]
+)
+def test_bc_trains_on_nested_observations_and_float64_actions(name, layout, tmp_path):
+    def make():
+        env = Sampler(STORABLE[name])
+        env.action_space = spaces.Box(-1, 1, (2,))
+        return env
+
+    with Recorder(SyncVectorEnv([make] * 4), tmp_path, layout) as envs:
+        envs.reset(seed=0)
+        for actions in np.random.default_rng(0).uniform(-1, 1, (60, 4, 2)):
+            envs.step(actions)
+    config = offline(tmp_path, layout).environment(
+        observation_space=STORABLE[name], action_space=make().action_space
+    )
+    config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
+    config.training(learner_connector=lambda *spaces: Flatten(*spaces))
+    algorithm = config.build_algo()
     result = algorithm.train()
     algorithm.stop()
     assert result["learners"]["default_policy"]["policy_loss"] > 0

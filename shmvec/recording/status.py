@@ -1,0 +1,34 @@
+"""What a run says of itself as a whole: how many parts it has, and whether it was closed."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from shmvec.recording.header import RecordingError
+
+# Readers of Parquet folders, such as pyarrow's and Ray's, skip a name that starts with "_".
+STATUS_NAME = "_run.json"
+LAST_KEY = b"shmvec.last"  # in the footer of the part that close() has finished
+
+
+@dataclass(frozen=True, order=True)
+class Status:
+    """Of two that belong to one run, the later is the greater."""
+
+    run: str
+    parts: int  # it is written after them, so a killed run may have one more
+    closed: bool
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def read(cls, file: Path) -> "Status":
+        try:
+            data = json.loads(file.read_bytes())
+            status = cls(data["run"], data["parts"], data["closed"])
+            if list(map(type, asdict(status).values())) != [str, int, bool] or status.parts < 0:
+                raise ValueError("a value has the wrong type")
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise RecordingError(f"cannot read {file}: {error}") from error
+        return status
