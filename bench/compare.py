@@ -15,7 +15,7 @@ from typing import Any
 from chart import draw_chart
 from fronts import evaluation, managers, sb3, sb3_training
 from many_agents import agents, crowds
-from recorders import recording
+from recorders import recording, recording_day, recording_many
 from rich.console import Console
 from rich.table import Table
 from subjects import SUBJECTS
@@ -52,6 +52,8 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         busy,
         managers,
         recording,
+        recording_many,
+        recording_day,
         crowds,
         policy,
         agents,

@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from subjects import VECTOR_ENVS
 from suites import ENVS, Options, Results
 from workloads import WORKLOADS
@@ -32,6 +33,46 @@ def recording(options: Options) -> Results:
                 subjects["Minari"] = collected(WORKLOADS[key].make)
             row |= compare(subjects, (options.windows + 1) * _WINDOW * len(subjects))
             row["peak MiB so far"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return results
+
+
+def recording_many(options: Options) -> Results:
+    """Nanoseconds for each transition of 16 floats, in one process, close() included."""
+    results: Results = {}
+    for count in (16, 4096):
+        with closing(VECTOR_ENVS["in_process"]([WORKLOADS["floats"].make] * count)) as envs:
+            subjects = {name: recorded(envs, name, {}) for name in ("steps", "episodes")}
+            rates = compare(subjects, (options.windows + 1) * _WINDOW * len(subjects))
+        results[f"{count} envs"] = {name: 1e9 / rate for name, rate in rates.items()}
+    return results
+
+
+def recording_day(options: Options) -> Results:
+    """A day's files of 16 envs that take a step a second, and the milliseconds to read them."""
+    from shmvec.recording import Dataset, Recorder, writer
+
+    results: Results = {}
+    for layout in ("steps", "episodes"):
+        envs = VECTOR_ENVS["in_process"]([WORKLOADS["floats"].make] * ENVS)
+        with tempfile.TemporaryDirectory() as folder:
+            with Recorder(envs, folder, layout) as recorder:
+                recorder.reset()
+                saver = recorder._writer
+                saver._files.save = lambda: None  # the next save would replace that file anyway
+                for second in range(24 * 3600):
+                    recorder.step(np.zeros(ENVS, int))
+                    if second % writer.SAVE_SECONDS == 0:
+                        saver._await(saver._ask("save"))
+            start = time.perf_counter()
+            len(dataset := Dataset(folder))
+            opened = time.perf_counter()
+            steps = sum(map(len, dataset))
+            results[layout] = {
+                "files": dataset.runs[0]["parts"],
+                "steps": steps,
+                "open and count": 1e3 * (opened - start),
+                "read all": 1e3 * (time.perf_counter() - opened),
+            }
     return results
 
 
