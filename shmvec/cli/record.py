@@ -18,6 +18,7 @@ from shmvec.progress import progress_bar
 from shmvec.system.endings import StopRequests
 
 _RAY_FRAGMENT = 1000
+_RAY_STOP_SECONDS = 0.01  # there is nothing to wait for: each actor finishes its own step
 _LAST_STEP_SECONDS = 5.0  # for the step under way to finish, once the job is told to stop
 
 
@@ -122,7 +123,7 @@ def _record_here(
     size = filesize.decimal(sum(file.stat().st_size for file in files))
     counts = f"{recorder.steps} steps and {recorder.episodes} whole episodes"
     summary = f"{counts} to {recorder.run_path} ({len(files)} file(s), {size})"
-    return summary, stop.signal and 128 + stop.signal
+    return summary, stop.exit_code
 
 
 def _record_on_ray(
@@ -131,7 +132,7 @@ def _record_on_ray(
     from shmvec.integrations.ray import collect
 
     steps = 0
-    with collect(
+    fragments = collect(
         target.make,
         partial(copy.copy, policy) if policy else None,
         num_actors=arguments.ray_actors,
@@ -142,7 +143,10 @@ def _record_on_ray(
         vector_kwargs={"num_workers": target.num_workers},
         record_to=arguments.out,
         record_options=options,
-    ) as fragments:
+    )
+    # After collect(), since Ray installs a handler of its own when it starts.
+    with StopRequests() as stop, fragments, stop.enforced_after(_RAY_STOP_SECONDS):
         for fragment in fragments:
             report(steps := steps + fragment.steps)
-    return f"{steps} steps on {arguments.ray_actors} actors to {arguments.out}", 0
+    summary = f"{steps} steps on {arguments.ray_actors} actors to {arguments.out}"
+    return "at least " * bool(stop.signal) + summary, stop.exit_code

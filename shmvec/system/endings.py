@@ -25,6 +25,11 @@ class StopRequests:
         self._grace = 0.0
         self._handlers = contextlib.ExitStack()
 
+    @property
+    def exit_code(self) -> int:
+        """As a shell reports a program that the signal has ended; 0 without one."""
+        return self.signal and 128 + self.signal
+
     def __enter__(self) -> "StopRequests":
         for number in _REQUESTS:
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -40,8 +45,9 @@ class StopRequests:
         try:
             self._grace = seconds
             yield
-        except _Overdue:
-            pass
+        except KeyboardInterrupt:
+            if not self.signal:
+                raise
         finally:
             self._grace = 0
 
@@ -54,14 +60,10 @@ class StopRequests:
 
     def _enforce(self, number: int, frame: object) -> None:
         if self._grace:
-            raise _Overdue
+            raise KeyboardInterrupt
 
     def _handle(self, number: int, handler: Callable[[int, object], None]) -> None:
         self._handlers.callback(signal.signal, number, signal.signal(number, handler))
-
-
-class _Overdue(KeyboardInterrupt):
-    pass
 
 
 def exit_with_failure() -> None:

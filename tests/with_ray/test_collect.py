@@ -1,6 +1,9 @@
 import gc
 import os
 import re
+import signal
+import threading
+import time
 from functools import partial
 
 import gymnasium
@@ -9,6 +12,7 @@ import pytest
 import ray
 from envs import SPACES, Counter, Sampler, events, program_pids
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from recording.test_endings import Witness, kept, taken
 from support import assert_same, eventually, gone
 
 from shmvec.cli import main
@@ -123,6 +127,39 @@ def test_the_record_command(tmp_path):
         main(["record", "CartPole-v1", str(tmp_path), "--steps", "777", "--ray-actors", "2"]) == 0
     )
     assert sum(map(len, read_episodes(tmp_path))) == 777
+
+
+def test_the_record_command_loses_nothing_to_sigterm(tmp_path):
+    class Slow(Witness):
+        def reset(self, **arguments):
+            os.chdir(tmp_path)
+            return super().reset(**arguments)
+
+        def step(self, action):
+            time.sleep(0.05)  # a fragment would take longer than close() waits
+            return super().step(action)
+
+    def terminate():
+        eventually(lambda: len(taken(tmp_path, 1)) > 10, 100)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    gymnasium.register("Slow-v0", Slow)
+    (thread := threading.Thread(target=terminate)).start()
+    options = [
+        "--steps",
+        "99999",
+        "--num-envs",
+        "2",
+        "--seed",
+        "0",
+        "--ray-actors",
+        "1",
+        "--layout",
+        "episodes",
+    ]
+    assert main(["record", "Slow-v0", str(tmp_path / "data"), *options]) == 128 + signal.SIGTERM
+    thread.join()
+    assert [kept(tmp_path, env) for env in (0, 1)] == [len(taken(tmp_path, env)) for env in (0, 1)]
 
 
 @pytest.mark.parametrize(("vector_kwargs", "processes"), [({}, 3), ({"num_workers": "auto"}, 1)])

@@ -98,7 +98,10 @@ class Actor:
         seen = _Rollout(envs.single_observation_space, length)
         taken = _Rollout(envs.single_action_space, length)
         outcomes, finals = [], {}
+        context = ray.get_runtime_context()
         for time in range(length):
+            if context.is_canceled():  # close() is waiting, and has little time to save a recording
+                raise ray.exceptions.TaskCancelledError
             if not recording:
                 seen.add(self._observations)
             actions = conventions.policy_actions(self._policy(self._observations))

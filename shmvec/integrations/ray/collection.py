@@ -225,6 +225,8 @@ def _close(posts: deque[_Post], own_cluster: bool) -> None:
     Collection._users_of_own_cluster -= own_cluster
     if not ray.is_initialized():
         return
+    for call in [call for post in posts if post.running for call, _ in post.calls]:
+        ray.cancel(call)
     # An actor that is killed instead still has its envs closed, by their keeper.
     if closing := [post.actor.close.remote() for post in posts if post.running]:
         ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT)
