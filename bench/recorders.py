@@ -42,6 +42,7 @@ def recording_many(options: Options) -> Results:
     for count in (16, 4096):
         with closing(VECTOR_ENVS["in_process"]([WORKLOADS["floats"].make] * count)) as envs:
             subjects = {name: recorded(envs, name, {}) for name in ("steps", "episodes")}
+            subjects["unrecorded"] = stepping(envs)
             rates = compare(subjects, (options.windows + 1) * _WINDOW * len(subjects))
         results[f"{count} envs"] = {name: 1e9 / rate for name, rate in rates.items()}
     return results
