@@ -88,7 +88,9 @@ def _common_spec(source: Dataset) -> dict[str, Any] | None:
         return spec
     if spec is not None:
         warnings.warn(
-            "the envs' specs differ, or hold what JSON cannot, so Minari gets none", stacklevel=3
+            "Minari gets no spec: the envs' specs differ, hold what JSON cannot, or have a wrapper "
+            "that is no RecordConstructorArgs. Give env= to name the env",
+            stacklevel=3,
         )
     return None
 

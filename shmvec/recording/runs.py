@@ -49,7 +49,8 @@ class Run:
             and self.folder / STATUS_NAME not in unreadable
         ):
             yield RecordingError(
-                f"the run in {self.folder} lacks {STATUS_NAME}, so it may lack its last parts too"
+                f"the run in {self.folder} lacks {STATUS_NAME}, so it may lack its last parts too. "
+                "Copy that file as well, or read what is there with skip_damaged=True"
             )
 
 
