@@ -11,7 +11,10 @@ import logging.handlers
 import os
 import stat
 import threading
+import time
 from typing import Any
+
+import psutil
 
 from shmvec.native.heap import objects_with_finalizers
 from shmvec.system.segment import Descriptor
@@ -92,7 +95,12 @@ def _empty(file: Any) -> bool:
         stack.callback(os.dup2, original, number, os.get_inheritable(number))
         stack.callback(os.close, null := os.open(os.devnull, os.O_RDWR))
         os.dup2(null, number)
+        threads = (process := psutil.Process()).num_threads()
         thread = threading.Thread(target=flush, daemon=True)
         thread.start()
-        thread.join(_LOCKED_SECONDS)
+        # Until the thread is really gone, which is later than `join` returns. A fork before that
+        # could copy a lock of the memory allocator's that the thread holds.
+        deadline = time.monotonic() + _LOCKED_SECONDS
+        while process.num_threads() > threads and time.monotonic() < deadline:
+            time.sleep(0.0002)
     return emptied.is_set()
