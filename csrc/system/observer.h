@@ -14,14 +14,13 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/wait.h>
 
 #include "signals.h"
 
 #define OBSERVER_STACK_BYTES (256 << 10)
 #define PIPE_BYTES 65536
-#define GIL_PATIENCE_MS 100
-
-enum { GIL_NOT_ASKED, GIL_ASKED, GIL_HELD };
+#define DUMP_ATTEMPTS 5
 
 static struct {
     pid_t keeper; /* 0 if the kernel watches it */
@@ -29,7 +28,6 @@ static struct {
     void (*dump_all_stacks)(int);
     int dump_argument;
     void *(*take_over)(void *);
-    uint32_t gil, dumping;
 } observer;
 
 static inline int start_thread(void *(*run)(void *), size_t stack_bytes) {
@@ -43,36 +41,45 @@ static inline int start_thread(void *(*run)(void *), size_t stack_bytes) {
     return !error;
 }
 
-/* Stacks must stand still while they are read. They do once this thread holds the GIL. If it cannot
- * get the GIL, the holder is stuck in C, and will hand it over as soon as it is back in Python. */
-static void *hold_gil(void *unused) {
-    store_release(&observer.gil, GIL_ASKED);
-    PyGILState_STATE state = PyGILState_Ensure();
-    store_release(&observer.gil, GIL_HELD);
-    while (load_acquire(&observer.dumping)) poll(NULL, 0, 1);
-    PyGILState_Release(state);
-    return NULL;
+/* Linux can make a copy that runs no fork handlers, sends no SIGCHLD and is hidden from the env's
+ * own `wait`. */
+#ifdef __linux__
+#define copy_process() syscall(SYS_clone, 0, 0, 0, 0, 0)
+#define WAIT_FOR_COPY __WALL
+#else
+#define copy_process() fork()
+#define WAIT_FOR_COPY 0
+#endif
+
+/* Reading the frames of a thread that runs can crash, and the GIL may never be free. So a copy of
+ * this process reads them. Its memory stands still, and its crash would cost only the report. */
+static inline void dump_stacks_in_copy(void) {
+    sigset_t faults;
+    pid_t copy = copy_process();
+    if (copy == 0) {
+        signal(SIGSEGV, _exit);
+        signal(SIGBUS, _exit);
+        sigemptyset(&faults);
+        sigaddset(&faults, SIGSEGV);
+        sigaddset(&faults, SIGBUS);
+        sigprocmask(SIG_UNBLOCK, &faults, NULL);
+        observer.dump_all_stacks(observer.dump_argument);
+        _exit(0);
+    }
+    if (copy > 0) waitpid(copy, NULL, WAIT_FOR_COPY);
 }
 
 static inline void report_main_stack(void) {
     char text[PIPE_BYTES], heading[32];
-    store_release(&observer.gil, GIL_NOT_ASKED);
-    store_release(&observer.dumping, 1);
-    if (start_thread(hold_gil, OBSERVER_STACK_BYTES)) {
-        for (int waited = 0; waited < GIL_PATIENCE_MS; poll(NULL, 0, 1)) {
-            uint32_t gil = load_acquire(&observer.gil);
-            if (gil == GIL_HELD) break;
-            waited += gil == GIL_ASKED;
-        }
-        observer.dump_all_stacks(observer.dump_argument);
-    }
-    store_release(&observer.dumping, 0);
-
-    ssize_t size = read(this_worker.stack_pipe, text, sizeof text - 1);
-    text[size > 0 ? size : 0] = '\0';
+    const char *stack = NULL;
     snprintf(heading, sizeof heading, "0x%0*lx", 2 * (int)sizeof(long), observer.main_thread);
-    const char *stack = strstr(text, heading);
-    size = stack ? strnlen(stack, STACK_BYTES) : 0;
+    for (int attempt = 0; attempt < DUMP_ATTEMPTS && !stack; attempt++) {
+        dump_stacks_in_copy();
+        ssize_t size = read(this_worker.stack_pipe, text, sizeof text - 1);
+        text[size > 0 ? size : 0] = '\0';
+        stack = strstr(text, heading);
+    }
+    size_t size = stack ? strnlen(stack, STACK_BYTES) : 0;
     memcpy(this_worker.words->stack, stack ? stack : text, size);
     publish_stack(size, 0);
 }

@@ -141,16 +141,17 @@ class Churning(Counter):
                 descend(random.randrange(30))
 
         end = time.monotonic() + 2
-        for _ in range(3):
+        for _ in range(action):
             threading.Thread(target=churn).start()
         churn()
         return super().step(0)
 
 
-def test_the_stack_of_a_running_env_is_the_main_threads():
+@pytest.mark.parametrize("threads", [3, 60])  # with 60, nobody else gets the GIL for long
+def test_the_stack_of_a_running_env_is_the_main_threads(threads):
     with vector([Churning]) as envs:
         envs.reset()
-        envs.step_async([0])
+        envs.step_async([threads])
         stacks = [envs.processes[0]._group.stack(0) for _ in range(30)]
         assert envs.step_wait()[1].tolist() == [1]
     assert any("in step" in stack for stack in stacks)
