@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from shmvec.native.memory cimport Memory
 from shmvec.native.message cimport Cell, MessageWriter
 from shmvec.native.process_table cimport ProcessTable
+from shmvec.native.sparse_file cimport SparseFile
 from shmvec.native.wait cimport LINE
 
 
@@ -55,9 +56,10 @@ cdef struct QueueCounters:
 
 
 cdef class ControlBlock:
+    cdef object segment
     cdef Memory memory
     cdef readonly ProcessTable processes
-    cdef readonly object spill  # a Descriptor, open for as long as this block is in use
+    cdef SparseFile spill
     cdef readonly Py_ssize_t envs
     cdef SpillHeader* spill_header
     cdef QueueCounters* counters

@@ -8,18 +8,14 @@ A message too long for its mailbox goes to the mailbox's own stretch of the spil
 pipe, that never blocks, and an interrupted reader leaves nothing half read. Stretches are handed
 out as they are needed, because a limit on file size counts holes too.
 """
-import os
-
-from shmvec.native.syscalls import free_pages, read_at
 from shmvec.system.limits import naming_limits
 
-from cpython.buffer cimport PyBUF_READ
-from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint32_t
 
 from shmvec.native.memory cimport Memory
 from shmvec.native.message cimport Cell, MessageWriter
 from shmvec.native.process_table cimport ProcessTable
+from shmvec.native.sparse_file cimport SparseFile
 from shmvec.native.wait cimport LINE
 
 
@@ -42,10 +38,11 @@ cdef class ControlBlock:
     def nbytes(envs, workers):
         return measure(envs, workers)[3]
 
-    def __init__(self, Memory memory not None, spill, envs, ProcessTable processes not None):
+    def __init__(self, segment, SparseFile spill not None, envs, ProcessTable processes not None):
         cdef Py_ssize_t queues, mailboxes
-        self.queue_length, queues, mailboxes, _ = measure(envs, processes.workers)
-        self.memory = memory
+        self.queue_length, queues, mailboxes, size = measure(envs, processes.workers)
+        self.segment = segment
+        self.memory = memory = <Memory?>segment.map(size)
         self.spill = spill
         self.envs = envs
         self.processes = processes
@@ -54,6 +51,9 @@ cdef class ControlBlock:
         self.queues = <uint32_t*>(memory.start + queues)
         self.mailboxes = memory.start + mailboxes
 
+    def __reduce__(self):
+        return ControlBlock, (self.segment, self.spill, self.envs, self.processes)
+
     cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1:
         if mailbox.op == CALL or 0 < mailbox.spill_size < writer.size:
             self.spill_header.wasted = True
@@ -61,13 +61,9 @@ cdef class ControlBlock:
             # Growing by a factor bounds the waste where there is no pause to compact in.
             mailbox.spill_size = max(writer.size, mailbox.spill_size * 3 // 2)
             mailbox.spill_start = fetch_add(&self.spill_header.end, mailbox.spill_size)
-        cdef Py_ssize_t done = 0, size = writer.size
+        cdef Py_ssize_t size = writer.size
         try:
-            while done < size:
-                done += os.pwrite(
-                    self.spill.number,
-                    PyMemoryView_FromMemory(writer.start + done, size - done, PyBUF_READ),
-                    mailbox.spill_start + done)
+            self.spill.write(mailbox.spill_start, writer.start, size)
         except OSError:
             self.spill_header.wasted = True
             with naming_limits(f"pass a message of {size} bytes after {mailbox.spill_start} more"):
@@ -78,14 +74,14 @@ cdef class ControlBlock:
         return 0
 
     cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL:
-        cdef bytearray message = read_at(self.spill.number, mailbox.spill_start, mailbox.spilled)
+        cdef bytearray message = self.spill.read(mailbox.spill_start, mailbox.spilled)
         keep.append(message)
         return <Cell*><char*>message
 
     cdef void free_stretch(self, Mailbox* mailbox) noexcept:
         """Gives back the memory of a long call, which unlike a step is not about to be repeated."""
         if mailbox.spill_size:
-            free_pages(self.spill.number, mailbox.spill_start, mailbox.spill_size)
+            self.spill.free(mailbox.spill_start, mailbox.spill_size)
 
     cdef int compact_spill(self) except -1:
         """Takes back every stretch. Only while no mailbox holds a command or a reply."""
@@ -93,5 +89,4 @@ cdef class ControlBlock:
         for env in range(self.envs):
             self.mailbox(env).spill_size = 0
         self.spill_header[0] = SpillHeader(0, False)
-        os.ftruncate(self.spill.number, 0)
-        return 0
+        return self.spill.clear()

@@ -12,10 +12,8 @@ cdef enum:
 cdef class SlotRing:
     cdef Memory memory
     cdef Py_ssize_t stride
-    cdef int leasable
     cdef int free[MAX_LEASABLE]  # a stack: the most recently freed slot is the warmest
     cdef int free_count
-    cdef object __weakref__
 
     cdef char* address(self, int slot) noexcept
     cdef int choose(self) noexcept

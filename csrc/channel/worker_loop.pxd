@@ -47,7 +47,8 @@ cdef class WorkerLoop:
     cdef list keep
     cdef bint in_env   # an exception now would be the env's own
     cdef bint closed
-    cdef unsigned forks  # how often this process had been forked from when the loop was made
+    cdef const unsigned* process  # tells one process from another
+    cdef unsigned home            # its value where the loop was made
     cdef readonly Py_ssize_t current  # the env whose command is running, or -1
     cdef patience_t patience
     cdef placement_t placement

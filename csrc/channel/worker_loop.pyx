@@ -20,25 +20,14 @@ from shmvec.native.copies cimport copy_array
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport (DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, body_of,
                                     unpack)
+from shmvec.native.ownership cimport process_stamp
 from shmvec.native.placement cimport spread_out
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.stopwatch cimport stopwatch_start, stopwatch_stop
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
                                  store_release)
 
-
-cdef extern from *:
-    """
-    #include <pthread.h>
-    static unsigned forks;  /* between the first process and this one */
-    static void count_fork(void) { forks++; }
-    #define count_forks() pthread_atfork(NULL, NULL, count_fork)
-    """
-    unsigned forks
-    void count_forks()
-
 cnp.import_array()
-count_forks()
 
 cdef Leaf REWARD = Leaf("reward", np.float64, ())
 cdef Leaf TERMINATED = Leaf("terminated", np.float64, ())
@@ -92,7 +81,8 @@ cdef class WorkerLoop:
         self.errors = {}
         self.writer = MessageWriter(dumps)
         self.keep = []
-        self.forks = forks
+        self.process = process_stamp()
+        self.home = self.process[0]
         self.current = -1
         for holder in holders.values():
             (<EnvHolder?>holder).phase = &self.counters.phase
@@ -286,13 +276,13 @@ cdef inline void enter_env(WorkerLoop self, Phase phase) noexcept:
 cdef inline int leave_env(WorkerLoop self) except -1:
     self.in_env = False
     if is_stale(self):
-        raise ClosedEnvironmentError("the envs were closed, or this process forked, during a call")
+        raise ClosedEnvironmentError("the envs were closed during a call, or are another process's")
     return 0
 
 
 cdef inline bint is_stale(WorkerLoop self) noexcept:
-    """The env has forked and this is the child, or a signal handler has closed the envs."""
-    return self.forks != forks or self.closed
+    """Whether this is a child process that the env has made, or the envs have been closed."""
+    return self.process[0] != self.home or self.closed
 
 
 cdef int32_t lacking_commands(void* loop) noexcept nogil:

@@ -34,6 +34,7 @@ cdef struct ProcessRecord:
 
 
 cdef class ProcessTable:
+    cdef readonly object segment
     cdef Memory memory
     cdef object pipes  # open for as long as a bell may write to them
     cdef readonly Py_ssize_t workers

@@ -48,10 +48,11 @@ cdef class ProcessTable:
     def nbytes(workers):
         return measure(workers)[4]
 
-    def __init__(self, Memory memory not None, Py_ssize_t workers, pipes):
+    def __init__(self, segment, Py_ssize_t workers, pipes):
         cdef Py_ssize_t records, cpus, notes, signals, i
-        records, cpus, notes, signals, _ = measure(workers)
-        self.memory = memory
+        records, cpus, notes, signals, size = measure(workers)
+        self.segment = segment
+        self.memory = memory = <Memory?>segment.map(size)
         self.pipes = pipes
         self.workers = workers
         self.header = <TableHeader*>memory.start
@@ -66,6 +67,9 @@ cdef class ProcessTable:
         for i in range(bell_count(workers)):
             open_bell(self.worker_bells + i, self.caller_bell.words + 1 + i,
                       pipes[1 + i * BELL_SEATS:1 + (i + 1) * BELL_SEATS])
+
+    def __reduce__(self):
+        return ProcessTable, (self.segment, self.workers, self.pipes)
 
     def __dealloc__(self):
         PyMem_Free(self.worker_bells)

@@ -3,34 +3,29 @@ import os
 
 from cpython.pylifecycle cimport Py_AtExit
 from libc.errno cimport errno
-from libc.stdint cimport int64_t
 from libc.stdio cimport fflush
 from posix.fcntl cimport O_CREAT, O_EXCL, O_RDWR
 from posix.mman cimport shm_open, shm_unlink
-from posix.unistd cimport _exit, getpid, pread
+from posix.unistd cimport _exit, getpid
 
 
 cdef extern from *:
     """
     #ifdef __linux__
-    #include <fcntl.h>
     #include <signal.h>
     #include <sys/prctl.h>
     #include <sys/syscall.h>
     /* By number: a glibc before 2.27 has no wrapper, and nor has a Python built against one. */
     #define create_memfd(name) syscall(SYS_memfd_create, name, 1 /* MFD_CLOEXEC */)
-    #define punch_hole(file, start, size) fallocate(file, 3 /* and keep the size */, start, size)
     #define become_subreaper() prctl(PR_SET_CHILD_SUBREAPER, 1)
     #define kill_with_parent() prctl(PR_SET_PDEATHSIG, SIGKILL)
     #else
     #define create_memfd(name) (errno = ENOSYS, -1)
-    #define punch_hole(file, start, size) (-1)
     #define become_subreaper() (-1)
     #define kill_with_parent() (-1)
     #endif
     """
     int create_memfd(const char* name)
-    int punch_hole(int descriptor, int64_t start, int64_t size)
     int become_subreaper()
     int kill_with_parent()
 
@@ -50,23 +45,6 @@ def adopt_orphans():
 def die_with_parent():
     """Asks to be killed when the thread that forked this process ends. False if refused."""
     return kill_with_parent() == 0
-
-
-def read_at(int descriptor, int64_t start, Py_ssize_t size):
-    """Exactly `size` bytes of a file."""
-    cdef bytearray data = bytearray(size)
-    cdef Py_ssize_t moved, done = 0
-    while done < size:
-        moved = pread(descriptor, <char*>data + done, min(size - done, 1 << 30), start + done)
-        if checked(moved) == 0:
-            raise EOFError("the file is shorter than expected")
-        done += moved
-    return data
-
-
-def free_pages(int descriptor, int64_t start, int64_t size):
-    """Gives back the memory behind a part of a file, where the system can. Returns whether."""
-    return punch_hole(descriptor, start, size) == 0
 
 
 def flush_c_streams():

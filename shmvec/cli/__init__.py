@@ -1,14 +1,13 @@
 """The shmvec command. Each subcommand is a module with `configure` and `run`."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from typing import IO, NoReturn
 
 from shmvec.cli import bench, check, inspect, record
 from shmvec.cli.common import UsageError
-from shmvec.system.segment import duplicate
+from shmvec.system.segment import take_standard_output
 
 _COMMANDS = {"bench": bench, "check": check, "record": record, "inspect": inspect}
 
@@ -16,9 +15,8 @@ _COMMANDS = {"bench": bench, "check": check, "record": record, "inspect": inspec
 def command() -> int:
     """Keeps standard output for the result. What envs print, in C too, goes to standard error."""
     encoding = sys.stdout.encoding if sys.stdout else None
-    with open(duplicate(1), "w", encoding=encoding, errors="backslashreplace") as out:
-        arguments = _parse(sys.argv[1:])
-        os.dup2(2, 1)
+    arguments = _parse(sys.argv[1:])
+    with open(take_standard_output(), "w", encoding=encoding, errors="backslashreplace") as out:
         return _run(arguments, out)
 
 

@@ -114,8 +114,8 @@ def _record_here(
         else:  # a quota for each env: the first episodes to end would be the short ones
             recorder.episodes_left = (arguments.episodes + np.arange(n)) // n
         envs.action_space.seed(arguments.seed)
-        observations = None if stop.signal else recorder.reset(seed=arguments.seed)[0]
-        while not stop.signal and recorder.steps_left and recorder.episodes_left.any():
+        observations = None if stop.requested else recorder.reset(seed=arguments.seed)[0]
+        while not stop.requested and recorder.steps_left and recorder.episodes_left.any():
             actions = policy_actions(policy(observations)) if policy else envs.action_space.sample()
             observations = recorder.step(actions)[0]
             report(recorder.steps if arguments.steps else recorder.episodes)
@@ -149,4 +149,4 @@ def _record_on_ray(
         for fragment in fragments:
             report(steps := steps + fragment.steps)
     summary = f"{steps} steps on {arguments.ray_actors} actors to {arguments.out}"
-    return "at least " * bool(stop.signal) + summary, stop.exit_code
+    return "at least " * bool(stop.requested) + summary, stop.exit_code

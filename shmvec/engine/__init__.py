@@ -9,7 +9,6 @@ from shmvec.engine.options import (
     NumWorkers,
     Options,
     Shape,
-    WithoutMain,
     check_count,
     check_seconds,
     checked_seed,
@@ -18,6 +17,7 @@ from shmvec.engine.options import (
 from shmvec.engine.policies import RetryLimit
 from shmvec.native.control_block import Op
 from shmvec.native.replies import Reply
+from shmvec.processes.starting import WithoutMain
 from shmvec.worker.calls import Description
 from shmvec.worker.hosted_env import refuse_agents
 

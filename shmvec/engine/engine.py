@@ -2,11 +2,9 @@
 
 import contextlib
 import math
-import mmap
 import os
 import pickle
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from functools import partial
 from typing import Any
@@ -32,7 +30,7 @@ from shmvec.native.worker_loop import Autoreset
 from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, action_layout, round_up
 from shmvec.system.limits import free_address_space, largest_file, naming_limits
 from shmvec.system.resources import available_memory
-from shmvec.system.segment import check_memory
+from shmvec.system.segment import PAGE_BYTES, check_memory
 from shmvec.system.stdlib import finalizer
 from shmvec.worker.calls import Apply, Attach, Build, Description
 from shmvec.worker.config import EnvFn
@@ -66,7 +64,6 @@ class Engine:
         self._supervisor = Supervisor(self._workers, options)
         self._recovery = Recovery(self._workers, self._supervisor, self._policy)
         self._finalize = finalizer(self, self._workers.close, priority=10)
-        _engines.add(self)
 
     @contextlib.contextmanager
     def open(self, *, may_not_render: bool = False) -> Iterator[list[Description]]:
@@ -115,7 +112,7 @@ class Engine:
         """
         layout = BatchLayout(observations, self.num_envs, "observation", packed=True)
         splitter = ActionSplitter(action_layout(actions, self.num_envs, keyless), keyless)
-        stride = round_up(max(layout.nbytes, 1), mmap.PAGESIZE)
+        stride = round_up(max(layout.nbytes, 1), PAGE_BYTES)
         viewed = lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes)
         slots = _count_slots(stride, self.num_envs, self._policy.may_resume, viewed)
         ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
@@ -212,7 +209,6 @@ class Engine:
     def close(self, timeout: float | None = None) -> None:
         """`timeout` replaces the option close_timeout, and bounds the whole too."""
         if not self._table.closed:
-            _engines.discard(self)
             if timeout is not None:
                 self._workers.close_timeout = self._workers.close_bound = max(0.0, timeout)
             self._finalize()
@@ -300,14 +296,3 @@ def _count_slots(stride: int, envs: int, backups: bool, viewed: bool) -> int:
     mappable = min(largest_file(), free_address_space() // 2) // stride  # unused slots count too
     leasable = min(LEASABLE_SLOTS, in_memory, mappable - RESERVED_SLOTS)
     return RESERVED_SLOTS + leasable if leasable > 0 else needed
-
-
-_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-
-
-def _disown_all() -> None:
-    while _engines:
-        _engines.pop()._workers.disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)

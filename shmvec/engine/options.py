@@ -1,7 +1,6 @@
 """The options that the fronts share: their names, defaults and checks."""
 
 import math
-import multiprocessing
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -16,13 +15,6 @@ _MOST_ROUNDS = 32  # longer runs keep the workers' rows of a batch in separate c
 
 Shape = int | Sequence[int] | None
 NumWorkers = int | Literal["auto"] | None
-
-
-class WithoutMain:
-    """A context for forkserver whose workers skip the main module, so it needs no guard."""
-
-    def get_start_method(self, allow_none: bool = False) -> str:
-        return "forkserver"
 
 
 @dataclass(frozen=True)
@@ -63,14 +55,6 @@ class Options:
     @property
     def _auto(self) -> bool:
         return isinstance(self.num_workers, str) and self.num_workers.lower() == "auto"
-
-    @property
-    def start_method(self) -> str:
-        if isinstance(self.context, str):
-            return multiprocessing.get_context(self.context.lower()).get_start_method()
-        # Asking for the default context's method would fix it for the whole program.
-        chosen = (self.context or multiprocessing).get_start_method(allow_none=True)
-        return chosen or multiprocessing.get_all_start_methods()[0]
 
     def share_out(self, envs: int) -> tuple[list[list[int]], int]:
         """Each worker's envs, and how many workers are processes. One more is the caller."""

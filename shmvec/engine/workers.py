@@ -1,23 +1,24 @@
 """An engine's workers, whichever group each is in."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from shmvec.engine.options import Options, WithoutMain
+from shmvec.engine.options import Options
 from shmvec.errors import TransportError
+from shmvec.native.control_block import ControlBlock
 from shmvec.native.env_table import EnvTable
+from shmvec.native.process_table import ProcessTable
 from shmvec.processes.group import WorkerGroup, WorkerStatus
 from shmvec.processes.handle import WorkerProcess
+from shmvec.processes.inheritance import disowned_by_children
 from shmvec.processes.kept import KeptProcesses
-from shmvec.processes.table import SharedProcessTable
-from shmvec.system.segment import Segment
-from shmvec.system.stdlib import can_import_main, main_module_hidden
-from shmvec.worker.config import EnvFn, SharedControlBlock, WorkerConfig
-from shmvec.worker.factories import FactorySnapshot, SentFactory
+from shmvec.processes.snapshot import SentCopy, Snapshot
+from shmvec.processes.starting import inherits
+from shmvec.system.segment import Segment, bell_pipes, sparse_file
+from shmvec.worker.config import EnvFn, WorkerConfig
 from shmvec.worker.generators import Entropy
 from shmvec.worker.pickling import code_dumps, command_dumps
 from shmvec.worker.program import CallerWorker, in_new_process, pickled_registry
@@ -41,20 +42,20 @@ class Workers:
         self.groups: list[WorkerGroup] = []
         self.handles: list[WorkerProcess] = []
         self.slots = Segment.create()
-        self.snapshots: dict[int, FactorySnapshot] = {}  # by the id of the factory
+        self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
         self._entropy = Entropy()
         self._warned = False
-        self._hides_main = isinstance(options.context, WithoutMain) or (
-            options.start_method != "fork" and not can_import_main()
-        )
         # The workers that cannot inherit, and need to be sent their factories.
-        self._distant = range(0 if options.start_method == "fork" else processes)
+        self._distant = range(0 if inherits(options.context) else processes)
         self.dumps = command_dumps(shares_main=not self._distant)
         self.dumps_code = code_dumps(shares_main=not self._distant)
 
-        process_table = SharedProcessTable(len(self.shares))
-        block = SharedControlBlock(len(env_fns), process_table)
+        envs, workers = len(env_fns), len(self.shares)
+        segment = Segment.of_size(ProcessTable.nbytes(workers))
+        process_table = ProcessTable(segment, workers, bell_pipes(1 + workers))
+        segment = Segment.of_size(ControlBlock.nbytes(envs, workers))
+        block = ControlBlock(segment, sparse_file(), envs, process_table)
         config = WorkerConfig(block, self.slots, self.shares, env_fns, self._entropy.words, None)
         loop = None
         if processes < len(self.shares):
@@ -63,16 +64,16 @@ class Workers:
         if self._distant:
             config = replace(config, env_fns=None, registry=Segment.holding(pickled_registry()))
         if processes:
-            program, method = partial(in_new_process, config), options.start_method
-            kept = KeptProcesses(process_table, processes, method, program, self.close_timeout)
+            program, context = partial(in_new_process, config), options.context
+            kept = KeptProcesses(process_table, processes, context, program, self.close_timeout)
             self.groups.append(kept)
             self.handles = [WorkerProcess(kept, worker) for worker in kept.workers]
         self.table = EnvTable(block, self.shares, loop, options.max_concurrency, self.dumps)
+        disowned_by_children.add(self)
 
     def start(self) -> None:
-        with main_module_hidden() if self._hides_main else contextlib.nullcontext():
-            for group in self.groups:
-                group.start()
+        for group in self.groups:
+            group.start()
 
     def group_of(self, worker: int) -> WorkerGroup:
         return next(group for group in self.groups if worker in group.workers)
@@ -111,14 +112,14 @@ class Workers:
                 shared[0],
             )
 
-    def factory_of(self, env: int) -> SentFactory | None:
+    def factory_of(self, env: int) -> SentCopy | None:
         """As it was when it was first asked for. None if the env's worker has it already."""
         if self.worker_of[env] not in self._distant:
             return None
         try:
             if (key := id(self._env_fns[env])) not in self.snapshots:
-                self.snapshots[key] = FactorySnapshot(self._env_fns[env])
-            return self.snapshots[key].for_one_build()
+                self.snapshots[key] = Snapshot(self._env_fns[env])
+            return self.snapshots[key].for_one_use()
         except Exception as error:
             raise TransportError(f"env {env}: its factory cannot be pickled: {error}") from error
 

@@ -1,8 +1,8 @@
 from enum import IntEnum
 
-from shmvec.native.memory import Memory
 from shmvec.native.process_table import ProcessTable
-from shmvec.system.segment import Descriptor
+from shmvec.native.sparse_file import SparseFile
+from shmvec.system.segment import Segment
 
 class Op(IntEnum):
     STEP = 0
@@ -21,9 +21,8 @@ class Phase(IntEnum):
 class ControlBlock:
     envs: int
     processes: ProcessTable
-    spill: Descriptor
     @staticmethod
     def nbytes(envs: int, workers: int) -> int: ...
     def __init__(
-        self, memory: Memory, spill: Descriptor, envs: int, processes: ProcessTable
+        self, segment: Segment, spill: SparseFile, envs: int, processes: ProcessTable
     ) -> None: ...

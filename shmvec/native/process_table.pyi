@@ -1,14 +1,14 @@
 from collections.abc import Callable, Iterable
 
-from shmvec.native.memory import Memory
-from shmvec.system.segment import Descriptor
+from shmvec.system.segment import Descriptor, Segment
 
 class ProcessTable:
+    segment: Segment
     workers: int
     @staticmethod
     def nbytes(workers: int) -> int: ...
     def __init__(
-        self, memory: Memory, workers: int, pipes: list[tuple[Descriptor, Descriptor]]
+        self, segment: Segment, workers: int, pipes: list[tuple[Descriptor, Descriptor]]
     ) -> None: ...
     def request_restart(self, worker: int) -> None: ...
     def request_kill(self, worker: int) -> None: ...

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent
 from shmvec.processes import sweep
 from shmvec.processes.closing import Shutdown
 from shmvec.processes.group import Program
 from shmvec.processes.inheritance import Inheritance
 from shmvec.processes.signals import handle_signals
-from shmvec.processes.table import SharedProcessTable
 from shmvec.processes.terminal import offer_debugger
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.limits import limit_behind
@@ -27,7 +27,7 @@ from shmvec.system.stdlib import forget_exit_handlers
 class ProcessConfig:
     """What the guard, the keeper and the workers are started with."""
 
-    table: SharedProcessTable
+    table: ProcessTable
     count: int
     program: Callable[[int], Program]
     spawn: bool

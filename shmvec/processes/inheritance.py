@@ -12,6 +12,7 @@ import os
 import stat
 import threading
 import time
+import weakref
 from typing import Any
 
 import psutil
@@ -21,6 +22,17 @@ from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib import log_handlers, watched_by_finalize
 
 _LOCKED_SECONDS = 1.0  # emptying a buffer into the null device takes this long only if it hangs
+
+# A forked child calls `disown()` on each of these, since their processes stay the parent's.
+disowned_by_children = weakref.WeakSet[Any]()
+
+
+def _disown_all() -> None:
+    while disowned_by_children:
+        disowned_by_children.pop().disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 class Inheritance:

@@ -9,11 +9,13 @@ import select
 import signal
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import psutil
 from gymnasium.vector.utils import clear_mpi_env_vars
 
 from shmvec.errors import WorkerDiedError
+from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
 from shmvec.processes import keeper, sweep
 from shmvec.processes.child import ProcessConfig
@@ -21,13 +23,13 @@ from shmvec.processes.closing import STUCK_SECONDS
 from shmvec.processes.group import Names, Program, WorkerStatus, describe_exit
 from shmvec.processes.inheritance import Inheritance
 from shmvec.processes.signals import job_signals_held, tidy_stack, write_to_pipe
-from shmvec.processes.table import SharedProcessTable
+from shmvec.processes.starting import WithoutMain, start_method
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.limits import limit_on_processes
 from shmvec.system.opengl import has_used_opengl
 from shmvec.system.resources import mapped_files, may_wait_for_a_thread
 from shmvec.system.segment import Descriptor, pipe
-from shmvec.system.stdlib import start_unmanaged
+from shmvec.system.stdlib import can_import_main, main_module_hidden, start_unmanaged
 
 logger = logging.getLogger("shmvec")
 
@@ -41,15 +43,16 @@ class KeptProcesses:
 
     def __init__(
         self,
-        table: SharedProcessTable,
+        table: ProcessTable,
         count: int,
-        method: str,
+        context: Any,
         program: Callable[[int], Program],
         close_timeout: float,
     ) -> None:
         self.workers = range(count)
         self._table = table
-        self._method = method
+        self._method = method = start_method(context)
+        self._hides_main = isinstance(context, WithoutMain) or not can_import_main()
         self._marker = f"SHMVEC_WORKER_{secrets.token_hex(8).upper()}"
         self._line = Descriptor(-1)
         self._config: ProcessConfig | None = ProcessConfig(
@@ -71,7 +74,9 @@ class KeptProcesses:
     def start(self) -> None:
         config, self._config = self._config, None
         assert config is not None
+        meanwhile: Any = main_module_hidden() if self._hides_main else contextlib.nullcontext()
         if self._method == "fork":
+            meanwhile = job_signals_held()
             config.threads.before_fork()
             config.inheritance.before_fork()
             flush_c_streams()  # or each worker would write what is in them again
@@ -80,8 +85,7 @@ class KeptProcesses:
         # A byte in this pipe has the keeper look at the table, and its end shows that it is gone.
         listener, self._line = pipe()
         os.set_blocking(self._line.number, False)
-        held = job_signals_held() if self._method == "fork" else contextlib.nullcontext()
-        with contextlib.closing(listener), clear_mpi_env_vars(), held:
+        with contextlib.closing(listener), clear_mpi_env_vars(), meanwhile:
             try:
                 self._guard = start_unmanaged(
                     self._method, "shmvec-keeper", keeper.guard, config, listener

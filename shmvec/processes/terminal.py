@@ -8,10 +8,10 @@ import sys
 from types import FrameType
 from typing import Any
 
-from shmvec.processes.table import SharedProcessTable
+from shmvec.native.process_table import ProcessTable
 
 
-def offer_debugger(table: SharedProcessTable, worker: int, caller: int) -> None:
+def offer_debugger(table: ProcessTable, worker: int, caller: int) -> None:
     """Unless the user has chosen another debugger, or none."""
 
     turns: list[_Turn] = []
@@ -33,7 +33,7 @@ def offer_debugger(table: SharedProcessTable, worker: int, caller: int) -> None:
 class _Turn:
     """One worker's use of the terminal. The others wait for theirs, and no timeout runs."""
 
-    def __init__(self, table: SharedProcessTable, worker: int, caller: int) -> None:
+    def __init__(self, table: ProcessTable, worker: int, caller: int) -> None:
         self._table = table
         with contextlib.ExitStack() as stack:
             try:

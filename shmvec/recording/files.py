@@ -19,6 +19,7 @@ from shmvec.recording.pieces import Piece
 from shmvec.recording.status import LAST_KEY, STATUS_NAME, Status
 from shmvec.recording.steps_layout import CONTINUED_KEY, RESERVED, UNFINISHED_KEY
 from shmvec.system.limits import naming_limits
+from shmvec.system.paths import sync
 from shmvec.system.segment import reserve_standard_streams
 
 DRAFTS = ".part-*.draft"
@@ -202,12 +203,12 @@ class FileSeries:
         self._publish(STATUS_NAME)
 
     def _publish(self, name: str) -> None:
-        _sync(self._draft)
+        sync(self._draft)
         self._draft.replace(self._folder / name)
         # The names must be on disk too: at first, also those of the run's and the env's folder.
         for folder in [self._folder, *self._folder.parents][: 1 if self._parts_on_disk else 3]:
             with contextlib.suppress(OSError):  # some file systems cannot sync a folder
-                _sync(folder)
+                sync(folder)
 
 
 def _leaf_columns(schema: pa.Schema) -> dict[str, str]:
@@ -220,11 +221,3 @@ def _leaf_columns(schema: pa.Schema) -> dict[str, str]:
 def _column_of(path: str) -> str:
     name = path.partition(".")[0]
     return name if name in RESERVED else "extras"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

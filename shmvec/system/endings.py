@@ -14,21 +14,21 @@ _REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopRequests:
-    """In a `with` block on the main thread, Ctrl-C, SIGTERM and SIGHUP only set `signal`.
+    """In a `with` block on the main thread, Ctrl-C, SIGTERM and SIGHUP only set `requested`.
 
     That is the number of the first that came, or 0. A signal that was being ignored, as under
     nohup, still is.
     """
 
     def __init__(self) -> None:
-        self.signal = 0
+        self.requested = 0
         self._grace = 0.0
         self._handlers = contextlib.ExitStack()
 
     @property
     def exit_code(self) -> int:
         """As a shell reports a program that the signal has ended; 0 without one."""
-        return self.signal and 128 + self.signal
+        return self.requested and 128 + self.requested
 
     def __enter__(self) -> "StopRequests":
         for number in _REQUESTS:
@@ -46,14 +46,14 @@ class StopRequests:
             self._grace = seconds
             yield
         except KeyboardInterrupt:
-            if not self.signal:
+            if not self.requested:
                 raise
         finally:
             self._grace = 0
 
     def _note(self, number: int, frame: object) -> None:
-        if not self.signal:
-            self.signal = number
+        if not self.requested:
+            self.requested = number
             self._handle(signal.SIGALRM, self._enforce)
             self._handlers.callback(signal.setitimer, signal.ITIMER_REAL, 0)
             signal.setitimer(signal.ITIMER_REAL, self._grace)

@@ -1,4 +1,4 @@
-"""Paths as users write them."""
+"""Paths as users write them, and making what is under one last."""
 
 import os
 import re
@@ -16,3 +16,12 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             raise ValueError(f"{text} is not a local path. Use a local folder, and copy it")
         text = unquote(rest)
     return Path(text).expanduser().absolute()
+
+
+def sync(path: Path) -> None:
+    """Returns when the file, or the folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,6 +1,7 @@
 """Nameless files that processes share. The kernel frees one when its last user is gone."""
 
 import errno
+import mmap
 import os
 import secrets
 import tempfile
@@ -8,12 +9,14 @@ from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 from shmvec.native.memory import Memory
+from shmvec.native.sparse_file import SparseFile
 from shmvec.native.syscalls import open_memfd, open_unlinked_shm
 from shmvec.system.limits import naming_limits
 from shmvec.system.platform import PORTABLE
 from shmvec.system.resources import available_memory
 from shmvec.system.stdlib import duplicate_for_pickle, shared_memory_descriptor
 
+PAGE_BYTES = mmap.PAGESIZE
 # Less than this is not worth the few hundred microseconds that it takes to read the limits.
 _SMALL = 1 << 20
 
@@ -66,6 +69,13 @@ def duplicate(number: int) -> int:
     return os.dup(number)
 
 
+def take_standard_output() -> int:
+    """Returns a descriptor for it. What is written to the usual one then goes to standard error."""
+    own = duplicate(1)
+    os.dup2(2, 1)
+    return own
+
+
 def pipe() -> tuple[Descriptor, Descriptor]:
     """The end to read from, and the end to write to."""
     reserve_standard_streams()
@@ -86,6 +96,12 @@ class Segment(Descriptor):
         with naming_limits(f"allocate {size} bytes of shared memory"):
             os.ftruncate(self.number, max(size, 1))
         return self.map(size)
+
+    @classmethod
+    def of_size(cls, size: int) -> "Segment":
+        segment = cls.create()
+        segment.allocate(size)
+        return segment
 
     @classmethod
     def holding(cls, data: bytes) -> "Segment":
@@ -140,12 +156,11 @@ def check_sendable(segment: Segment | None, name: str) -> Segment:
     return segment
 
 
-def sparse_file() -> Descriptor:
-    """A file that grows by writing at any offset."""
+def sparse_file() -> SparseFile:
     if number := _memfd(b"shmvec-spill"):
-        return Descriptor(number)
+        return SparseFile(Descriptor(number))
     with tempfile.TemporaryFile() as file:
-        return Descriptor(os.dup(file.fileno()))
+        return SparseFile(Descriptor(os.dup(file.fileno())))
 
 
 def _memfd(name: bytes) -> int | None:

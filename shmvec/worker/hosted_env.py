@@ -13,9 +13,9 @@ from typing import Any
 from shmvec.native.agents import AgentDicts
 from shmvec.native.control_block import Phase
 from shmvec.native.worker_loop import EnvHolder, Output
+from shmvec.processes.snapshot import SentCopy
 from shmvec.system.segment import Segment
 from shmvec.worker.config import EnvFn
-from shmvec.worker.factories import SentFactory
 from shmvec.worker.monitors import monitor_files_continued
 
 
@@ -23,7 +23,7 @@ from shmvec.worker.monitors import monitor_files_continued
 class Recipe:
     """How to build an env."""
 
-    factory: SentFactory | None  # None if the worker has inherited it
+    factory: SentCopy | None  # None if the worker has inherited it
     replays: Sequence[bytes] = ()  # calls that persist: a function and its arguments each
     again: bool = False  # the env takes the place of one that has failed
 

@@ -157,7 +157,7 @@ def test_close_writes_everything_before_it_lets_ctrl_c_through(tmp_path, monkeyp
 
     envs = Recorder(SyncVectorEnv([Counter]), tmp_path)
     envs.reset(), envs.step([0])
-    monkeypatch.setattr(files, "_sync", lambda path: time.sleep(0.1) or slow(path))
+    monkeypatch.setattr(files, "sync", lambda path: time.sleep(0.1) or slow(path))
     with pytest.raises(KeyboardInterrupt):
         envs.close()
     assert len(Dataset(tmp_path)) == 1 and envs.env.closed

@@ -1,4 +1,4 @@
-"""How a factory reaches a worker that has not inherited it, at the start and after a restart."""
+"""How a value reaches a running worker, with the pipes, sockets and shared memory that it holds."""
 
 import io
 import pickle
@@ -9,36 +9,35 @@ import cloudpickle
 
 from shmvec.system.segment import Descriptor, duplicate
 from shmvec.system.stdlib import as_if_starting_a_process, duplicate_for_pickle, reducer_for
-from shmvec.worker.config import EnvFn
 
 
-class FactorySnapshot:
-    """In the caller: a factory as it is now, whatever becomes of the variables that it uses."""
+class Snapshot:
+    """In the caller: a value as it is now, whatever becomes of the variables that it uses."""
 
-    def __init__(self, factory: EnvFn) -> None:
+    def __init__(self, value: Any) -> None:
         with io.BytesIO() as file:
             pickler = _Pickler(file)
             with as_if_starting_a_process(lambda number: _Held(duplicate(number))):
-                pickler.dump(factory)
+                pickler.dump(value)
             self._pickled, self._descriptors = file.getvalue(), pickler.descriptors
 
-    def for_one_build(self) -> "SentFactory":
+    def for_one_use(self) -> "SentCopy":
         tickets = [duplicate_for_pickle(each.number) for each in self._descriptors]
-        return SentFactory(self._pickled, tickets)
+        return SentCopy(self._pickled, tickets)
 
 
-class SentFactory(NamedTuple):
+class SentCopy(NamedTuple):
     """It can be loaded once, since a ticket for a descriptor can be used once."""
 
     pickled: bytes
     tickets: Sequence[Any]
 
-    def load(self) -> EnvFn:
+    def load(self) -> Any:
         return _Unpickler(self).load()
 
 
 class _Held(Descriptor):
-    """That of a pipe, a socket or shared memory which the factory holds."""
+    """That of a pipe, a socket or shared memory which the value holds."""
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -60,9 +59,9 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, factory: SentFactory) -> None:
-        super().__init__(io.BytesIO(factory.pickled))
-        self._tickets = factory.tickets
+    def __init__(self, sent: SentCopy) -> None:
+        super().__init__(io.BytesIO(sent.pickled))
+        self._tickets = sent.tickets
 
     def persistent_load(self, place: int) -> Any:
         return self._tickets[place]

@@ -1,0 +1,106 @@
+"""What stays this process's own when it forks: its identity, and the shared pages that it claims.
+
+A forked child inherits arrays over shared memory, but the parent reuses that memory once its own
+arrays are gone. So the child gets private pages with what a claimed range held at the fork, as it
+does for any other array.
+
+The snapshots are taken and dropped inside fork() itself, which Python calls with the GIL held.
+Around Python's own hooks other threads run, and they may claim pages or fork too.
+"""
+import os
+
+from cpython.object cimport PyObject
+from libc.string cimport memcpy
+from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap
+
+from shmvec.native.memory cimport Memory
+
+
+cdef extern from *:
+    """
+    #include <pthread.h>
+    static __thread int forking_from_python;  /* C libraries fork without the GIL */
+    """
+    bint forking_from_python
+    int pthread_atfork(void (*before)() noexcept nogil, void (*in_parent)() noexcept nogil,
+                       void (*in_child)() noexcept nogil)
+
+cdef unsigned forks = 0   # between the first process and this one
+cdef Claim claims         # the head of the list
+cdef list snapshots = []  # the memory, offset and contents of each claim, during a fork
+
+
+cdef const unsigned* process_stamp() noexcept:
+    """The address of a number that changes in a forked child. Reading it needs no system call."""
+    return &forks
+
+
+cdef void claim_pages(Claim* claim, Memory memory, char* start, Py_ssize_t size) noexcept:
+    """The caller keeps `claim` and `memory` alive until `release_pages`."""
+    claim[0] = Claim(<PyObject*>memory, start, size, &claims, claims.next)
+    claims.next.previous = claim
+    claims.next = claim
+
+
+cdef void release_pages(Claim* claim) noexcept:
+    claim.previous.next = claim.next
+    claim.next.previous = claim.previous
+
+
+cdef void before_fork() noexcept nogil:
+    if forking_from_python:
+        with gil:
+            take_snapshots()
+
+
+cdef void after_fork_in_parent() noexcept nogil:
+    if forking_from_python:
+        with gil:
+            snapshots.clear()
+
+
+cdef void after_fork_in_child() noexcept nogil:
+    global forks
+    forks += 1
+
+
+cdef int take_snapshots() except -1:
+    cdef Claim* claim = claims.next
+    while claim != &claims:
+        memory = <Memory>claim.memory
+        snapshots.append((memory, claim.start - memory.start, claim.start[:claim.size]))
+        claim = claim.next
+    return 0
+
+
+def expect_fork():
+    global forking_from_python
+    forking_from_python = True
+
+
+def forget_fork():
+    global forking_from_python
+    forking_from_python = False
+
+
+def adopt_snapshots():
+    """In the child. Its pages are private from now on, so their claims leave the list."""
+    cdef Memory memory
+    cdef Py_ssize_t offset
+    cdef bytes snapshot
+    cdef Claim* claim
+    forget_fork()
+    while (claim := claims.next) != &claims:
+        release_pages(claim)
+        claim.previous = claim.next = claim
+    while snapshots:
+        memory, offset, snapshot = snapshots.pop()
+        if mmap(memory.start + offset, len(snapshot), PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0) == MAP_FAILED:
+            raise MemoryError("cannot give the forked process its own copy of a batch")
+        memcpy(memory.start + offset, <char*>snapshot, len(snapshot))
+
+
+claims.previous = claims.next = &claims
+pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child)
+os.register_at_fork(before=expect_fork, after_in_parent=forget_fork, after_in_child=adopt_snapshots)

@@ -1,0 +1,10 @@
+from libc.stdint cimport int64_t
+
+
+cdef class SparseFile:
+    cdef object descriptor  # open for as long as this object is in use
+
+    cdef int write(self, int64_t offset, const char* data, Py_ssize_t size) except -1
+    cdef bytearray read(self, int64_t offset, Py_ssize_t size)
+    cdef void free(self, int64_t offset, int64_t size) noexcept
+    cdef int clear(self) except -1

@@ -1,0 +1,67 @@
+"""A nameless file that processes share, and that grows by being written at any offset."""
+import os
+
+cimport cython
+from libc.errno cimport errno
+from libc.stdint cimport int64_t
+from posix.unistd cimport ftruncate, pread, pwrite
+
+
+cdef extern from *:
+    """
+    #ifdef __linux__
+    #include <fcntl.h>
+    #define punch_hole(file, start, size) fallocate(file, 3 /* and keep the size */, start, size)
+    #else
+    #define punch_hole(file, start, size) (-1)
+    #endif
+    """
+    int punch_hole(int descriptor, int64_t start, int64_t size)
+
+cdef enum:
+    MOST_AT_ONCE = 1 << 30  # macOS refuses more than 2 GiB in one call
+
+
+@cython.final
+cdef class SparseFile:
+    """No method runs Python code unless it fails, so Ctrl-C cannot cut one short."""
+
+    def __init__(self, descriptor):
+        self.descriptor = descriptor
+
+    def __reduce__(self):
+        return SparseFile, (self.descriptor,)
+
+    cdef int write(self, int64_t offset, const char* data, Py_ssize_t size) except -1:
+        cdef int number = self.descriptor.number
+        cdef Py_ssize_t moved, done = 0
+        while done < size:
+            with nogil:
+                moved = pwrite(number, data + done, min(size - done, MOST_AT_ONCE), offset + done)
+            done += checked(moved)
+        return 0
+
+    cdef bytearray read(self, int64_t offset, Py_ssize_t size):
+        cdef int number = self.descriptor.number
+        cdef bytearray data = bytearray(size)
+        cdef Py_ssize_t moved, done = 0
+        while done < size:
+            moved = pread(number, <char*>data + done, min(size - done, MOST_AT_ONCE), offset + done)
+            if checked(moved) == 0:
+                raise EOFError("the file is shorter than expected")
+            done += moved
+        return data
+
+    cdef void free(self, int64_t offset, int64_t size) noexcept:
+        """Gives back the memory behind a part of the file, where the system can."""
+        punch_hole(self.descriptor.number, offset, size)
+
+    cdef int clear(self) except -1:
+        return checked(ftruncate(self.descriptor.number, 0))
+
+
+cdef Py_ssize_t checked(Py_ssize_t result) except -1:
+    cdef int code = errno
+    if result < 0:
+        raise OSError(code, os.strerror(code))
+    return result

@@ -1,0 +1,7 @@
+from typing import final
+
+from shmvec.system.segment import Descriptor
+
+@final
+class SparseFile:
+    def __init__(self, descriptor: Descriptor) -> None: ...

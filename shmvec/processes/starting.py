@@ -1,0 +1,24 @@
+"""How the `context` option says that workers are started."""
+
+import multiprocessing
+from typing import Any
+
+
+class WithoutMain:
+    """A context for forkserver whose workers skip the main module, so it needs no guard."""
+
+    def get_start_method(self, allow_none: bool = False) -> str:
+        return "forkserver"
+
+
+def start_method(context: Any) -> str:
+    if isinstance(context, str):
+        return multiprocessing.get_context(context.lower()).get_start_method()
+    # Asking for the default context's method would fix it for the whole program.
+    chosen = (context or multiprocessing).get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def inherits(context: Any) -> bool:
+    """Whether the workers start with a copy of the caller's objects, and need not be sent any."""
+    return start_method(context) == "fork"
