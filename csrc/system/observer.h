@@ -2,15 +2,14 @@
  *
  * On request it reports the main thread's Python stack. Sending that thread a signal would be
  * simpler, but a signal ends C's `poll` and `sleep` early, and the env might take that for its
- * simulator's answer. The observer also starts the thread that closes the envs of a stuck worker,
- * and where the kernel does not do so, it kills a worker whose keeper has died.
+ * simulator's answer. The observer also sees to it that a stuck worker closes its other envs, and
+ * where the kernel does not do so, it kills a worker whose keeper has died.
  *
  * It holds no lock while it is idle, so an env may fork. The child simply has no observer.
  */
 #ifndef SHMVEC_OBSERVER_H
 #define SHMVEC_OBSERVER_H
 
-#include <Python.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -21,13 +20,15 @@
 #define OBSERVER_STACK_BYTES (256 << 10)
 #define PIPE_BYTES 65536
 #define DUMP_ATTEMPTS 5
+#define MAIN_THREAD_PATIENCE_MS 200
 
 static struct {
     pid_t keeper; /* 0 if the kernel watches it */
-    unsigned long main_thread;
+    pthread_t main_thread;
     void (*dump_all_stacks)(int);
     int dump_argument;
-    void *(*take_over)(void *);
+    int hurry_signal;
+    void *(*hurry)(void *);
 } observer;
 
 static inline int start_thread(void *(*run)(void *), size_t stack_bytes) {
@@ -72,7 +73,8 @@ static inline void dump_stacks_in_copy(void) {
 static inline void report_main_stack(void) {
     char text[PIPE_BYTES], heading[32];
     const char *stack = NULL;
-    snprintf(heading, sizeof heading, "0x%0*lx", 2 * (int)sizeof(long), observer.main_thread);
+    snprintf(heading, sizeof heading, "0x%0*lx", 2 * (int)sizeof(long),
+             (unsigned long)observer.main_thread);
     for (int attempt = 0; attempt < DUMP_ATTEMPTS && !stack; attempt++) {
         dump_stacks_in_copy();
         ssize_t size = read(this_worker.stack_pipe, text, sizeof text - 1);
@@ -84,7 +86,18 @@ static inline void report_main_stack(void) {
     publish_stack(size, 0);
 }
 
-/* The requests are counted in `words->requests`. A request is for the stack unless `take_over`. */
+/* Envs are best closed on the thread that built them, so that one is interrupted first. If it is
+ * stuck in C and does not take the request, a new thread does. */
+static inline void hurry_worker(void) {
+    int64_t deadline = now_ns() + MAIN_THREAD_PATIENCE_MS * (int64_t)1000000;
+    pthread_kill(observer.main_thread, observer.hurry_signal);
+    while (load_acquire(&this_worker.words->hurry)) {
+        if (now_ns() > deadline && start_thread(observer.hurry, 0)) return;
+        poll(NULL, 0, 2);
+    }
+}
+
+/* The requests are counted in `words->requests`. A request is for the stack unless `hurry`. */
 static inline void call_observer(signal_words *words) {
     increment(&words->requests);
 #ifdef __linux__
@@ -110,8 +123,8 @@ static void *observe(void *unused) {
     for (uint32_t served = 0;;) {
         await_request(&words->requests, served);
         served = load_acquire(&words->requests);
-        if (__atomic_exchange_n(&words->take_over, 0, __ATOMIC_SEQ_CST))
-            start_thread(observer.take_over, 0);
+        if (load_acquire(&words->hurry))
+            hurry_worker();
         else
             report_main_stack();
     }
@@ -120,13 +133,15 @@ static void *observe(void *unused) {
 
 /* Python's only way to read stacks without the GIL is the handler that `faulthandler.register`
  * installs. This takes the handler off `dump_signal` again, to call it as a plain function. */
-static inline int start_observer(int dump_signal, pid_t keeper, void *(*take_over)(void *)) {
+static inline int start_observer(int dump_signal, pid_t keeper, int hurry_signal,
+                                 void *(*hurry)(void *)) {
     sigset_t all, before;
     observer.keeper = keeper;
-    observer.main_thread = PyThread_get_thread_ident();
+    observer.main_thread = pthread_self();
     observer.dump_all_stacks = signal(dump_signal, SIG_DFL);
     observer.dump_argument = dump_signal;
-    observer.take_over = take_over;
+    observer.hurry_signal = hurry_signal;
+    observer.hurry = hurry;
     sigfillset(&all); /* signals must reach the main thread, to interrupt its waits */
     pthread_sigmask(SIG_BLOCK, &all, &before);
     int started = start_thread(observe, OBSERVER_STACK_BYTES);

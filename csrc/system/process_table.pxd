@@ -27,10 +27,9 @@ cdef struct ProcessRecord:
     int32_t exit_code
     uint32_t note_size
     int32_t task       # by the worker: see shmvec.processes.closing
-    uint32_t urgency   # by the keeper, and cleared by the worker
     float overran      # by the keeper: the seconds that it had when its time ran out
     int32_t overran_in  # that task
-    char padding[LINE - 44]
+    char padding[LINE - 40]
 
 
 cdef class ProcessTable:

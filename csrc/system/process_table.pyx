@@ -13,13 +13,14 @@ from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, LINE, bell_ring, bell_t,
 
 cdef extern from "observer.h":
     void call_observer(signal_words* words)
-    bint start_observer(int dump_signal, int keeper, void* (*take_over)(void*) noexcept nogil)
+    bint start_observer(int dump_signal, int keeper, int hurry_signal,
+                        void* (*hurry)(void*) noexcept nogil)
 
 cdef enum:
     NOTE_BYTES = 8192
     HEADER_BYTES = 4 * LINE
 
-cdef object take_over = None
+cdef object hurry = None
 
 
 cdef Py_ssize_t bell_count(Py_ssize_t workers) noexcept:
@@ -35,9 +36,9 @@ cdef tuple measure(Py_ssize_t workers):
     return records, cpus, notes, signals, signals + workers * sizeof(signal_words)
 
 
-cdef void* run_take_over(void* unused) noexcept nogil:
+cdef void* run_hurry(void* unused) noexcept nogil:
     with gil:
-        take_over()
+        hurry()
     return NULL
 
 
@@ -83,7 +84,7 @@ cdef class ProcessTable:
     def request_restart(self, Py_ssize_t worker):
         cdef ProcessRecord* record = self.records + worker
         if load_acquire(&record.ended) > record.restarts:
-            record.note_size = record.task = record.urgency = record.overran = 0
+            record.note_size = record.task = record.overran = 0
             memset(self.signals + worker, 0, sizeof(signal_words))
             store_release(&record.restarts, record.ended)
 
@@ -134,17 +135,14 @@ cdef class ProcessTable:
     def tick(self):
         increment(&self.header.ticks)
 
-    def urge(self, Py_ssize_t worker, uint32_t urgency, float overran):
+    def record_overrun(self, Py_ssize_t worker, float seconds):
         if not self.records[worker].overran:  # later tasks only run out of what is left
-            self.records[worker].overran = overran
+            self.records[worker].overran = seconds
             self.records[worker].overran_in = self.records[worker].task
-        store_release(&self.records[worker].urgency, urgency)
 
-    def request_take_over(self, Py_ssize_t worker):
-        """Has another thread of the worker act on the last urging, if it has been ignored."""
-        if self.records[worker].urgency:
-            store_release(&self.signals[worker].take_over, True)
-            call_observer(self.signals + worker)
+    def request_hurry(self, Py_ssize_t worker):
+        store_release(&self.signals[worker].hurry, True)
+        call_observer(self.signals + worker)
 
     # A worker tells.
 
@@ -162,20 +160,22 @@ cdef class ProcessTable:
         with nogil:
             die_unless_shared(number, 0)
 
-    def observe(self, int dump_signal, int keeper, on_take_over):
+    def observe(self, int dump_signal, int keeper, int hurry_signal, on_hurry):
         """Starts the thread of observer.h. Call it after `handle_signals`."""
-        global take_over
-        take_over = on_take_over
-        if not start_observer(dump_signal, keeper, run_take_over):
+        global hurry
+        hurry = on_hurry
+        if not start_observer(dump_signal, keeper, hurry_signal, run_hurry):
             raise RuntimeError("can't start new thread")
 
     def begin_task(self, Py_ssize_t worker, int task):
         store_release(<uint32_t*>&self.records[worker].task, task)
 
-    def take_urgency(self, Py_ssize_t worker):
-        urgency = load_acquire(&self.records[worker].urgency)
-        store_release(&self.records[worker].urgency, 0)
-        return urgency
+    def take_hurry(self, Py_ssize_t worker):
+        """Whether the keeper has asked for that. The GIL lets only one thread take a request."""
+        if not load_acquire(&self.signals[worker].hurry):
+            return False
+        store_release(&self.signals[worker].hurry, False)
+        return True
 
     def pause(self, Py_ssize_t worker, bint paused):
         store_release(&self.signals[worker].at_terminal, paused)

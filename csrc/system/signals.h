@@ -1,5 +1,7 @@
 /* A worker's signal handlers. They are in C because the worker may be stuck outside Python.
  *
+ * They call only what POSIX lists as async-signal-safe, and tests/system/test_handlers.py holds that.
+ *
  * Crashes. faulthandler writes the Python stack into a pipe, and then passes the signal on to the
  * handler here, which moves the text into shared memory, where it outlives the worker.
  *
@@ -22,7 +24,7 @@
 typedef struct {
     uint32_t terminated;  /* by the caller: the next job signal is for this worker alone */
     uint32_t requests;    /* to the worker's observer: see observer.h */
-    uint32_t take_over;   /* by the keeper: the observer is to have the other envs closed */
+    uint32_t hurry;       /* by the keeper, until a thread has taken it up: see closing.py */
     uint32_t undecided;   /* it waits to see whom a signal was for, which is no time of the env's */
     uint32_t at_terminal; /* it is at a debugger's prompt, where Ctrl-C is meant for the caller */
     uint32_t stacks;      /* counts those that were written */

@@ -1,12 +1,10 @@
 """A worker's process from start to exit."""
 
 import os
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent
@@ -17,6 +15,7 @@ from shmvec.processes.inheritance import Inheritance
 from shmvec.processes.signals import handle_signals
 from shmvec.processes.terminal import offer_debugger
 from shmvec.processes.threads import ThreadLimits
+from shmvec.system.endings import exit_now
 from shmvec.system.limits import limit_behind
 from shmvec.system.platform import PORTABLE
 from shmvec.system.segment import Descriptor
@@ -74,7 +73,7 @@ def run_worker(
         if os.getpid() == own_pid:  # or an env has forked, and this child must close nothing
             shutdown.run()
     finally:
-        _exit_now(code)
+        exit_now(code)
 
 
 def cause_of_failure(error: BaseException) -> str:
@@ -87,12 +86,3 @@ def _exit_code(error: BaseException) -> int:
         return error.code or 0
     traceback.print_exception(error)
     return 1
-
-
-def _exit_now(code: int) -> NoReturn:
-    """Without waiting for the envs' threads."""
-    try:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
-    finally:
-        os._exit(code & 0xFF)

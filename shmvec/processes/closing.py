@@ -1,8 +1,8 @@
 """How a worker closes what it holds, and how its keeper holds it to the time limits.
 
 The worker goes through its tasks on its main thread, and shows each in the process table. The
-keeper times each task on its own. When one is overdue, the worker does the rest inside the call
-that blocks, and kills itself. The keeper does the timing because the caller may be dead.
+keeper times each task, because the caller may be dead. It has one request, to hurry: the worker
+then closes its other parts without waiting for the task. Shortly after a limit, it is killed.
 """
 
 import contextlib
@@ -14,9 +14,7 @@ import signal
 import sys
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from enum import IntEnum
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from shmvec.native.heap import objects_with_finalizers
@@ -24,21 +22,13 @@ from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
 from shmvec.processes.group import Program
 from shmvec.processes.inheritance import Inheritance
-from shmvec.processes.signals import HURRY
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
 STUCK_SECONDS = 5.0  # for a step, reset or call that is under way when closing starts
 _GRACE = 0.6  # for an overdue worker to turn to its next task
 
-# Task k + 1 is closing part k.
-RUNNING, JOINING_THREADS, FINALIZING, _ALL = 0, -1, -2, -3
-
-
-class Urgency(IntEnum):
-    NONE = 0
-    CLOSE_THE_REST = 1  # one task has used half of the time that there is for all
-    OVERDUE = 2
-    IGNORED = 3  # the main thread has not answered, so another takes over
+# While a worker closes its part k, it reports task number k + 1.
+RUNNING, JOINING_THREADS, FINALIZING = 0, -1, -2
 
 
 class Shutdown:
@@ -67,21 +57,22 @@ class Shutdown:
         self._finalize()
 
     def hurry(self, *_: object) -> None:
-        if not (urgency := self._table.take_urgency(self._worker)) or self.program is None:
+        """Closes the other parts. Then the task goes on if it has time left, or the worker ends."""
+        if not self._table.take_hurry(self._worker) or self.program is None:
             return
-        interrupted, self._thread = self._task, threading.get_ident()
+        task, thread, self._thread = self._task, self._thread, threading.get_ident()
         self._close_parts(spared=self.program.running_part())
-        if urgency == Urgency.CLOSE_THE_REST:
-            self._begin(interrupted)
-            return
-        try:
-            self._finalize()
-        finally:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if self._table.overran(self._worker)[0]:
+            try:
+                self._finalize()
+            finally:
+                os.kill(os.getpid(), signal.SIGKILL)
+        self._begin(task)
+        self._thread = thread
 
     def _begin(self, task: int) -> None:
-        while threading.get_ident() != self._thread:  # it has come back too late
-            time.sleep(1)
+        while threading.get_ident() != self._thread:  # another has taken over meanwhile
+            time.sleep(0.01)
         self._task = task
         self._table.begin_task(self._worker, task)
 
@@ -144,9 +135,9 @@ class Deadlines:
         self._close_timeout = close_timeout
         self._total = 0.0  # since the caller has asked
         self._was_stopping = False
-        self._spent: dict[int, dict[int, float]] = defaultdict(dict)  # by pid and task
-        self._urged: dict[int, dict[int, Urgency]] = defaultdict(dict)
-        self._killed: dict[int, float] = {}  # when
+        self._spent: dict[Hashable, float] = {}  # by process and task
+        self._hurried: set[Hashable] = set()
+        self._killed: dict[int, float] = {}  # when, by pid
 
     def enforce(self, workers: Mapping[int, int], elapsed: float) -> None:
         """`workers` are by pid, and `elapsed` is the time since the last call."""
@@ -155,42 +146,28 @@ class Deadlines:
         self._was_stopping = stopping
         for pid, worker in workers.items() if stopping or tasks else ():
             if (task := tasks.get(worker, RUNNING)) != RUNNING or stopping:
-                spent = self._spent[pid]
-                spent[task] = spent[task] + elapsed if task in spent else 0.0
-                self._judge(pid, worker, task, spent[task])
+                self._judge(pid, worker, task, elapsed)
 
     def has_given_up(self, pids: Iterable[int]) -> bool:
         """A process in an uninterruptible system call outlasts SIGKILL."""
         return all(self._total - self._killed.get(pid, math.inf) > _GRACE for pid in pids)
 
-    def forget(self, pid: int) -> None:
-        self._killed.pop(pid, None)
-        self._spent.pop(pid, None)
-        self._urged.pop(pid, None)
-
-    def _judge(self, pid: int, worker: int, task: int, spent: float) -> None:
-        table = self._table
-        limit, bound = self._close_timeout, math.inf
+    def _judge(self, pid: int, worker: int, task: int, elapsed: float) -> None:
+        table, limit, bound = self._table, self._close_timeout, math.inf
+        process = worker, table.status(worker)[0]  # a pid may come again
+        spent = self._spent[process, task] = self._spent.get((process, task), -elapsed) + elapsed
         if table.stopping:
             limit, bound = table.close_timeout, table.close_bound
         if task == RUNNING or not table.stopping:
             limit = min(limit, STUCK_SECONDS)
         late, allowed = max((spent - limit, limit), (self._total - bound, bound))
-        grace = min(_GRACE, bound / 2) if limit else 0
-        if late >= grace:
-            table.urge(worker, Urgency.NONE, allowed)
+        if late >= 0:
+            table.record_overrun(worker, allowed)
+        # Past the bound it is asked once, since asking in each task would cut each one short.
+        occasion = process, task if self._total < bound else None, late >= 0
+        if late >= (min(_GRACE, bound / 2) if limit else 0):
             os.kill(pid, signal.SIGKILL)
             self._killed.setdefault(pid, self._total)
-            return
-        if self._total >= bound:
-            task = _ALL  # urged once, since urging each task that follows would cut it short
-        before = self._urged[pid].get(task, Urgency.NONE)
-        if before == Urgency.OVERDUE and late >= grace / 3:
-            self._urged[pid][task] = Urgency.IGNORED
-            table.request_take_over(worker)
-        elif late >= 0 or spent >= bound / 2:
-            urgency = Urgency.OVERDUE if late >= 0 else Urgency.CLOSE_THE_REST
-            if urgency > before:
-                self._urged[pid][task] = urgency
-                table.urge(worker, urgency, allowed if late >= 0 else 0)
-                os.kill(pid, HURRY)
+        elif (late >= 0 or spent >= bound / 2) and occasion not in self._hurried:
+            self._hurried.add(occasion)
+            table.request_hurry(worker)

@@ -100,7 +100,8 @@ class _Keeper:
                 for worker in self._table.to_start(self._config.count):
                     self._start(worker)
                 doomed = self._table.to_kill()
-                self._kill([pid for pid, worker in self._workers.items() if worker in doomed])
+                for pid in [pid for pid, worker in self._workers.items() if worker in doomed]:
+                    os.kill(pid, signal.SIGKILL)
                 if listener in self._sleep(TICK, listener):
                     if not os.read(listener, 4096):
                         break
@@ -134,10 +135,6 @@ class _Keeper:
             self._workers[pid] = worker
             self._table.record_start(worker, pid)
 
-    def _kill(self, pids: list[int]) -> None:
-        for pid in pids:
-            os.kill(pid, signal.SIGKILL)
-
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -145,7 +142,6 @@ class _Keeper:
                 if pid not in self._workers:
                     continue  # an adopted orphan
                 worker = self._workers.pop(pid)
-                self._deadlines.forget(pid)
                 self._table.record_end(worker, os.waitstatus_to_exitcode(status))
                 if not self._table.stopping:
                     sweep.kill_group(pid)

@@ -15,7 +15,7 @@ JOB_SIGNALS = (
     signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU,
 )  # fmt: skip
 CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-HURRY = signal.SIGURG  # a process that has no handler yet ignores it
+_HURRY = signal.SIGURG  # from the observer to the main thread
 _DUMP = signal.SIGWINCH  # never sent: it only gets the observer a handler of faulthandler's
 
 _kept_open: list[Descriptor] = []
@@ -26,7 +26,8 @@ def handle_signals(
 ) -> None:
     """Installs a worker's handlers, and starts its observer (csrc/system/observer.h).
 
-    `hurry` runs inside whatever call is blocking or, if that call never yields, on a thread.
+    `hurry` is called as Python's handlers are, between two bytecodes or when a wait is interrupted.
+    If the main thread is stuck in C, it is called on a new thread.
     Unless `keeper` is 0, the observer kills the worker once that process has died.
     """
     signal.set_wakeup_fd(-1)
@@ -37,7 +38,7 @@ def handle_signals(
         # Python cannot see the handlers in C. An env that saves a handler and restores it gets
         # this one, and would otherwise get the default, which is to die.
         signal.signal(number, table.on_job_signal if number in JOB_SIGNALS else signal.SIG_DFL)
-    signal.signal(HURRY, hurry)
+    signal.signal(_HURRY, hurry)
     faulthandler.disable()
     _kept_open[:] = reader, writer = pipe()
     for end in (reader, writer):
@@ -46,7 +47,7 @@ def handle_signals(
     # Only the thread that has crashed: reading the frames of one that runs could crash again.
     faulthandler.enable(writer.number, all_threads=False)
     faulthandler.register(_DUMP, writer.number, all_threads=True)
-    table.observe(_DUMP, keeper, hurry)
+    table.observe(_DUMP, keeper, _HURRY, hurry)
 
 
 def write_to_pipe(descriptor: int, data: bytes) -> None:

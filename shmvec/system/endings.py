@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from shmvec.native.syscalls import fail_at_exit
 from shmvec.system.stdlib import finalizer
@@ -71,12 +72,13 @@ def exit_with_failure() -> None:
     if multiprocessing.parent_process() is None:
         fail_at_exit()
     else:  # such a process may end without finalizing the interpreter
-        finalizer(sys, _exit_now, priority=-sys.maxsize)
+        finalizer(sys, lambda: exit_now(1), priority=-sys.maxsize)
 
 
-def _exit_now() -> None:
+def exit_now(code: int) -> NoReturn:
+    """Ends the process without waiting for its threads."""
     try:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
     finally:
-        os._exit(1)
+        os._exit(code & 0xFF)

@@ -190,3 +190,17 @@ def test_a_sweep_of_many_vector_envs_stays_flat():
             envs.step([0, 0])
         used.append((psutil.Process().num_fds(), psutil.Process().memory_info().rss >> 20))
     assert used[-1][0] == used[20][0] and used[-1][1] <= used[20][1] + 4
+
+
+def test_the_others_close_on_their_own_thread_while_an_env_sleeps(tmp_path):
+    env_fns = [partial(Counter, faults={"close": "block"}), partial(Ledger, tmp_path / "db")]
+    vector(env_fns, num_workers=1).close(timeout=3)
+    with closing(sqlite3.connect(tmp_path / "db")) as database:
+        assert database.execute("select * from notes").fetchall() == [("kept",)]
+
+
+def test_an_env_that_is_stuck_in_c_holds_up_nobody_past_half_of_the_bound(tmp_path):
+    env_fns = counters(1, tmp_path, 0, {"close": "block in C without the GIL"})
+    slow = [partial(Counter, env, tmp_path, {"close": "slow"}) for env in (1, 2)]
+    vector(env_fns + slow, num_workers=1).close(timeout=4)
+    assert [events(tmp_path, env) for env in (1, 2)] == [["build", "close", "atexit"]] * 2
