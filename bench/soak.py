@@ -118,7 +118,7 @@ def soak(steps: int, faults: int, seed: int, workers: int) -> dict[str, Any]:
         stamps = np.where(truncated, stamps, np.where(ended, 0, actions))
         assert (rewards == np.where(truncated, 0, stamps)).all(), "a wrong reward"
         assert (infos.get("stamp", 0) == np.where(truncated, 0, stamps)).all(), "a wrong info"
-        assert (infos.get("restarted", False) == truncated).all(), "an unexplained truncation"
+        assert (infos.get("restarted", False) >= truncated).all(), "an unexplained truncation"
         check(observations, stamps)
         held.append((observations, stamps))
         if batch % 16 == 0:

@@ -1,7 +1,5 @@
 """Zero-copy shared-memory transport for reinforcement learning environments."""
 
-import sys
-
 from shmvec import legacy, wrappers
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
 from shmvec.fronts.episodes import EnvState, Timestep
@@ -42,16 +40,3 @@ __all__ = [
     "wrappers",
     "write_to_shared_memory",
 ]
-
-# A pickle names the module that a class or function was defined in. These are their former names.
-sys.modules |= {
-    f"shmvec.{former}": sys.modules[public.__module__]
-    for former, public in {
-        "vector": ShmVectorEnv,
-        "pool": AsyncPool,
-        "registration": make_vec,
-        "manager": EnvManager,
-        "manager.manager": EnvManager,
-        "manager.episodes": Timestep,
-    }.items()
-}

@@ -37,6 +37,14 @@ class ResultError(ValueError):
     """An adapter has found fault with what an env returned. A restart would not cure that."""
 
 
+def blame(error: Exception, env: int, *notes: str) -> Exception:
+    """Gives `error` its `env_id` and notes, also if its class forbids setting attributes."""
+    vars(error)["env_id"] = env
+    if notes := tuple(filter(None, notes)):
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", []), *notes]
+    return error
+
+
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Around the imports of an optional library: a missing one names the extra that brings it."""

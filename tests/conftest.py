@@ -1,5 +1,6 @@
 """Every test ends with a check for leaked processes, descriptors and shared memory."""
 
+import collections
 import contextlib
 import gc
 import multiprocessing
@@ -30,6 +31,40 @@ settings.load_profile("shmvec")
 
 def pytest_addoption(parser):
     parser.addoption("--walk", type=int, default=120, help="moves in each walk of the model test")
+    parser.addoption("--all", action="store_true", help="also slow tests, and every combination")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without --all, a test runs with each value of each parameter, but not with all pairs."""
+    if config.getoption("all"):
+        return
+    by_test = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            by_test[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for cases in by_test.values() for item in covering(cases)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def covering(cases):
+    values = {case: parameter_values(case) for case in cases}
+    missing = set().union(*values.values())
+    while missing:
+        yield (best := max(cases, key=lambda case: len(values[case] & missing)))
+        missing -= values[best]
+
+
+def parameter_values(case):
+    """A row of one `parametrize` counts as one value."""
+    params = dict(case.callspec.params) if hasattr(case, "callspec") else {}
+    values = {"the test itself"}
+    for mark in case.iter_markers("parametrize"):
+        names = (
+            mark.args[0].replace(" ", "").split(",") if type(mark.args[0]) is str else mark.args[0]
+        )
+        values.add(tuple((name, id(params.pop(name))) for name in names))
+    return values | {(name, id(value)) for name, value in params.items()}
 
 
 @pytest.fixture(scope="session", autouse=True)

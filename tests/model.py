@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import time
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ import shmvec
 ENVS = 4
 SEED, EPISODE, STEPS, TOTAL, GAIN, LIFETIME = range(6)
 FAULT_ACTIONS = {"raise": 100, "exit": 101, "block": 102}
+ABNORMAL = 103
+LAST_STEPS = {"raise": 104, "exit": 105}  # they end the episode, and the next reset fails so
+DELAY = 1000  # each time that it is added to an action, the step takes 5 ms longer
 TIMEOUT = 2
 
 
@@ -27,11 +31,11 @@ class Ledger(gymnasium.Env):
     """Observes all that has been done to it, in a row that is long enough to be a view."""
 
     observation_space = spaces.Box(0, 2**40, (6 * 32,), np.int64)
-    action_space = spaces.Discrete(103)
+    action_space = spaces.Discrete(5 * DELAY)
 
     def __init__(self):
         self.seed = self.episode = self.steps = self.total = self.lifetime = 0
-        self.gain = 1
+        self.gain, self.reset_fault = 1, None
 
     def observe(self):
         return np.tile(
@@ -39,15 +43,23 @@ class Ledger(gymnasium.Env):
         )
 
     def reset(self, *, seed=None, options=None):
+        if self.reset_fault:
+            FAULTS[self.reset_fault]()
         self.seed, self.episode = (self.seed, self.episode + 1) if seed is None else (seed, 0)
         self.steps = self.total = 0
         return self.observe(), {}
 
     def step(self, action):
         self.lifetime += 1
+        delays, action = divmod(int(action), DELAY)
+        if delays:
+            time.sleep(0.005 * delays)
         for fault, number in FAULT_ACTIONS.items():
             if action == number:
                 FAULTS[fault]()
+        if action == ABNORMAL:
+            return None, None, True, False, {"abnormal": True}
+        self.reset_fault = {number: fault for fault, number in LAST_STEPS.items()}.get(action)
         self.steps += 1
         self.total += int(action)
         return self.observe(), float(self.gain * action), self.total > 25, self.steps == 7, {}
@@ -57,7 +69,7 @@ class Row(NamedTuple):
     observation: Any
     reward: float
     done: bool
-    restarted: bool
+    restarted: bool  # the row is no step of the env's, and only ends its episode
     after_reset: Any = None  # where an ended env is reset at once
 
 
@@ -65,7 +77,8 @@ def _rows(envs, observations, rewards, terminated, truncated, infos):
     rows = {}
     for i, env in enumerate(envs):
         done = terminated[i] or truncated[i]
-        restarted = done and "restarted" in infos and infos["restarted"][i]
+        of_step = infos.get("final_info", infos)
+        restarted = done and "restarted" in of_step and of_step["restarted"][i]
         rows[env] = Row(observations[i], rewards[i], done, restarted)
         if done and "final_obs" in infos:
             rows[env] = Row(infos["final_obs"][i], rewards[i], done, restarted, observations[i])
@@ -77,6 +90,7 @@ class Front:
 
     steps_some = resets_some = calls = True
     mode = "NextStep"
+    overlap_faults = ()
 
     def __init__(self, restarts, **options):
         if options.get("num_workers") != 0:
@@ -113,6 +127,7 @@ class VectorFront(Front):
 
 class PoolFront(Front):
     calls = False
+    overlap_faults = ("raise", "exit")
 
     def open(self, env_fns, restarts, **options):
         return shmvec.AsyncPool(env_fns, 1, max_restarts=restarts, **options)
@@ -135,9 +150,24 @@ class PoolFront(Front):
                 rows |= _rows(result[4]["env_id"].tolist(), *result)
         return rows
 
+    def overlap(self, actions, resets, asked):
+        """Only idle envs can be reset."""
+        self.envs.send(list(actions.values()), list(actions))
+        resets = {env: seed for env, seed in resets.items() if env not in actions}
+        self.envs.async_reset(list(resets.values()), env_ids=list(resets))
+        assert self.envs.apply(lambda env: env.gain, indices=asked) == (1,)
+        outcomes = {}
+        while self.envs.pending:
+            try:
+                outcomes |= self.receive(1, False)
+            except (KeyError, shmvec.WorkerDiedError) as error:
+                assert outcomes.setdefault(error.env_id, error) is error
+        return outcomes, {env: outcomes.pop(env).observation for env in resets}
+
 
 class ManagerFront(Front):
     mode = "SameStep"
+    overlap_faults = ("raise", "exit", "abnormal")
 
     def open(self, env_fns, restarts, **options):
         retries = {"max_retry": restarts + 1, "retry_type": "renew", "retry_waiting_time": 0.001}
@@ -153,11 +183,40 @@ class ManagerFront(Front):
         timesteps = self.envs.step(actions)
         while len(timesteps) < len(actions):
             timesteps |= self.envs.step({})
-        eventually(lambda: len(self.envs.ready_obs) == ENVS)
+        return self.rows(timesteps)
+
+    def rows(self, timesteps):
+        eventually(lambda: self.envs.ready_obs is None or "reset" not in self.states())
+        ready = self.envs.ready_obs
         return {
-            env: Row(t.obs, t.reward, t.done, "restarted" in t.info, self.envs.ready_obs[env])
+            env: Row(t.obs, t.reward, t.done, "restarted" in t.info, ready.get(env))
             for env, t in timesteps.items()
         }
+
+    def states(self):
+        return list(self.envs.env_states.values())
+
+    def overlap(self, actions, resets, asked):
+        """The resets and the call must raise nothing, whatever the other envs do meanwhile."""
+        timesteps, errors = {}, {}
+
+        def step(actions):
+            try:
+                timesteps.update(self.envs.step(actions))
+            except (KeyError, shmvec.WorkerDiedError) as error:
+                assert errors.setdefault(error.env_id, error) is error
+
+        step(actions)
+        returned = resets.keys() & timesteps.keys()
+        self.envs.reset({env: {"seed": seed} for env, seed in resets.items()})
+        self.persistently(self.envs.get_attr, asked, "gain")
+        while actions.keys() - resets.keys() - timesteps.keys() - errors.keys():
+            step({})
+        assert not resets.keys() & (timesteps.keys() - returned), "a dropped step has come"
+        rows = self.rows({env: each for env, each in timesteps.items() if env not in resets})
+        for env, state in enumerate(self.states()):
+            assert (state == "error") == (env in errors or (env in rows and rows[env][0] is None))
+        return rows | errors, {env: self.envs.ready_obs[env] for env in resets}
 
     def set_gain(self, gain):
         for env in range(ENVS):
@@ -204,18 +263,21 @@ class Walk:
         self.new = set(range(ENVS))  # rebuilt, so the next reset may show another seed and age
         self.kept = []
         self.blocks = 0
-        self.done = {name: 0 for name in ("step", "fault", "kill", "ctrl-c")}
+        self.done = {name: 0 for name in ("step", "fault", "kill", "ctrl-c", "overlap")}
 
     def run(self, moves):
         self.reset(range(ENVS))
         kinds = {self.step: 12, self.reset_some: 2, self.fault: 2, self.kill: 1, self.interrupt: 4}
         kinds |= {self.set_gain: 1, self.get_gain: 1} if self.front.calls else {}
+        kinds |= {self.overlap: 3} if self.front.overlap_faults else {}
+        kinds |= {self.fail_after_last_step: 1} if self.restarts else {}
         for move in range(moves):
             self.may_block = self.blocks <= move // 500
             self.random.choices(list(kinds), list(kinds.values()))[0]()
         self.front.envs.close()
         assert all(np.array_equal(view, copy) for view, copy in self.kept)
         assert self.done["step"] and self.done["fault"] and self.done["ctrl-c"]
+        assert self.done["overlap"] or not self.front.overlap_faults
 
     def some(self, allowed=True):
         return sorted(
@@ -278,15 +340,16 @@ class Walk:
         self.done["step"] += 1
 
     def check(self, env, action, row):
+        if env in self.ended:  # a restart adds no episode of its own
+            assert (row.reward, row.done) == (0, False)
+            return self.see_reset(env, row.observation)
         if row.restarted or env in self.lost:
             assert row.restarted and env in self.lost | self.maybe_lost
             expected = self.last[env], 0, False, True
             self.lost.discard(env), self.maybe_lost.discard(env), self.new.add(env)
-        elif env in self.ended:
-            assert (row.reward, row.done) == (0, False)
-            return self.see_reset(env, row.observation)
         else:
-            expected = self.twins[env].step(action)
+            expected = self.twins[env].step(action % DELAY)
+            self.twins[env].reset_fault = None
         self.see(env, row.observation, expected[0])
         assert (row.reward, row.done) == (expected[1], expected[2] or expected[3])
         if row.done:
@@ -321,6 +384,49 @@ class Walk:
             self.maybe_lost.clear()
         else:
             raise AssertionError("the env's exception was not raised")
+
+    def fail_after_last_step(self):
+        """The episode's last step arrives as it was, though the reset after it fails."""
+        env = self.random.choice(list(actions := self.draw_actions()))
+        if env not in self.ended | self.lost | self.maybe_lost:
+            neighbours = self.neighbours(env)
+            fault = self.random.choice(["raise", "exit"] if neighbours == {env} else ["raise"])
+            actions[env] = LAST_STEPS[fault]
+            self.new.add(env)
+            self.step(actions)
+            if env in self.ended:
+                self.step({**self.draw_actions(), env: 0})
+
+    def overlap(self):
+        """While one env is about to fail, a slow one is reset in mid-step and a third is asked."""
+        self.reset(range(ENVS))
+        self.maybe_lost.clear()
+        faulty, slow, quick, idle = self.random.sample(range(ENVS), 4)
+        fault = self.random.choice(self.front.overlap_faults)
+        fault = "raise" if fault == "exit" and self.neighbours(faulty) != {faulty} else fault
+        fault = "raise" if fault == "exit" and not (self.restarts or self.front.calls) else fault
+        number = FAULT_ACTIONS.get(fault, ABNORMAL) + DELAY * self.random.randrange(4)
+        actions = {quick: 1, faulty: number, slow: 2 + 3 * DELAY}
+        seeds = {slow: self.random.randrange(1000)}
+        asked = idle if self.front.calls or self.random.random() < 0.5 else quick
+        if asked == quick:
+            seeds[idle] = self.random.randrange(1000)
+            del actions[quick]
+        outcomes, observations = self.front.overlap(actions, seeds, asked)
+        assert outcomes.keys() == actions.keys() - observations.keys()
+        for env, observation in observations.items():
+            self.see_reset(env, observation, seeds[env], unknown_steps=1)
+        if fault == "abnormal" or not self.restarts:
+            failure = outcomes.pop(faulty)
+            assert failure[:3] == (None, None, True) if fault == "abnormal" else failure.args
+            self.maybe_lost.add(faulty)
+            self.reset([faulty], unknown_steps=1)
+            self.maybe_lost.clear()
+        else:
+            self.lost.add(faulty)
+        for env, row in outcomes.items():
+            self.check(env, actions[env], row)
+        self.done["overlap"] += 1
 
     def kill(self):
         env = self.random.randrange(ENVS)

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from shmvec.native.memory cimport Memory
-from shmvec.native.message cimport Cell, MessageWriter
+from shmvec.native.message cimport Cell, MessageWriter, after
 from shmvec.native.process_table cimport ProcessTable
 from shmvec.native.sparse_file cimport SparseFile
 from shmvec.native.wait cimport LINE
@@ -21,18 +21,32 @@ cpdef enum Op:
 cpdef enum Phase:
     BUILDING, WAITING, STEPPING, RESETTING, AUTORESETTING, CALLING
 
+# How a command has ended.
+cpdef enum Kind:
+    RESULT   # with what the env returned
+    LOST     # a failure has ended the episode, and this step stands in for the env's
+    FLAGGED  # the env's own info says that its result is no good
+    ERROR
+
+# What a message starts with, before the argument or the reply itself.
+cdef enum Lead:
+    NO_LEAD
+    PLAN    # a shmvec.worker.calls.Plan; the worker clears this once it has carried that out
+    ENDING  # the last step of an episode, in case the reset that follows it fails
+
 cdef enum:
     MAILBOX_BYTES = 32896  # not a power of two, or all mailboxes would share a few cache sets
     NOT_CALLED = -1
 
 # A command on its way to an env, or the reply on its way back. The message follows directly.
 cdef struct Mailbox:
+    uint32_t row      # the observation goes into this row
+    uint8_t slot      # of this slot
+    uint8_t backup    # and into the env's own row of this one, unless it is 0
     uint8_t op
-    uint8_t has_plan  # the message starts with a RestartPlan; the worker clears this once done
-    uint8_t slot      # where the observation goes
-    uint8_t backup    # where a second copy of it goes; 0 for nowhere
+    uint8_t lead
     uint8_t ended     # the env's episode, before the command and after it
-    uint8_t failed    # the message is an ErrorReport
+    uint8_t kind      # for FLAGGED and ERROR, the message is what EnvTable.report_of returns
     uint8_t terminated
     uint8_t truncated
     uint32_t spilled  # the size of the message, if it is in the spill file
@@ -92,10 +106,20 @@ cdef inline void begin_message(Mailbox* mailbox, MessageWriter writer) noexcept:
 
 
 cdef inline int end_message(ControlBlock block, Mailbox* mailbox, MessageWriter writer) except -1:
-    mailbox.spilled = 0
-    return block.spill_message(mailbox, writer) if writer.overflowed else 0
+    if not writer.overflowed:
+        mailbox.spilled = 0
+        return 0
+    try:
+        return block.spill_message(mailbox, writer)
+    finally:
+        writer.begin(NULL, 0)  # which frees its copy
 
 
 cdef inline const Cell* open_message(ControlBlock block, Mailbox* mailbox, list keep) except NULL:
     """The message's first cell. It is valid while `keep` lives and the mailbox is ours."""
     return block.read_spilled(mailbox, keep) if mailbox.spilled else <const Cell*>(mailbox + 1)
+
+
+cdef inline const Cell* open_reply(ControlBlock block, Mailbox* mailbox, list keep) except NULL:
+    cdef const Cell* cell = open_message(block, mailbox, keep)
+    return after(cell) if mailbox.lead == ENDING else cell

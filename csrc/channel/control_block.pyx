@@ -55,6 +55,9 @@ cdef class ControlBlock:
         return ControlBlock, (self.segment, self.spill, self.envs, self.processes)
 
     cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1:
+        cdef int lead = mailbox.lead
+        if lead == ENDING:  # were this process killed now, the caller could not read it
+            mailbox.lead = NO_LEAD
         if mailbox.op == CALL or 0 < mailbox.spill_size < writer.size:
             self.spill_header.wasted = True
         if mailbox.spill_size < writer.size:
@@ -68,9 +71,8 @@ cdef class ControlBlock:
             self.spill_header.wasted = True
             with naming_limits(f"pass a message of {size} bytes after {mailbox.spill_start} more"):
                 raise
-        finally:
-            writer.begin(NULL, 0)
         mailbox.spilled = size
+        mailbox.lead = lead
         return 0
 
     cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL:

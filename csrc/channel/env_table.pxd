@@ -5,48 +5,71 @@ from shmvec.native.message cimport MessageWriter
 from shmvec.native.queues cimport CommandQueues
 from shmvec.native.replies cimport ReplyReader
 from shmvec.native.totals cimport Totals
-from shmvec.native.worker_loop cimport Autoreset, WorkerLoop
+from shmvec.native.worker_loop cimport WorkerLoop
 
 
 #   IDLE --send--> BUSY --reply--> READY --take or cancel--> IDLE
-#                   | \---error or death--> FAILED --recover--> BUSY or IDLE
-#                    \--cancel--> CANCELLED --reply or death--> IDLE
+#                   | |
+#                   |  \--error--> FAILED --settle--> BUSY again, or GIVEN_UP --take--> IDLE
+#                    \---cancel--> CANCELLED --reply or death--> IDLE
+#
+# The death of a worker is settled straight from BUSY. READY and GIVEN_UP envs have an outcome.
 cdef enum State:
-    IDLE, BUSY, READY, FAILED, CANCELLED, STATES
+    IDLE, BUSY, READY, FAILED, GIVEN_UP, CANCELLED, STATES
 
 cdef struct EnvRecord:
     uint8_t state
     uint8_t op
-    uint8_t ended      # its episode
-    uint8_t broken     # a step or reset of it has failed or was dropped, and no reset has followed
-    uint8_t has_plan   # its command carries a restart plan
-    uint8_t backup     # the slot with its last good observation; 0 if there is none
-    uint32_t failures  # so far, which tells one from the next
-    uint32_t resets    # that have been taken
+    uint8_t ended       # its episode
+    uint8_t broken      # a step or reset of it has failed or was dropped, and no reset has followed
+    uint8_t restarting  # it has been restarted, and not been reset since
+    uint8_t refused     # its steps fail until it is reset; and all its commands, unless restarting
+    uint8_t has_plan    # its command carries a plan
+    uint8_t backup      # the slot with its last good observation; 0 if there is none
+    uint32_t row        # for the observation of its command
     int32_t worker
     int32_t previous, next  # in the list of READY envs, which is in order of arrival
+
+# What an env's failures leave behind. It is apart from the record, which every step touches.
+cdef struct History:
+    uint32_t charges        # in all
+    uint32_t failed_steps   # in a row
+    uint32_t failed_resets  # in a row
+    uint32_t seeds          # how many new ones it has needed
+    uint8_t needs_seed      # for its next reset
+    uint8_t needs_recipe    # its worker has yet to hear that it must be built anew
+    int64_t not_before      # the earliest time for its next reset
 
 
 cdef class EnvTable:
     cdef Py_ssize_t envs
     cdef EnvRecord* records  # one more than there are envs: the head of the READY list
+    cdef History* histories
     cdef Py_ssize_t counts[<int>STATES]
 
-    # By env.
-    cdef dict commands  # unless it is a row of `send_steps`
-    cdef dict delayed   # when a BUSY env's command goes into the queue
-    cdef dict plans     # to go with each command until one has carried it out
-    cdef dict reports   # why it FAILED
+    # By env, for as long as its command lasts.
+    cdef dict commands   # unless it is a row of `step`
+    cdef dict held       # when a BUSY env's command goes to its worker
+    cdef dict reports    # why it FAILED
+    cdef dict endings    # the packed last step of an episode, whose reset has failed
+    cdef dict news       # the cause of the restart that its reply reports
+    cdef dict errors     # the Outcome of a GIVEN_UP env, in order of arrival
+
+    # By env, across commands.
+    cdef dict causes     # of a restart that no reply has reported yet
+    cdef dict refusals   # the class and the arguments of a refused command's error
+    cdef dict sent_seeds  # the entry of `seeds` that went with its last plan
+    cdef readonly dict seeds    # [the seed for its next reset], until a reset with it succeeds
     cdef readonly dict replays  # by key: the calls that a new env must be given again
     cdef readonly Totals totals
 
     cdef str closed_because
-    cdef CommandQueues queues  # None once closed, like the next two
+    cdef CommandQueues queues  # None once closed, like the next three
     cdef ReplyReader reader
     cdef WorkerLoop local      # the worker that runs in this process, if any
+    cdef public object recovery
     cdef MessageWriter writer
     cdef ActionSplitter splitter
-    cdef Autoreset autoreset
-    cdef bint lockstep, keep_backups
+    cdef bint autoresets, lockstep, keep_backups
     cdef int slot
     cdef int64_t next_check

@@ -3,10 +3,16 @@
 Ctrl-C takes effect wherever Python code runs. So each method first does all that may run some, and
 then changes the status in one compiled stretch. A signal handler may close the table at the same
 places, so each method holds its own reference to what it is using.
+
+The table decides nothing about failures. While it waits, it calls `recovery.check()`, which answers
+with `settle`. It asks `recovery.plan(env)` for what must go with a restarted env's command.
 """
 from collections import namedtuple
 
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
+from gymnasium.vector import AutoresetMode
+
+from shmvec.errors import blame
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -15,41 +21,57 @@ from libc.stdint cimport int64_t, uint32_t
 
 from shmvec.native.actions cimport ActionSplitter
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport (CALL, RESET, STEP, ControlBlock, Mailbox, Op, Phase,
-                                          begin_message, end_message, open_message,
+from shmvec.native.control_block cimport (CALL, ENDING, ERROR, FLAGGED, NO_LEAD, NOT_CALLED, PLAN,
+                                          REPEAT, RESET, STEP, ControlBlock, Mailbox, Op, Phase,
+                                          begin_message, end_message, open_message, open_reply,
                                           prefetch_mailbox)
-from shmvec.native.message cimport MessageWriter, unpack
+from shmvec.native.message cimport Cell, MessageWriter, after, unpack
 from shmvec.native.placement cimport note_cpu
 from shmvec.native.queues cimport CommandQueues, Cursor, enqueue
-from shmvec.native.replies cimport ReplyReader, read_result
+from shmvec.native.replies cimport Outcome, ReplyReader, read_result
 from shmvec.native.slots cimport FIRST_BACKUP, SlotRing
 from shmvec.native.totals cimport Totals
 from shmvec.native.wait cimport load_acquire, now_ns
-from shmvec.native.worker_loop cimport DISABLED, Autoreset, WorkerLoop
+from shmvec.native.worker_loop cimport WorkerLoop
 
 
 cdef extern from "Python.h":
     Py_ssize_t PyDict_GET_SIZE(dict mapping)
 
 cdef enum:
-    CHECK_NS = 25_000_000  # how often a wait returns, so that timeouts and liveness are checked
+    CHECK_NS = 25_000_000  # how often a wait checks the timeouts, and whether the workers live
 
-# `op` is that of the command whose reply is still to be taken, or None.
-EnvStatus = namedtuple("EnvStatus", ["op", "ended", "broken", "has_backup"])
-Activity = namedtuple("Activity", ["replies", "env", "op", "phase"])
+cdef int64_t FOREVER = 1_000_000_000_000_000_000  # nanoseconds, with room to add the time
+
+cdef enum Condition:
+    IS_PENDING, IS_STEP, IS_RESET, IS_CALL, IS_READY, IS_ERROR, IS_ENDED, IS_BROKEN, IS_STEPPABLE
+
+cdef dict CONDITIONS = {
+    "pending": IS_PENDING, "step": IS_STEP, "reset": IS_RESET, "call": IS_CALL, "ready": IS_READY,
+    "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "steppable": IS_STEPPABLE}
+
+# `op` is that of a command that has no outcome yet, or None. `in_a_row` counts the failures of that
+# kind of command. `new_seed` is 0, or the number of the new seed that the next reset needs.
+EnvStatus = namedtuple(
+    "EnvStatus", "op in_episode has_backup charges in_a_row restarting needs_recipe new_seed")
+Activity = namedtuple("Activity", "replies env op phase")
 
 
 @cython.final
 cdef class EnvTable:
-    def __init__(self, ControlBlock block not None, shares, WorkerLoop local, concurrency, dumps):
+    def __init__(self, ControlBlock block not None, shares, WorkerLoop local, concurrency, dumps,
+                 dict seeds not None):
         self.envs = self.counts[<int>IDLE] = block.envs
         self.queues = CommandQueues(block, concurrency)
         self.local = local
         self.totals = Totals(self.envs)
         self.writer = MessageWriter(dumps)
-        self.commands, self.delayed, self.plans, self.reports, self.replays = {}, {}, {}, {}, {}
+        self.commands, self.held, self.reports, self.endings, self.sent_seeds = {}, {}, {}, {}, {}
+        self.news, self.errors, self.causes, self.refusals, self.replays = {}, {}, {}, {}, {}
+        self.seeds = seeds
         self.records = <EnvRecord*>PyMem_Calloc(self.envs + 1, sizeof(EnvRecord))
-        if self.records == NULL:
+        self.histories = <History*>PyMem_Calloc(self.envs, sizeof(History))
+        if self.records == NULL or self.histories == NULL:
             raise MemoryError()
         self.records[self.envs].previous = self.records[self.envs].next = self.envs
         for worker, share in enumerate(shares):
@@ -58,229 +80,199 @@ cdef class EnvTable:
 
     def __dealloc__(self):
         PyMem_Free(self.records)
+        PyMem_Free(self.histories)
 
-    def attach(self, ActionSplitter splitter, Codec codec, SlotRing ring, Autoreset autoreset, *,
-               bint lockstep, bint keep_backups, bint merge_infos, reward_shape):
-        """Readies the table for steps. In `lockstep`, nothing is sent while a reply is due."""
+    def attach(self, ActionSplitter splitter, Codec codec, SlotRing ring, setup, reward_shape,
+               bint keep_backups):
+        """Readies the table for steps. In lockstep, nothing is sent while an outcome is due."""
         self.splitter = splitter
-        self.reader = ReplyReader(open_queues(self).block, codec, ring, merge_infos, reward_shape)
-        self.autoreset = autoreset
-        self.lockstep = lockstep
+        self.reader = ReplyReader(
+            open_queues(self).block, codec, ring, setup.merge_infos, reward_shape)
+        self.autoresets = setup.autoreset is not AutoresetMode.DISABLED
+        self.lockstep = setup.lockstep
         self.keep_backups = keep_backups
 
     def close(self, str reason):
-        """Lets go of the shared memory. Sending and waiting raise from now on."""
+        """Lets go of the shared memory. The verbs raise from now on."""
         if self.queues is not None:
             if self.local is not None:
                 self.local.closed = True
             self.closed_because = reason
-            self.queues = self.reader = self.local = None
-
-    # Sending. On an error nothing is sent. Nor is it if the result is False: then a cancelled
-    # command is still running, and `wait_for_cancelled` comes first.
-
-    def send_steps(self, actions, list envs):
-        """Sends each of `envs`, or of all, its row of a batch."""
-        cdef CommandQueues queues = open_queues(self)
-        cdef Py_ssize_t row, env, count = self.envs if envs is None else len(envs)
-        cdef Mailbox* mailbox
-        if not are_idle(self, queues.block, envs):
-            return False
-        self.splitter.load(actions, count, envs)
-        for row in range(count):
-            env = row if envs is None else envs[row]
-            if self.records[env].ended and self.autoreset == DISABLED:
-                raise AssertionError(f"env {env} has ended and autoreset is disabled: reset it")
-            mailbox = queues.block.mailbox(env)
-            begin_command(self, env, mailbox, STEP, self.plans)
-            self.splitter.put_row(self.writer, row)
-            end_message(queues.block, mailbox, self.writer)
-        self.splitter.columns = None
-        choose_slot(self)
-        post(self, queues, envs, 0)
-        return True
-
-    def send(self, dict commands, double delay):
-        """Sends {env: Command}, to start in `delay` seconds."""
-        cdef CommandQueues queues = open_queues(self)
-        if not are_idle(self, queues.block, list(commands)):
-            return False
-        for env, command in commands.items():
-            if command.op == STEP:
-                self.splitter.check(command.argument, env)
-        write_commands(self, queues.block, commands, self.plans)
-        choose_slot(self)
-        self.commands.update(commands)
-        post(self, queues, list(commands), delay)
-        return True
-
-    # Waiting. True: it is over. False: the time is up. None: the workers need checking.
-
-    def wait(self, Py_ssize_t count, double seconds):
-        """Until `count` envs are ready, or all that have a command."""
-        return wait_for(self, count, 0, seconds)
-
-    def wait_for_cancelled(self, double seconds):
-        return wait_for(self, 0, self.envs, seconds)
-
-    # Taking replies.
-
-    def take_batch(self, list envs):
-        """The replies of `envs`, or of all, as a step's result."""
-        cdef CommandQueues queues = open_queues(self)
-        cdef ReplyReader reader = self.reader
-        cdef Py_ssize_t row, count = self.envs if envs is None else len(envs)
-        for row in range(count):
-            record = self.records + (row if envs is None else <Py_ssize_t>envs[row])
-            if record.state != READY or record.op == CALL:
-                raise RuntimeError("there is no reply to take")
-        try:
-            batch = reader.read_batch(envs, self.slot)
-        except Exception:
-            self.cancel(envs)
-            raise
-        for row in range(count):
-            mark_taken(self, queues.block, row if envs is None else envs[row])
-        return batch
-
-    def take_each(self, inbox):
-        """Appends every Reply that is ready to `inbox`, where Ctrl-C cannot lose it."""
-        cdef CommandQueues queues = open_queues(self)
-        cdef ReplyReader reader = self.reader
-        cdef Py_ssize_t env
-        while (env := self.records[self.envs].next) != self.envs:
-            try:
-                inbox.append(read_result(queues.block, env, self.commands[env].name)
-                             if self.records[env].op == CALL else reader.read_one(env))
-            except Exception:
-                self.cancel(None if self.lockstep else [env])
-                raise
-            mark_taken(self, queues.block, env)
-
-    def take_result(self, Py_ssize_t env):
-        """That of the env's call, which must be ready."""
-        cdef CommandQueues queues = open_queues(self)
-        if self.records[env].state != READY or self.records[env].op != CALL:
-            raise RuntimeError("there is no result to take")
-        reply = read_result(queues.block, env, self.commands[env].name)
-        mark_taken(self, queues.block, env)
-        return reply.value
-
-    def cancel(self, list envs):
-        """Drops the replies and errors of `envs`, or of all, now or when they come."""
-        cdef Py_ssize_t env
-        open_queues(self)
-        for env in range(self.envs) if envs is None else envs:
-            if self.records[env].state in (BUSY, READY, FAILED):
-                self.records[env].broken |= self.records[env].op != CALL
-                if self.records[env].state == BUSY and env not in self.delayed:
-                    move(self, env, CANCELLED)
-                else:
-                    release(self, self.queues.block, env)
-
-    # Recovery.
-
-    def begin_check(self):
-        """Starts a round of supervision. Returns the envs that have FAILED."""
-        cdef CommandQueues queues = open_queues(self)
-        cdef Py_ssize_t env
-        queues.alarms_seen = load_acquire(queues.alarms)
-        self.next_check = now_ns() + CHECK_NS
-        collect_replies(self, queues)
-        if not self.counts[<int>FAILED]:
-            return []
-        return [env for env in range(self.envs) if self.records[env].state == FAILED]
-
-    def error_of(self, Py_ssize_t env):
-        """The number of the env's failure, and what its worker has reported."""
-        cdef ControlBlock block = open_queues(self).block
-        cdef list keep = []
-        if env not in self.reports:
-            self.reports[env] = unpack(open_message(block, block.mailbox(env), keep))
-        return self.records[env].failures, self.reports[env]
-
-    def resets_of(self, Py_ssize_t env):
-        return self.records[env].resets
-
-    def command_of(self, Py_ssize_t env):
-        """None for a row of `send_steps`."""
-        return self.commands.get(env)
-
-    def last_good(self, Py_ssize_t env):
-        """[the observation that was taken last], or [] if there is none.
-
-        It comes from a backup slot, which the user cannot edit and no command in flight writes to.
-        """
-        open_queues(self)
-        cdef int backup = self.records[env].backup
-        return [self.reader.read_backup(env, backup)] if backup else []
-
-    def doom_worker(self, Py_ssize_t worker):
-        """Ignores whatever the worker's present process answers from now on."""
-        open_queues(self).cursors[worker].doomed = True
-
-    def lose_worker(self, Py_ssize_t worker, share):
-        """Fails every command of a worker that has ended, answered or not."""
-        cdef CommandQueues queues = open_queues(self)
-        cdef Py_ssize_t env
-        for env in share:
-            self.delayed.pop(env, None)
-            if self.records[env].state == CANCELLED:
-                release(self, queues.block, env)
-            elif self.records[env].state != IDLE:
-                move(self, env, FAILED)
-        queues.clear(worker)
-
-    def recover(self, dict plans, dict commands, double delay, list dropped, list broken):
-        """Settles a failure in one step.
-
-        Each of `plans` goes with its env's next command, `commands` are sent in place of those
-        that failed, and the commands of the envs in `dropped` are forgotten.
-        """
-        cdef CommandQueues queues = open_queues(self)
-        cdef Py_ssize_t env
-        write_commands(self, queues.block, commands, self.plans | plans)
-        self.plans.update(plans)
-        for env in plans:
-            self.totals.envs[env].restarts += 1
-            if self.autoreset != DISABLED:  # its next step reports the lost episode
-                self.records[env].ended = False
-        for env in broken:
-            self.records[env].broken = True
-        for env in dropped:
-            release(self, queues.block, env)
-        for env in commands:
-            self.reports.pop(env, None)
-        self.commands.update(commands)
-        post(self, queues, list(commands), delay)
-
-    # Looking.
+            self.queues = self.reader = self.local = self.recovery = None
 
     @property
     def closed(self):
         return self.queues is None
 
-    @property
-    def outstanding(self):
-        """How many envs have a command whose reply is still to be taken."""
-        open_queues(self)
-        return outstanding(self)
+    # The engine's verbs. `step` and `send` send to all the given envs, or to none if they raise.
+    # They first wait for a cancelled command that one of these envs is still running. An env's
+    # observation goes into its own row of the batch, unless `rows` has another for each env.
 
-    @property
-    def pending(self):
-        """The first outstanding command as "step", "reset" or "call"; None if there is none."""
+    def step(self, actions, list envs=None, list rows=None):
+        """Sends each of `envs`, or of all, its row of the batch `actions`."""
+        cdef CommandQueues queues = open_queues(self)
+        cdef Py_ssize_t place, env, count = self.envs if envs is None else len(envs)
+        cdef Mailbox* mailbox
+        await_idle(self, queues.block, envs, rows)
+        self.splitter.load(actions, count, envs)
+        for place in range(count):
+            env = place if envs is None else envs[place]
+            if self.records[env].ended and not self.autoresets:
+                raise AssertionError(f"env {env} has ended and autoreset is disabled: reset it")
+            mailbox = queues.block.mailbox(env)
+            begin_command(self, env, mailbox, STEP)
+            self.splitter.put_row(self.writer, place)
+            end_message(queues.block, mailbox, self.writer)
+        self.splitter.columns = None
+        post(self, queues, envs, rows)
+
+    def send(self, dict commands, list rows=None):
+        """Sends {env: Command}."""
+        cdef CommandQueues queues = open_queues(self)
+        cdef list envs = list(commands)
+        await_idle(self, queues.block, envs, rows)
+        for env, command in commands.items():
+            if command.op == STEP:
+                self.splitter.check(command.argument, env)
+            write_command(self, queues.block, env, command.op, command.argument, command.name)
+        self.commands.update(commands)
+        post(self, queues, envs, rows)
+
+    def wait(self, which=None, timeout=None):
+        """Waits for outcomes: of any `which` envs, of those in the list `which`, or of all.
+
+        It ends early once one of these has failed for good, and ignores envs that have no command.
+        With 0 it only collects whatever is ready. Returns False if `timeout` seconds pass first.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
+        cdef int64_t patience = FOREVER if timeout is None else in_ns(timeout)
+        cdef Py_ssize_t count = outstanding(self)
+        if type(which) is list:
+            return wait_for(self, READY, 0, checked_envs(self, which), patience)
+        return wait_for(self, READY, count if which is None else min(count, which), None, patience)
+
+    def take(self, list envs=None):
+        """The steps or resets of `envs`, or of all, as a batch: see ReplyReader.read_batch.
+
+        If one of them has ended in an error, that is raised and taken instead. In lockstep, the
+        other envs' outcomes are then dropped.
+        """
+        cdef CommandQueues queues = open_queues(self)
+        cdef ReplyReader reader = self.reader
+        cdef Py_ssize_t place, count = self.envs if envs is None else len(envs)
+        if PyDict_GET_SIZE(self.errors):
+            for env in self.find("error", envs):
+                outcome = self.errors[env]
+                drop(self, None if self.lockstep else [env])
+                raise outcome.value
+        for place in range(count):
+            record = self.records + (place if envs is None else <Py_ssize_t>envs[place])
+            if record.state != READY or record.op == CALL:
+                raise RuntimeError("there is no reply to take")
+        try:
+            batch = reader.read_batch(envs, self.slot, self.news)
+        except Exception as error:
+            drop(self, [error.env_id] if hasattr(error, "env_id") and not self.lockstep else envs)
+            raise
+        for place in range(count):
+            mark_taken(self, queues.block, place if envs is None else envs[place])
+        return batch
+
+    def take_each(self, inbox, list envs=None):
+        """Appends the Outcome of each of `envs`, or of all, that has one to `inbox`.
+
+        There, Ctrl-C cannot lose it. Errors come first, and then the order is that of arrival.
+        """
+        cdef CommandQueues queues = open_queues(self)
+        cdef ReplyReader reader = self.reader
+        cdef EnvRecord* record
+        for env in self.find("ready", envs):
+            record = self.records + <Py_ssize_t>env
+            try:
+                if record.state == GIVEN_UP:
+                    outcome = self.errors[env]
+                elif record.op == CALL:
+                    outcome = read_result(queues.block, env, self.commands[env].name)
+                else:
+                    outcome = reader.read_one(env, self.news.get(env))
+            except Exception as error:
+                outcome = Outcome(env, record.op, ERROR, blame(error, env))
+                give_up(self, outcome)
+            inbox.append(outcome)
+            mark_taken(self, queues.block, env)
+
+    def cancel(self, list envs=None):
+        """Drops the outcomes of `envs`, or of all, now or when they come.
+
+        What a worker has been sent still runs, and runs once. Failures in a row are forgotten.
+        """
         cdef Py_ssize_t env
+        drop(self, checked_envs(self, envs))
+        for env in range(self.envs) if envs is None else envs:
+            self.histories[env].failed_steps = self.histories[env].failed_resets = 0
+            self.histories[env].not_before = 0
+
+    def find(self, str condition, which=None):
+        """The envs that meet `condition`: the first `which`, those in the list `which`, or all.
+
+        "pending": it has a command whose outcome is still to be taken.
+        "step", "reset", "call": it is pending, with that kind of command.
+        "ready": it has an outcome. These come in the order of `take_each`.
+        "error": it has an outcome that is no result.
+        "ended": its episode is over.
+        "broken": a step or reset of it has failed or was dropped, and no reset has followed.
+        "steppable": it is none of the above.
+        """
+        cdef Condition wanted = CONDITIONS[condition]
+        cdef list found = [], among = checked_envs(self, which) if type(which) is list else None
+        cdef Py_ssize_t env, most = self.envs if which is None or among is not None else which
         open_queues(self)
-        for env in range(self.envs if outstanding(self) else 0):
-            if self.records[env].state in (BUSY, READY, FAILED):
-                op = self.records[env].op
-                return "step" if op == STEP else "call" if op == CALL else "reset"
-        return None
+        if wanted != IS_READY and wanted != IS_ERROR:
+            for env in range(self.envs) if among is None else among:
+                if len(found) == most:
+                    break
+                if meets(self.records + env, wanted):
+                    found.append(env)
+            return found
+        found.extend(self.errors)
+        env = self.records[self.envs].next if wanted == IS_READY else self.envs
+        while env != self.envs and len(found) < most:
+            found.append(env)
+            env = self.records[env].next
+        if among is None:
+            return found[:most]
+        chosen = set(among)
+        return [each for each in found if each in chosen]
+
+    # For the recovery.
+
+    def failed_envs(self):
+        """Those that have FAILED, as of all replies that have been handed back."""
+        cdef Py_ssize_t env
+        collect_replies(self, open_queues(self))
+        if not self.counts[<int>FAILED]:
+            return []
+        return [env for env in range(self.envs) if self.records[env].state == FAILED]
+
+    def report_of(self, Py_ssize_t env):
+        """The Kind of a FAILED env's reply, and the flagged result, or (the error, whether the env itself
+        has raised it, the phase).
+        """
+        cdef ControlBlock block = open_queues(self).block
+        cdef list keep = []
+        if env not in self.reports:
+            self.reports[env] = unpack(open_reply(block, block.mailbox(env), keep))
+        return block.mailbox(env).kind, self.reports[env]
 
     def status(self, Py_ssize_t env):
         cdef EnvRecord* record = self.records + env
-        op = <Op>record.op if record.state in (BUSY, READY, FAILED) else None
-        return EnvStatus(op, record.ended != 0, record.broken != 0, record.backup != 0)
+        cdef History* history = self.histories + env
+        cdef bint due = record.state == BUSY or record.state == FAILED
+        return EnvStatus(
+            <Op>record.op if due else None, not (record.ended or record.broken), record.backup != 0,
+            history.charges, failures_in_a_row(self, env)[0], record.restarting != 0,
+            history.needs_recipe != 0, history.seeds if history.needs_seed else 0)
 
     def activity(self, Py_ssize_t worker):
         """None if its queue is empty; else what it is doing."""
@@ -292,31 +284,51 @@ cdef class EnvTable:
         phase = <Phase>load_acquire(&block.counters[worker].phase)
         return Activity(finished, env, <Op>self.records[env].op, phase)
 
-    def envs_with(self, Op op):
-        """Those whose outstanding command is of this kind."""
-        cdef Py_ssize_t env
-        return [env for env in range(self.envs)
-                if self.records[env].op == op and self.records[env].state in (BUSY, READY, FAILED)]
+    def last_good(self, Py_ssize_t env):
+        """The observation that was taken last, if the env has a backup.
 
-    def ready_envs(self, Py_ssize_t count):
-        """The first `count` envs that are ready, in order of arrival."""
-        cdef list envs = []
-        cdef Py_ssize_t env = self.records[self.envs].next
-        while env != self.envs and len(envs) < count:
-            envs.append(env)
-            env = self.records[env].next
-        return envs
+        The user cannot edit a backup slot, and no command in flight writes to this one.
+        """
+        open_queues(self)
+        return self.reader.read_backup(env, self.records[env].backup)
 
-    def ended_envs(self):
-        """Those whose episode is over."""
-        cdef Py_ssize_t env
-        return [env for env in range(self.envs) if self.records[env].ended]
+    def ending_of(self, Py_ssize_t env):
+        """The result of the env's pending step, if only the reset after it has failed; or None."""
+        cdef bytes packed = self.endings.get(env)
+        return None if packed is None else unpack(<Cell*><char*>packed)
 
-    def steppable_envs(self):
-        """Those that are idle in the middle of an episode."""
+    def doom_worker(self, Py_ssize_t worker):
+        """Ignores whatever the worker's present process answers from now on."""
+        open_queues(self).cursors[worker].doomed = True
+
+    def has_abandoned(self, Py_ssize_t worker):
+        """Whether the worker's death is settled, and it gets no new process."""
+        return open_queues(self).cursors[worker].abandoned
+
+    def settle(self, list verdicts, double delay, dead_worker, overdue):
+        """Carries out a Verdict for each env that a failure has hit, all in one step.
+
+        A restarted env's next reset waits for `delay` seconds. If `dead_worker` is not None, these
+        are its envs, and it gets a new process if they are restarted. `overdue` is None, or the env
+        whose step took too long, and so gives no result even if it has returned since.
+        """
+        cdef CommandQueues queues = open_queues(self)
         cdef Py_ssize_t env
-        return [env for env in range(self.envs) if self.records[env].state == IDLE
-                and not self.records[env].ended and not self.records[env].broken]
+        if dead_worker is not None:
+            for verdict in verdicts:
+                env = verdict.outcome.env
+                if self.records[env].state == CANCELLED:
+                    release(self, queues.block, env)
+                elif self.records[env].state == BUSY and env != overdue and env not in self.held:
+                    if save_ending(self, queues.block, env):
+                        self.totals.add(env, queues.block.mailbox(env))
+            queues.clear(dead_worker)
+            if verdicts[0].cause is not None:
+                queues.block.processes.request_restart(dead_worker)
+            else:
+                queues.cursors[<Py_ssize_t>dead_worker].abandoned = True
+        for verdict in verdicts:
+            carry_out(self, verdict, delay, dead_worker is not None)
 
 
 cdef inline CommandQueues open_queues(EnvTable self):
@@ -325,8 +337,36 @@ cdef inline CommandQueues open_queues(EnvTable self):
     return self.queues
 
 
+cdef inline int64_t in_ns(double seconds) noexcept:
+    return <int64_t>min(seconds * 1e9, <double>FOREVER)
+
+
+cdef list checked_envs(EnvTable self, list envs):
+    for env in envs or ():
+        if not 0 <= env < self.envs:
+            raise ValueError(f"there is no env {env}: the ids are 0 to {self.envs - 1}")
+    return envs
+
+
 cdef inline Py_ssize_t outstanding(EnvTable self) noexcept:
     return self.envs - self.counts[<int>IDLE] - self.counts[<int>CANCELLED]
+
+
+cdef inline bint is_pending(const EnvRecord* record) noexcept:
+    return record.state != IDLE and record.state != CANCELLED
+
+
+cdef inline bint meets(const EnvRecord* record, Condition condition) noexcept:
+    if condition == IS_ENDED:
+        return record.ended
+    if condition == IS_BROKEN:
+        return record.broken
+    if condition == IS_STEPPABLE:
+        return not (is_pending(record) or record.ended or record.broken)
+    return is_pending(record) and (
+        condition == IS_PENDING
+        or condition == (IS_STEP if record.op == STEP else IS_CALL if record.op == CALL
+                         else IS_RESET))
 
 
 cdef inline void move(EnvTable self, Py_ssize_t env, State state) noexcept:
@@ -345,117 +385,165 @@ cdef inline void move(EnvTable self, Py_ssize_t env, State state) noexcept:
     record.state = state
 
 
-cdef bint are_idle(EnvTable self, ControlBlock block, list envs) except -1:
-    cdef bint idle = True
+# Sending.
+
+cdef int await_idle(EnvTable self, ControlBlock block, list envs, list rows) except -1:
+    cdef Py_ssize_t env, count = self.envs if envs is None else len(envs)
     if self.lockstep and outstanding(self):
+        name = next(name for name in ("step", "reset", "call") if self.find(name, 1))
         raise AlreadyPendingCallError(
-            f"a call to {self.pending} is still pending. After Ctrl-C, reset() drops it. A signal "
-            "handler runs in the middle of it, and should only set a flag", self.pending)
-    if self.lockstep and self.counts[<int>CANCELLED]:
-        return False
-    if envs is not None:
-        for env in envs:
-            if not 0 <= env < self.envs:
-                raise ValueError(f"there is no env {env}: the ids are 0 to {self.envs - 1}")
-            if self.records[<Py_ssize_t>env].state == CANCELLED:
-                idle = False
-            elif self.records[<Py_ssize_t>env].state != IDLE:
+            f"a call to {name} is still pending. After Ctrl-C, reset() drops it. A signal "
+            "handler runs in the middle of it, and should only set a flag", name)
+    if envs is not None and len(set(checked_envs(self, envs))) != len(envs):
+        raise ValueError(f"env {next(e for e in envs if envs.count(e) > 1)} is named twice")
+    if rows is not None and len(checked_envs(self, rows)) != count:
+        raise ValueError("there must be a row for each env")
+    if outstanding(self):
+        for env in range(self.envs) if envs is None else envs:
+            if is_pending(self.records + env):
                 raise ValueError(f"env {env} is busy: its last result has not been received")
-        if len(set(envs)) != len(envs):
-            raise ValueError(f"env {next(e for e in envs if envs.count(e) > 1)} is named twice")
+    cdef list awaited = None if self.lockstep else envs
+    if self.counts[<int>CANCELLED] and lacking(self, CANCELLED, 0, awaited):
+        wait_for(self, CANCELLED, 0, awaited, FOREVER)
+        return await_idle(self, block, envs, rows)  # a signal's handler may have sent something
     if block.spill_header.wasted and self.counts[<int>IDLE] == self.envs:
         block.compact_spill()
-    return idle
+    return 0
 
 
-cdef inline int begin_command(EnvTable self, Py_ssize_t env, Mailbox* mailbox, Op op,
-                              dict plans) except -1:
+cdef inline int begin_command(EnvTable self, Py_ssize_t env, Mailbox* mailbox, Op op) except -1:
+    cdef bint planned = self.records[env].restarting or (op == RESET and env in self.seeds)
     mailbox.op = op
-    mailbox.has_plan = PyDict_GET_SIZE(plans) != 0 and env in plans
+    mailbox.lead = PLAN if planned else NO_LEAD
     begin_message(mailbox, self.writer)
-    if mailbox.has_plan:
-        self.writer.put(plans[env], f"env {env}: the factory")
+    if planned:
+        open_queues(self)
+        self.sent_seeds[env] = self.seeds.get(env)
+        self.writer.put(self.recovery.plan(env), f"env {env}: the factory")
     return 0
 
 
-cdef int write_commands(EnvTable self, ControlBlock block, dict commands, dict plans) except -1:
-    for env, command in commands.items():
-        begin_command(self, env, block.mailbox(env), command.op, plans)
-        self.writer.put(command.argument, f"env {env}: {command.name}")
-        end_message(block, block.mailbox(env), self.writer)
-    return 0
+cdef int write_command(EnvTable self, ControlBlock block, Py_ssize_t env, Op op, argument,
+                       str name) except -1:
+    begin_command(self, env, block.mailbox(env), op)
+    self.writer.put(argument, f"env {env}: {name}")
+    return end_message(block, block.mailbox(env), self.writer)
 
 
-cdef inline void choose_slot(EnvTable self) noexcept:
+cdef int post(EnvTable self, CommandQueues queues, list envs, list rows) except -1:
+    """Hands the filled mailboxes over."""
+    cdef Py_ssize_t place, env, count = self.envs if envs is None else len(envs)
+    cdef EnvRecord* record
     if self.reader is not None and self.counts[<int>IDLE] == self.envs:
         self.slot = self.reader.ring.choose()
-
-
-cdef int post(EnvTable self, CommandQueues queues, list envs, double delay) except -1:
-    """Hands the filled mailboxes over."""
-    cdef Py_ssize_t row, env, count = self.envs if envs is None else len(envs)
-    cdef Mailbox* mailbox
-    cdef EnvRecord* record
-    for row in range(count):
-        env = row if envs is None else envs[row]
-        mailbox, record = queues.block.mailbox(env), self.records + env
-        mailbox.slot = self.slot
-        mailbox.backup = FIRST_BACKUP + (record.backup == FIRST_BACKUP) if self.keep_backups else 0
-        mailbox.ended = record.ended
-        record.op = mailbox.op
-        record.has_plan = mailbox.has_plan
+    for place in range(count):
+        env = place if envs is None else envs[place]
+        record = self.records + env
+        record.op = queues.block.mailbox(env).op
+        record.row = env if rows is None else rows[place]
         move(self, env, BUSY)
-        if delay and record.op == RESET:
-            self.delayed[env] = now_ns() + <int64_t>min(delay * 1e9, 1e18)
+        if record.refused and (record.op == STEP or not record.restarting):
+            refuse(self, env)
+        elif record.restarting and record.op == RESET and self.histories[env].not_before > now_ns():
+            self.held[env] = self.histories[env].not_before
         else:
-            enqueue(queues, record.worker, env, record.op == CALL)
+            hand_over(self, queues, env)
     if self.local is None:  # or the caller is a worker like the others
         note_cpu(queues.block.processes.cpus)
     queues.wake_workers()
     return 0
 
 
-cdef int64_t post_delayed(EnvTable self, CommandQueues queues, int64_t deadline) except -1:
-    """Queues the commands that are due. Returns `deadline`, or the time of the next if sooner."""
-    for env, due in list(self.delayed.items()):
-        if due <= now_ns():
-            del self.delayed[env]
-            enqueue(queues, self.records[<Py_ssize_t>env].worker, env, False)
-        else:
+cdef inline void hand_over(EnvTable self, CommandQueues queues, Py_ssize_t env) noexcept:
+    cdef Mailbox* mailbox = queues.block.mailbox(env)
+    cdef EnvRecord* record = self.records + env
+    mailbox.row = record.row
+    mailbox.slot = self.slot
+    mailbox.backup = FIRST_BACKUP + (record.backup == FIRST_BACKUP) if self.keep_backups else 0
+    mailbox.ended = record.ended
+    record.has_plan = mailbox.lead == PLAN
+    enqueue(queues, record.worker, env, record.op == CALL)
+
+
+cdef int64_t post_held(EnvTable self, CommandQueues queues, int64_t deadline) except -1:
+    """Sends the held commands that are due. Returns `deadline`, or the next one's time if sooner.
+
+    A step goes without its action: it is never taken twice, and its plan has its result.
+    """
+    cdef Py_ssize_t env
+    cdef Op op
+    for env, due in list(self.held.items()):
+        if due > now_ns():
             deadline = min(deadline, <int64_t>due)
-    queues.wake_workers()
+            continue
+        op = <Op>self.records[env].op
+        try:
+            argument = None if op == STEP else self.commands[env].argument
+            write_command(self, queues.block, env, op, argument, "the argument")
+        except Exception as error:
+            give_up(self, Outcome(env, op, ERROR, blame(error, env)))
+        else:
+            del self.held[env]
+            hand_over(self, queues, env)
+            queues.wake_workers()
     return deadline
 
 
-cdef wait_for(EnvTable self, Py_ssize_t replies, Py_ssize_t cancelled, double seconds):
+# Waiting.
+
+cdef bint wait_for(EnvTable self, State state, Py_ssize_t count, list envs,
+                   int64_t patience) except -1:
+    """Until `count` envs or `envs` are READY; or until `envs`, or all, are no longer CANCELLED."""
     cdef CommandQueues queues = open_queues(self)
     cdef WorkerLoop local = self.local
-    cdef int64_t until, now = now_ns(), deadline = self.next_check
-    if seconds * 1e9 < deadline - now:
-        deadline = now + <int64_t>(seconds * 1e9)
-    replies = min(replies, outstanding(self))
+    cdef int64_t until, now = now_ns(), deadline = now + patience
     while True:
-        until = post_delayed(self, queues, deadline) if self.delayed else deadline
+        until = min(deadline, self.next_check)
+        if PyDict_GET_SIZE(self.held):
+            until = post_held(self, queues, until)
         if local is not None:
             local.drain()
-        queues.await_replies(lacking(self, replies, cancelled), until - now)
+        queues.await_replies(lacking(self, state, count, envs), until - now)
         open_queues(self)
         collect_replies(self, queues)
         now = now_ns()
         if (self.counts[<int>FAILED] or now >= self.next_check
                 or load_acquire(queues.alarms) != queues.alarms_seen):
-            return None
-        if lacking(self, replies, cancelled) <= 0:
+            check(self, queues)
+        if lacking(self, state, count, envs) <= 0:
             return True
         PyErr_CheckSignals()
         if now >= deadline:
             return False
 
 
-cdef inline Py_ssize_t lacking(EnvTable self, Py_ssize_t replies, Py_ssize_t cancelled) noexcept:
-    if replies:
-        return replies - self.counts[<int>READY]
-    return min(cancelled, self.counts[<int>CANCELLED])
+cdef inline Py_ssize_t lacking(EnvTable self, State state, Py_ssize_t count, list envs) except? -1:
+    cdef Py_ssize_t env, missing = 0
+    if envs is None and state == CANCELLED:
+        return self.counts[<int>CANCELLED]
+    if envs is None:
+        return 0 if self.counts[<int>GIVEN_UP] else max(0, count - self.counts[<int>READY])
+    for env in envs:
+        if self.records[env].state == GIVEN_UP:
+            return 0
+        missing += (self.records[env].state == CANCELLED if state == CANCELLED
+                    else self.records[env].state in (BUSY, FAILED))
+    return missing
+
+
+cdef int check(EnvTable self, CommandQueues queues) except -1:
+    """It raises only if no env can go on, as when the process that keeps the workers is gone."""
+    queues.alarms_seen = load_acquire(queues.alarms)
+    self.next_check = now_ns() + CHECK_NS
+    try:
+        self.recovery.check()
+    except Exception:
+        open_queues(self)  # a signal's handler may have closed the envs in the middle of it
+        if self.lockstep:
+            drop(self, None)
+        raise
+    post_held(self, open_queues(self), 0)
+    return 0
 
 
 cdef int collect_replies(EnvTable self, CommandQueues queues) except -1:
@@ -483,49 +571,147 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     """What has happened to the env counts, whether or not anyone takes the reply."""
     cdef EnvRecord* record = self.records + env
     cdef Mailbox* mailbox = block.mailbox(env)
+    cdef bint failed = mailbox.kind >= FLAGGED
     record.ended = mailbox.ended
     self.totals.add(env, mailbox)
-    if record.has_plan or mailbox.failed or record.op == CALL:
-        note_side_effects(self, env, mailbox)
-    if record.state == CANCELLED:
-        return release(self, block, env)
-    move(self, env, FAILED if mailbox.failed else READY)
-    return 0
-
-
-cdef int note_side_effects(EnvTable self, Py_ssize_t env, Mailbox* mailbox) except -1:
-    cdef EnvRecord* record = self.records + env
-    if record.has_plan and not mailbox.has_plan:
-        del self.plans[env]
-    if mailbox.failed:
-        record.failures += 1
+    if record.has_plan and mailbox.lead != PLAN:
+        self.histories[env].needs_recipe = False
+    if failed:
         if self.local is not None and env in self.local.errors:
             self.reports[env] = self.local.errors.pop(env)
-    elif record.op == CALL and (command := self.commands[env]).replay_key is not None:
+    elif record.op == CALL:
+        note_call(self, env)
+    elif record.has_plan:
+        note_restart(self, env, mailbox)
+    elif self.keep_backups and record.op == STEP:
+        self.histories[env].failed_steps = 0
+    if record.state == CANCELLED:
+        return release(self, block, env)
+    move(self, env, FAILED if failed else READY)
+    return save_ending(self, block, env) if failed else 0
+
+
+cdef int note_call(EnvTable self, Py_ssize_t env) except -1:
+    if (command := self.commands[env]).replay_key is not None:
         replays = self.replays.setdefault(env, {})
         replays.pop(command.replay_key, None)
         replays[command.replay_key] = command.argument
     return 0
 
 
+cdef int note_restart(EnvTable self, Py_ssize_t env, const Mailbox* mailbox) except -1:
+    """A step or reset that went with a plan has succeeded."""
+    if mailbox.op != REPEAT and env in self.causes:
+        self.news[env] = self.causes.pop(env)
+    if mailbox.reset_seconds != NOT_CALLED:
+        self.records[env].restarting = self.histories[env].needs_seed = False
+        self.histories[env].failed_resets = 0
+        self.records[env].refused = False
+        if self.seeds.get(env) is self.sent_seeds[env]:  # or a later one has been given meanwhile
+            self.seeds.pop(env, None)
+    return 0
+
+
+# Failures.
+
+cdef bint save_ending(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
+    """Returns whether the env's mailbox holds one."""
+    cdef list keep = []
+    cdef const Cell* cell
+    if block.mailbox(env).lead != ENDING:
+        return False
+    cell = open_message(block, block.mailbox(env), keep)
+    self.endings[env] = (<char*>cell)[:<char*>after(cell) - <char*>cell]
+    return True
+
+
+cdef uint32_t* failures_in_a_row(EnvTable self, Py_ssize_t env) noexcept:
+    cdef EnvRecord* record = self.records + env
+    if record.op == RESET and record.state in (BUSY, FAILED):
+        return &self.histories[env].failed_resets
+    return &self.histories[env].failed_steps
+
+
+cdef int carry_out(EnvTable self, verdict, double delay, bint died) except -1:
+    cdef Outcome outcome = verdict.outcome
+    cdef Py_ssize_t env = outcome.env
+    cdef EnvRecord* record = self.records + env
+    cdef History* history = self.histories + env
+    cdef bint due = record.state == BUSY or record.state == FAILED
+    if verdict.cause is not None:
+        self.causes[env] = verdict.cause
+        self.totals.envs[env].restarts += 1
+        record.restarting = True
+        history.not_before = now_ns() + in_ns(delay)
+        history.charges += verdict.charged
+        failures_in_a_row(self, env)[0] += verdict.charged
+        if verdict.rebuilt:
+            # A reset is tried again with the seed that it had. An autoreset gets another.
+            history.seeds += not (due and record.op == RESET and history.needs_seed)
+            history.needs_seed = history.needs_recipe = True
+    if died and (verdict.cause is None or (verdict.stopped and not due)):
+        self.refusals[env] = type(outcome.value), outcome.value.args
+        record.refused, record.restarting = True, verdict.cause is not None
+    if due and verdict.repeated:
+        self.reports.pop(env, None)
+        self.held[env] = history.not_before if record.op == RESET else 0
+        move(self, env, BUSY)
+    elif due:
+        record.broken |= verdict.stopped
+        give_up(self, outcome)
+    return 0
+
+
+cdef int refuse(EnvTable self, Py_ssize_t env) except -1:
+    """Ends the env's command with the error that it has had while idle."""
+    kind, arguments = self.refusals[env]
+    error = kind(*arguments)
+    error.env_id = env
+    return give_up(self, Outcome(env, self.records[env].op, ERROR, error))
+
+
+cdef int give_up(EnvTable self, Outcome outcome) except -1:
+    self.records[outcome.env].broken |= self.records[outcome.env].op != CALL
+    self.held.pop(outcome.env, None)
+    self.errors[outcome.env] = outcome
+    move(self, outcome.env, GIVEN_UP)
+    return 0
+
+
+# Taking.
+
 cdef inline int mark_taken(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
     cdef EnvRecord* record = self.records + env
-    if record.op != CALL:
+    if record.state == READY and record.op != CALL:
         record.backup = block.mailbox(env).backup
-    if record.op == RESET:
-        record.broken = False
-        record.resets += 1
-    if record.op == STEP and not PyDict_GET_SIZE(self.commands):  # the hot path
-        move(self, env, IDLE)
-        return 0
+        if record.op == RESET:
+            record.broken = False
+        elif not (record.has_plan or PyDict_GET_SIZE(self.commands)):  # the hot path
+            move(self, env, IDLE)
+            return 0
     return release(self, block, env)
 
 
+cdef int drop(EnvTable self, list envs) except -1:
+    cdef ControlBlock block = open_queues(self).block
+    cdef Py_ssize_t env
+    for env in range(self.envs) if envs is None else envs:
+        if is_pending(self.records + env):
+            self.records[env].broken |= self.records[env].op != CALL
+            if self.records[env].state == BUSY and env not in self.held:
+                move(self, env, CANCELLED)
+            else:
+                release(self, block, env)
+    return 0
+
+
 cdef int release(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
+    cdef bint plain = self.records[env].state == READY and not self.records[env].has_plan
     move(self, env, IDLE)
     self.commands.pop(env, None)
-    self.reports.pop(env, None)
-    self.delayed.pop(env, None)
+    if not plain:
+        for kept in (self.held, self.reports, self.endings, self.news, self.errors):
+            (<dict>kept).pop(env, None)
     if self.records[env].op == CALL:
         block.free_stretch(block.mailbox(env))
     return 0

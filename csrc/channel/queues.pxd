@@ -9,6 +9,7 @@ cdef struct Cursor:
     uint32_t queued, posted, collected
     bint unlimited  # the queued commands start with a call, which the limit does not hold back
     bint doomed     # the worker is being killed, and nothing more is collected from it
+    bint abandoned  # it has died, and will not be started again
 
 
 cdef class CommandQueues:

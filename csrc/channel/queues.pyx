@@ -62,7 +62,7 @@ cdef class CommandQueues:
 
     cdef void clear(self, Py_ssize_t worker) noexcept:
         """Readies the queue of a worker that has ended for its successor."""
-        self.cursors[worker] = Cursor(0, 0, 0, False, False)
+        self.cursors[worker] = Cursor(0, 0, 0, False, False, False)
         self.counters[worker].posted = self.counters[worker].published = 0
         self.counters[worker].finished = 0
         self.counters[worker].phase = BUILDING

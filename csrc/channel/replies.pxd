@@ -4,10 +4,10 @@ from shmvec.native.message cimport Cell
 from shmvec.native.slots cimport SlotRing
 
 
-cdef class Reply:
+cdef class Outcome:
     cdef readonly Py_ssize_t env
-    cdef readonly int op
-    cdef readonly object value  # the observation, or a call's result
+    cdef readonly int op, kind
+    cdef readonly object value
     cdef readonly double reward
     cdef readonly bint terminated, truncated
     cdef readonly dict info
@@ -19,13 +19,14 @@ cdef class ReplyReader:
     cdef SlotRing ring
     cdef bint merging
     cdef tuple reward_shape  # None for scalars, which are all that `read_one` takes
-    cdef Py_ssize_t* envs     # of the rows being read
+    cdef Py_ssize_t* envs     # whose replies are being read
+    cdef Py_ssize_t* rows     # of the slot, where their observations are
     cdef const Cell** infos
     cdef dict packed_backups  # by env and backup slot: the leaves that the slot has no column for
 
-    cdef tuple read_batch(self, list envs, int slot)
-    cdef Reply read_one(self, Py_ssize_t env)
+    cdef tuple read_batch(self, list envs, int slot, dict causes)
+    cdef Outcome read_one(self, Py_ssize_t env, str cause)
     cdef read_backup(self, Py_ssize_t env, int backup)
 
 
-cdef Reply read_result(ControlBlock block, Py_ssize_t env, str name)
+cdef Outcome read_result(ControlBlock block, Py_ssize_t env, str name)

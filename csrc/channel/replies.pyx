@@ -1,9 +1,11 @@
 """Turns replies into what the caller returns. Reading changes nothing, so it can be repeated."""
 import pickle
+from types import MappingProxyType
 
 import numpy as np
 
-from shmvec.errors import TransportError
+from shmvec.errors import TransportError, blame
+from shmvec.native.infos import merge_dicts
 
 cimport cython
 cimport numpy as cnp
@@ -12,7 +14,7 @@ from libc.string cimport memcpy
 
 from shmvec.native.arrays cimport new_array
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport CALL, ControlBlock, Mailbox, open_message
+from shmvec.native.control_block cimport CALL, LOST, RESULT, ControlBlock, Mailbox, open_reply
 from shmvec.native.infos cimport merge_infos
 from shmvec.native.message cimport Cell, after, body_of, unpack
 from shmvec.native.slots cimport SlotRing
@@ -20,11 +22,33 @@ from shmvec.native.slots cimport SlotRing
 cnp.import_array()
 
 cdef cnp.dtype FLOAT64 = np.dtype(np.float64), BOOL = np.dtype(np.bool_)
+cdef object NO_RESTARTS = MappingProxyType({})
 
 
 @cython.final
-cdef class Reply:
-    """One env's answer to a command. That to a call has only `env`, `op` and `value`."""
+cdef class Outcome:
+    """How one env's command has ended. Its `kind` tells what `value` is.
+
+    RESULT or LOST: the observation, or what a call has returned. A step or a reset also has the
+    reward, the flags and the info. FLAGGED: all that the env returned. ERROR: the exception.
+    """
+
+    def __init__(self, env, op, kind, value):
+        self.env, self.op, self.kind, self.value = env, op, kind, value
+
+
+@cython.final
+cdef class Restart:
+    """An env was restarted before this reply. If `lost`, the reply is no step that it took."""
+    cdef readonly str cause
+    cdef readonly bint lost
+
+    def __init__(self, cause, lost):
+        self.cause, self.lost = cause, lost
+
+    def tell(self, dict info):
+        """Adds what users are told of it to an info."""
+        info.update(restarted=True, restart_cause=self.cause)
 
 
 @cython.final
@@ -40,18 +64,21 @@ cdef class ReplyReader:
         self.reward_shape = reward_shape
         self.packed_backups = {}
         self.envs = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
+        self.rows = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
         self.infos = <const Cell**>PyMem_Calloc(codec.n, sizeof(Cell*))
-        if self.envs == NULL or self.infos == NULL:
+        if self.envs == NULL or self.rows == NULL or self.infos == NULL:
             raise MemoryError()
 
     def __dealloc__(self):
         PyMem_Free(self.envs)
+        PyMem_Free(self.rows)
         PyMem_Free(self.infos)
 
-    cdef tuple read_batch(self, list envs, int slot):
-        """(observations, rewards, terminations, truncations, infos) of `envs`, or of all.
+    cdef tuple read_batch(self, list envs, int slot, dict causes):
+        """(observations, rewards, terminations, truncations, infos, restarts) of `envs`, or of all.
 
-        A batch of all views its slot; chosen rows are copied.
+        A batch of all views its slot; chosen rows are copied. `causes` are by env, and the restarts
+        by row.
         """
         cdef cnp.npy_intp row, count = self.codec.n if envs is None else len(envs)
         cdef cnp.ndarray rewards = (new_array(FLOAT64, 1, &count) if self.reward_shape is None
@@ -76,26 +103,34 @@ cdef class ReplyReader:
             observations = self.codec.read_batch(
                 self.ring.address(slot), self.ring.lease(slot), packed)
         else:
-            observations = self.codec.read_rows(self.ring.address(slot), self.envs, count, packed)
-        if self.merging:
+            observations = self.codec.read_rows(self.ring.address(slot), self.rows, count, packed)
+        restarts = find_restarts(self, count, causes) if causes else NO_RESTARTS
+        if self.merging and restarts is NO_RESTARTS:
             infos = merge_infos(self.infos, count, self.envs, "info")
-        else:
-            infos = [unpacked(self.envs[row], self.infos[row], "info") for row in range(count)]
-        return observations, rewards, terminations, truncations, infos
+            return observations, rewards, terminations, truncations, infos, restarts
+        each = [unpacked(self.envs[row], self.infos[row], "info") for row in range(count)]
+        if restarts is not NO_RESTARTS:
+            for place, restart in restarts.items():
+                restart.tell(each[place])
+                if restart.lost and "final_info" in each[place]:
+                    restart.tell(each[place]["final_info"])
+        infos = merge_dicts(each) if self.merging else each
+        return observations, rewards, terminations, truncations, infos, restarts
 
-    cdef Reply read_one(self, Py_ssize_t env):
+    cdef Outcome read_one(self, Py_ssize_t env, str cause):
         cdef list keep = []
         cdef Mailbox* mailbox = open_row(self, 0, env, keep)
-        cdef Reply reply = Reply.__new__(Reply)
+        cdef Outcome outcome = Outcome.__new__(Outcome)
         packed = packed_leaves(self, 0) if self.codec.packed_paths else None
-        reply.env = env
-        reply.op = mailbox.op
-        reply.value = self.codec.read_row(self.ring.address(mailbox.slot), env, packed)
-        reply.reward = mailbox.reward
-        reply.terminated = mailbox.terminated
-        reply.truncated = mailbox.truncated
-        reply.info = unpacked(env, self.infos[0], "info")
-        return reply
+        outcome.env, outcome.op, outcome.kind = env, mailbox.op, mailbox.kind
+        outcome.value = self.codec.read_row(self.ring.address(mailbox.slot), mailbox.row, packed)
+        outcome.reward = mailbox.reward
+        outcome.terminated = mailbox.terminated
+        outcome.truncated = mailbox.truncated
+        outcome.info = unpacked(env, self.infos[0], "info")
+        if cause is not None:
+            Restart(cause, mailbox.kind == LOST).tell(outcome.info)
+        return outcome
 
     cdef read_backup(self, Py_ssize_t env, int backup):
         cdef bytes raw = self.packed_backups.get((env, backup))
@@ -103,25 +138,29 @@ cdef class ReplyReader:
         return self.codec.read_row(self.ring.address(backup), env, packed)
 
 
-cdef Reply read_result(ControlBlock block, Py_ssize_t env, str name):
+cdef Outcome read_result(ControlBlock block, Py_ssize_t env, str name):
     cdef list keep = []
-    cdef Reply reply = Reply.__new__(Reply)
-    reply.env = env
-    reply.op = CALL
-    pickled = unpack(open_message(block, block.mailbox(env), keep))
+    pickled = unpack(open_reply(block, block.mailbox(env), keep))
     keep.clear()
     try:
-        reply.value = pickle.loads(pickled)
+        return Outcome(env, CALL, RESULT, pickle.loads(pickled))
     except Exception as error:
-        raise TransportError(f"env {env}: {name} cannot be unpickled: {error}") from error
-    return reply
+        raise unreadable(env, name, error) from error
+
+
+cdef find_restarts(ReplyReader self, Py_ssize_t count, dict causes):
+    cdef Py_ssize_t row
+    return {
+        row: Restart(causes[self.envs[row]], self.block.mailbox(self.envs[row]).kind == LOST)
+        for row in range(count) if self.envs[row] in causes} or NO_RESTARTS
 
 
 cdef inline Mailbox* open_row(ReplyReader self, Py_ssize_t row, Py_ssize_t env,
                               list keep) except NULL:
     cdef Mailbox* mailbox = self.block.mailbox(env)
     self.envs[row] = env
-    self.infos[row] = open_message(self.block, mailbox, keep)
+    self.rows[row] = mailbox.row
+    self.infos[row] = open_reply(self.block, mailbox, keep)
     return mailbox
 
 
@@ -138,4 +177,8 @@ cdef unpacked(Py_ssize_t env, const Cell* cell, str what):
     try:
         return unpack(cell)
     except Exception as error:
-        raise TransportError(f"env {env}: {what} cannot be unpickled: {error}") from error
+        raise unreadable(env, what, error) from error
+
+
+cdef unreadable(Py_ssize_t env, str what, error):
+    return blame(TransportError(f"env {env}: {what} cannot be unpickled: {error}"), env)

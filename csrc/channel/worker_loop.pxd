@@ -19,14 +19,13 @@ cdef class Output:
     cdef SlotRing ring
     cdef Autoreset autoreset
     cdef Leaf reward  # None for a scalar
-    cdef readonly object no_reward
+    cdef object failure_key  # None, or the key with which an info says that its result is no good
     cdef public object on_seed  # None, or what to call with the seed of each reset that has one
     cdef bint eager  # publish each reply at once, not just the last in the queue
 
 
 cdef class EnvHolder:
     cdef public object env          # None until it is built, and once it is closed
-    cdef public object target       # what is stepped and reset: the env, or its stand-in
     cdef public object observation  # the last one, for masked resets
     cdef public object renderer     # of a MuJoCo env of Gymnasium's, or None
     cdef uint32_t* phase            # the worker's; valid while its loop lives

@@ -12,14 +12,14 @@ from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport memset
 
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, NOT_CALLED, RESET,
-                                          RESETTING, STEP, STEPPING, WAITING, ControlBlock, Mailbox,
-                                          Phase, QueueCounters, begin_message, end_message,
-                                          open_message, prefetch_mailbox)
+from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, ENDING, ERROR, FLAGGED,
+                                          LOST, NO_LEAD, NOT_CALLED, PLAN, RESET, RESETTING, RESULT,
+                                          STEP, STEPPING, WAITING, ControlBlock, Mailbox, Phase,
+                                          QueueCounters, begin_message, end_message, open_message,
+                                          prefetch_mailbox)
 from shmvec.native.copies cimport copy_array
 from shmvec.native.leaf cimport Leaf
-from shmvec.native.message cimport (DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, body_of,
-                                    unpack)
+from shmvec.native.message cimport DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, unpack
 from shmvec.native.ownership cimport process_stamp
 from shmvec.native.placement cimport spread_out
 from shmvec.native.slots cimport SlotRing
@@ -38,9 +38,10 @@ cdef Leaf TRUNCATED = Leaf("truncated", np.float64, ())
 cdef class Output:
     """Where and how a worker's envs write. It is opened once the caller has seen their spaces."""
 
-    def open(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager, reward_shape):
+    def open(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager, reward_shape,
+             failure_key):
         self.reward = None if reward_shape is None else Leaf("reward", np.float32, reward_shape)
-        self.no_reward = 0.0 if reward_shape is None else np.zeros(reward_shape)
+        self.failure_key = failure_key
         self.codec = codec
         self.ring = ring
         self.autoreset = autoreset
@@ -52,7 +53,7 @@ cdef class Output:
 
 
 cdef class EnvHolder:
-    """What the loop needs of an env. shmvec.worker.hosted_env has the rest."""
+    """What the loop needs of an env. shmvec.worker.hosted_env has the rest, and `built`."""
 
     def enter(self, Phase phase):
         """Shows the caller's timeouts what is going on. Returns the phase before."""
@@ -63,7 +64,7 @@ cdef class EnvHolder:
 
 @cython.final
 cdef class WorkerLoop:
-    """`report(env, error, in_env, phase)` makes a failed command's reply.
+    """`report(error)` gives an exception a form in which it can always be sent.
 
     It is None in the caller's process, where the exception itself is kept.
     """
@@ -120,94 +121,155 @@ cdef class WorkerLoop:
                 if self.report is None and not isinstance(error, Exception):
                     raise  # the caller's Ctrl-C or sys.exit()
             else:
-                finish(self, position, self.output.eager or position == posted)
+                finish(self, position, self.output.eager or position == posted
+                       or is_worth_keeping(self.block.mailbox(env)))
         return 0
 
 
 cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     cdef Mailbox* mailbox = self.block.mailbox(env)
     cdef EnvHolder holder = <EnvHolder>self.holders[env - self.first_env]
-    cdef MessageWriter writer = self.writer
-    cdef Leaf reward
     self.in_env = False
     mailbox.step_seconds = mailbox.reset_seconds = NOT_CALLED
     cdef const Cell* cell = open_message(self.block, mailbox, self.keep)
     if holder.renderer is not None and len(self.holders) > 1:
         make_context_current(holder.renderer)
-    if mailbox.has_plan:
-        call(self, unpack(cell), holder)
-        mailbox.has_plan = False
+    plan = None
+    if mailbox.lead == PLAN:
+        plan = unpack(cell)
+        call(self, plan, holder)
+        mailbox.lead = NO_LEAD
         cell = after(cell)
     argument = unpack(cell)
     if mailbox.spilled:
         self.keep.clear()
 
-    begin_message(mailbox, writer)
+    begin_message(mailbox, self.writer)
+    mailbox.kind = RESULT
     mailbox.reward = 0
     mailbox.terminated = mailbox.truncated = False
-    if mailbox.op == CALL:
-        writer.put(call(self, argument, holder), "the result")
+    if mailbox.op == STEP and not (mailbox.ended and self.output.autoreset == NEXT_STEP):
+        answer_step(self, holder, env, mailbox, argument, plan)
+    elif mailbox.op == CALL:
+        self.writer.put(call(self, argument, holder), "the result")
     else:
-        # The reply is a vector reward if there is one, the info, and the packed leaves.
-        if (reward := self.output.reward) is not None:
-            memset(writer.add(NONE, 0, 0, reward.nbytes), 0, reward.nbytes)
-        opened = writer.open(DICT_OF)
-        if mailbox.op == STEP:
-            step(self, holder, env, mailbox, argument)
-        elif mailbox.op == RESET:
-            reset(self, holder, mailbox, RESETTING, argument)
-        writer.close(opened)
-        write_observation(self, env, mailbox, holder.observation)
-    mailbox.failed = False
-    return end_message(self.block, mailbox, writer)
+        answer_reset(self, holder, env, mailbox, argument, plan)
+    return end_message(self.block, mailbox, self.writer)
 
 
-cdef int step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox,
-              action) except -1:
-    """Both kinds of autoreset are here."""
-    if mailbox.ended and self.output.autoreset == NEXT_STEP:
-        return reset(self, holder, mailbox, AUTORESETTING, {})
-    enter_env(self, STEPPING)
-    stopwatch_start(&holder.steps)
-    result = holder.target.step(action)
-    leave_env(self)
-    if holder.target is holder.env:
-        mailbox.step_seconds = stopwatch_stop(&holder.steps)
-    holder.observation, reward, terminated, truncated, info = checked(
-        result, 5, "step() must return (observation, reward, terminated, truncated, info)")
+cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, action,
+                     plan) except -1:
+    cdef MessageWriter writer = self.writer
+    cdef tuple result
+    if plan is None or plan.step is None:
+        result = step(self, holder, mailbox, action)
+    else:
+        result, mailbox.kind = plan.step, LOST if plan.lost else RESULT
+    if self.output.failure_key is not None and is_flagged(self, mailbox, result):
+        return 0
+    holder.observation, reward, terminated, truncated, info = result
     mailbox.terminated = terminated is not False and TERMINATED.as_flag(terminated)
     mailbox.truncated = truncated is not False and TRUNCATED.as_flag(truncated)
     mailbox.ended = mailbox.terminated or mailbox.truncated
+    rewards = None
     if self.output.reward is None:
         mailbox.reward = as_reward(reward)
     else:
-        copy_array(body_of(<Cell*>self.writer.start), self.output.reward.conform(reward), False)
+        rewards = self.output.reward.conform(reward)
     if not (mailbox.ended and self.output.autoreset == SAME_STEP):
-        return self.writer.put_entries(info, "info")
+        opened = open_info(self, rewards)
+        writer.put_entries(info, "info")
+        return close_info(self, env, mailbox, opened, holder.observation)
 
-    # Both are checked and packed before the reset, which may reuse their memory.
-    self.output.codec.write_row(self.output.ring.address(mailbox.slot), env, holder.observation, [])
-    self.writer.put("final_obs", "info")
-    self.writer.put(holder.observation, "observation")
-    self.writer.put("final_info", "info")
-    opened = self.writer.open(DICT_OF)
+    # The step's results are checked and packed before the reset, which may reuse their memory.
+    self.output.codec.write_row(
+        self.output.ring.address(mailbox.slot), mailbox.row, holder.observation, [])
+    if mailbox.backup and mailbox.step_seconds != NOT_CALLED:
+        keep_ending(self, mailbox, holder.observation, rewards, info)
+    opened = open_info(self, rewards)
+    writer.put("final_obs", "info")
+    writer.put(holder.observation, "observation")
+    writer.put("final_info", "info")
+    put_info(writer, info)
+    holder.observation, info = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
+    writer.put_entries(info, "info")
+    return close_info(self, env, mailbox, opened, holder.observation)
+
+
+cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, keywords,
+                      plan) except -1:
+    """Also for a step that is a next-step autoreset, and for REPEAT."""
+    if mailbox.op == STEP:
+        result = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
+    elif mailbox.op == RESET:
+        result = reset(self, holder, mailbox, RESETTING, keywords, plan)
+    else:
+        result = holder.observation, {}
+    if self.output.failure_key is not None and is_flagged(self, mailbox, result):
+        return 0
+    holder.observation, info = result
+    opened = open_info(self, None)
     self.writer.put_entries(info, "info")
-    self.writer.close(opened)
-    return reset(self, holder, mailbox, AUTORESETTING, {})
+    return close_info(self, env, mailbox, opened, holder.observation)
 
 
-cdef int reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phase,
-               dict keywords) except -1:
+cdef inline tuple step(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, action):
+    enter_env(self, STEPPING)
+    env = holder.built() if holder.env is None else holder.env
+    stopwatch_start(&holder.steps)
+    result = env.step(action)
+    leave_env(self)
+    mailbox.step_seconds = stopwatch_stop(&holder.steps)
+    return checked(
+        result, 5, "step() must return (observation, reward, terminated, truncated, info)")
+
+
+cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phase, dict keywords,
+                 plan):
+    if plan is not None and plan.seed is not None and keywords.get("seed") is None:
+        keywords["seed"] = plan.seed
+    enter_env(self, phase)
+    env = holder.built() if holder.env is None else holder.env
     if self.output.on_seed is not None and (seed := keywords.get("seed")) is not None:
         self.output.on_seed(seed)
-    enter_env(self, phase)
     stopwatch_start(&holder.resets)
-    result = holder.target.reset(**keywords)
+    result = env.reset(**keywords)
     leave_env(self)
     mailbox.reset_seconds = stopwatch_stop(&holder.resets)
     mailbox.ended = False
-    holder.observation, info = checked(result, 2, "reset() must return (observation, info)")
-    return self.writer.put_entries(info, "info")
+    return checked(result, 2, "reset() must return (observation, info)")
+
+
+cdef bint is_flagged(WorkerLoop self, Mailbox* mailbox, tuple result) except -1:
+    """If so, the result becomes the reply as it is, since it need not fit the spaces."""
+    info = result[len(result) - 1]
+    if not (isinstance(info, dict) and info.get(self.output.failure_key)):
+        return False
+    mailbox.kind = FLAGGED
+    self.writer.put(result, "the result")
+    return True
+
+
+cdef int keep_ending(WorkerLoop self, Mailbox* mailbox, observation, rewards, info) except -1:
+    """Starts the reply with a step's whole result, where it outlives this process."""
+    cdef MessageWriter writer = self.writer
+    opened = writer.open(TUPLE_OF)
+    writer.put(observation, "observation")
+    writer.put(mailbox.reward if rewards is None else rewards, "reward")
+    writer.put(mailbox.terminated != 0, "terminated")
+    writer.put(mailbox.truncated != 0, "truncated")
+    put_info(writer, info)
+    writer.close(opened)
+    mailbox.spilled = 0
+    if writer.overflowed:
+        self.block.spill_message(mailbox, writer)
+    mailbox.lead = ENDING
+    return 0
+
+
+cdef inline bint is_worth_keeping(const Mailbox* reply) noexcept:
+    """With restarts, an episode's end is handed back at once, before a neighbour can crash."""
+    return reply.backup and reply.ended
 
 
 cdef inline int make_context_current(renderer) except -1:
@@ -227,17 +289,41 @@ cdef call(WorkerLoop self, function, EnvHolder holder):
     return result
 
 
-cdef int write_observation(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, value) except -1:
+# The reply to a step or a reset is a vector reward if there is one, the info, and the leaves of
+# the observation that have no column.
+
+cdef inline Py_ssize_t open_info(WorkerLoop self, rewards) except -1:
+    cdef char* target
+    if self.output.reward is not None:
+        target = self.writer.add(NONE, 0, 0, self.output.reward.nbytes)
+        if rewards is None:
+            memset(target, 0, self.output.reward.nbytes)
+        else:
+            copy_array(target, rewards, False)
+    return self.writer.open(DICT_OF)
+
+
+cdef int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py_ssize_t opened,
+                    observation) except -1:
+    """Also writes the observation."""
     cdef Codec codec = self.output.codec
     cdef list packed = [] if codec.packed_paths else None
-    codec.write_row(self.output.ring.address(mailbox.slot), env, value, packed)
+    self.writer.close(opened)
+    codec.write_row(self.output.ring.address(mailbox.slot), mailbox.row, observation, packed)
     if packed is not None:
         opened = self.writer.open(TUPLE_OF)
         for leaf, path in zip(packed, codec.packed_paths):
             self.writer.put(leaf, path)
         self.writer.close(opened)
     if mailbox.backup:
-        codec.write_row(self.output.ring.address(mailbox.backup), env, value, packed)
+        codec.write_row(self.output.ring.address(mailbox.backup), env, observation, packed)
+    return 0
+
+
+cdef int put_info(MessageWriter writer, info) except -1:
+    opened = writer.open(DICT_OF)
+    writer.put_entries(info, "info")
+    writer.close(opened)
     return 0
 
 
@@ -256,12 +342,16 @@ cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except 
     """In the caller it runs no Python code, so a second Ctrl-C cannot make a command run twice."""
     cdef Mailbox* mailbox = self.block.mailbox(env)
     cdef bint in_env = self.in_env and not isinstance(error, ResultError)
-    mailbox.failed = True
+    mailbox.kind = ERROR
     if self.report is None:
-        self.errors[env] = error, in_env, self.counters.phase
+        # Wherever the caller's Ctrl-C has struck, the env's state is unknown.
+        self.errors[env] = error, in_env or not isinstance(error, Exception), self.counters.phase
     else:
-        begin_message(mailbox, self.writer)
-        self.writer.put(self.report(env, error, in_env, self.counters.phase), "the error")
+        if mailbox.lead == ENDING:
+            self.writer.size = <char*>after(<Cell*>self.writer.start) - self.writer.start
+        else:
+            begin_message(mailbox, self.writer)
+        self.writer.put((self.report(error), in_env, self.counters.phase), "the error")
         end_message(self.block, mailbox, self.writer)
     finish(self, position, True)
     self.block.processes.raise_alarm()

@@ -20,7 +20,6 @@ cdef struct TableHeader:
 # taken for that of the process before.
 cdef struct ProcessRecord:
     uint32_t restarts  # by the caller: process number `restarts` + 1 should run
-    uint32_t doomed    # by the caller: this one should be killed
     uint32_t started   # by the keeper: `pid` is this one's
     uint32_t ended     # by the keeper: `exit_code` is this one's
     uint32_t pid
@@ -29,7 +28,7 @@ cdef struct ProcessRecord:
     int32_t task       # by the worker: see shmvec.processes.closing
     float overran      # by the keeper: the seconds that it had when its time ran out
     int32_t overran_in  # that task
-    char padding[LINE - 40]
+    char padding[LINE - 36]
 
 
 cdef class ProcessTable:

@@ -88,18 +88,17 @@ cdef class ProcessTable:
             memset(self.signals + worker, 0, sizeof(signal_words))
             store_release(&record.restarts, record.ended)
 
-    def request_kill(self, Py_ssize_t worker):
-        store_release(&self.records[worker].doomed, self.records[worker].restarts + 1)
-
     def request_stack(self, Py_ssize_t worker):
         call_observer(self.signals + worker)
 
     def expect_termination(self, Py_ssize_t worker):
         store_release(&self.signals[worker].terminated, True)
 
-    def request_stop(self, double close_timeout, double close_bound):
+    def limit_closing(self, double close_timeout, double close_bound):
         self.header.close_timeout = close_timeout
         self.header.close_bound = close_bound
+
+    def request_stop(self):
         store_release(&self.header.stopping, True)
         for i in range(bell_count(self.workers)):
             bell_ring(self.worker_bells + <Py_ssize_t>i, ALL_SEATS)
@@ -111,11 +110,6 @@ cdef class ProcessTable:
         cdef Py_ssize_t worker
         return [worker for worker in range(count)
                 if self.records[worker].started <= load_acquire(&self.records[worker].restarts)]
-
-    def to_kill(self):
-        cdef Py_ssize_t worker
-        return [worker for worker in range(self.workers)
-                if load_acquire(&self.records[worker].doomed) > self.records[worker].ended]
 
     def record_start(self, Py_ssize_t worker, uint32_t pid):
         self.records[worker].pid = pid

@@ -50,8 +50,7 @@ cdef class AgentDicts:
 
     def __init__(self, env, layout):
         """`layout` is that of a Dict with every agent's observation."""
-        cdef bytes zeros = bytes(layout.nbytes)
-        cdef dict blanks = Codec(layout).read_row(zeros, 0, [None] * len(layout.packed_paths))
+        cdef dict blanks = blank_row(layout)
         self.env = env
         self.keys, self.blanks, self.count = tuple(blanks), tuple(blanks.values()), len(blanks)
         self.agents = tuple(layout.root.children)
@@ -82,15 +81,6 @@ cdef class AgentDicts:
             self.live = []
             memset(self.flags + <int>ALIVE * self.count, 0, self.count)
         return self.observation(False), 0.0, not self.live, False, self.by_place(infos)
-
-    def cut_short(self, dict last):
-        """The end of an episode that is lost after the observation `last`."""
-        alive = last[None][1][ALIVE]
-        flags = np.zeros_like(self.status[1])
-        flags[TRUNCATED] = flags[PRESENT] = alive
-        kept = {key: last[key] if lives else blank
-                for key, lives, blank in zip(self.keys, alive, self.blanks)}
-        return {**kept, None: (np.zeros(self.count), flags)}
 
     cdef dict live_actions(self, actions):
         return {agent: actions[self.place_of(agent)] for agent in self.live}
@@ -226,12 +216,6 @@ cdef class AgentRows(AgentDicts):
         rows = self.codec.read_batch(cnp.PyArray_BYTES(self.memory), self.memory, None)
         self.rows = {"rows": rows, None: self.status}
 
-    def cut_short(self, dict last):
-        alive = last[None][1][ALIVE]
-        flags = np.zeros_like(self.status[1])
-        flags[TERMINATED], flags[TRUNCATED], flags[PRESENT] = ~alive, alive, True
-        return {**last, None: (np.zeros(self.count), flags)}
-
     cdef dict live_actions(self, actions):
         return AgentDicts.live_actions(self, list(self.split(actions)) if self.split else actions)
 
@@ -251,6 +235,12 @@ cdef class AgentRows(AgentDicts):
                 self.flags[place] |= not self.flags[count + place]
                 self.flags[<int>PRESENT * count + place] = True
         return self.rows
+
+
+def blank_row(layout):
+    """A value of the layout's space that is all zeros, with None for what has no column."""
+    cdef bytes zeros = bytes(layout.nbytes)
+    return Codec(layout).read_row(zeros, 0, [None] * len(layout.packed_paths))
 
 
 def by_agent(list agents, cnp.ndarray batch):

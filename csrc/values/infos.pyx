@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 
-from shmvec.errors import TransportError
+from shmvec.errors import TransportError, blame
 
 cimport cython
 cimport numpy as cnp
@@ -163,8 +163,8 @@ cdef merge_column(Column column, Py_ssize_t count, const Py_ssize_t* envs, str p
             try:
                 values[row] = unpack(column.cells[row])
             except Exception as error:
-                raise TransportError(f"env {envs[row]}: {path}[{column.key!r}] cannot be "
-                                     f"unpickled: {error}") from error
+                message = f"env {envs[row]}: {path}[{column.key!r}] cannot be unpickled: {error}"
+                raise blame(TransportError(message), envs[row]) from error
     stacked = None if opaque else stack_values(values, count)
     if stacked is None:
         stacked = np.full(count, None, object)

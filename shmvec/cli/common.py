@@ -20,8 +20,9 @@ from gymnasium.envs.registration import _find_spec
 from rich.console import Console
 
 from shmvec.cli.keywords import keywords
-from shmvec.engine import NumWorkers, refuse_agents
+from shmvec.engine import NumWorkers
 from shmvec.errors import RemoteTraceback
+from shmvec.fronts.conventions import single_agent
 from shmvec.fronts.registration import check_single
 from shmvec.fronts.sharing import default_workers
 
@@ -91,7 +92,7 @@ def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
 def _make(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     """Tells a mistake in the command, or a missing package, from a fault of the env's."""
     try:
-        return refuse_agents(factory(**kwargs))
+        return single_agent(factory(**kwargs))
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise UsageError(f"cannot make {name}: {one_line(error)}") from None
     except TypeError as error:

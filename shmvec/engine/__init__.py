@@ -3,8 +3,8 @@
 These names are all that a front may use.
 """
 
-from shmvec.engine.commands import Call, Reset
-from shmvec.engine.engine import Batch, Engine
+from shmvec.engine.commands import REPEAT, Call, Reset, Step
+from shmvec.engine.engine import Batch, Engine, results_of_calls
 from shmvec.engine.options import (
     NumWorkers,
     Options,
@@ -14,29 +14,9 @@ from shmvec.engine.options import (
     checked_seed,
     checked_shape,
 )
-from shmvec.engine.policies import RetryLimit
-from shmvec.native.control_block import Op
-from shmvec.native.replies import Reply
+from shmvec.engine.recovery import Retries
+from shmvec.engine.setup import Setup
+from shmvec.native.control_block import Kind, Op
+from shmvec.native.replies import Outcome, Restart
 from shmvec.processes.starting import WithoutMain
 from shmvec.worker.calls import Description
-from shmvec.worker.hosted_env import refuse_agents
-
-__all__ = [
-    "Batch",
-    "Call",
-    "Description",
-    "Engine",
-    "NumWorkers",
-    "Op",
-    "Options",
-    "Reply",
-    "Reset",
-    "RetryLimit",
-    "Shape",
-    "WithoutMain",
-    "check_count",
-    "check_seconds",
-    "checked_seed",
-    "checked_shape",
-    "refuse_agents",
-]

@@ -1,24 +1,10 @@
 """What a front asks of an env, and the form in which the env table keeps it."""
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from shmvec.native.control_block import Op
-
-
-class Call(NamedTuple):
-    """Runs `function(env, *arguments)` where the env lives."""
-
-    name: str  # of the attribute or method, for errors
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    replay_key: Hashable = None  # a rebuilt env gets the latest call with each key again
-    by_value: bool = False  # the user's functions go as they are now, not as a worker knows them
-
-
-class Reset(NamedTuple):
-    seed: Any
-    keywords: Mapping[str, Any]  # the others
 
 
 class Command(NamedTuple):
@@ -28,4 +14,21 @@ class Command(NamedTuple):
     replay_key: Hashable = None
 
 
-REPEAT = Command(Op.REPEAT, None, "nothing")
+class Call(NamedTuple):
+    """Runs `function(env, *arguments)` where the env lives."""
+
+    name: str  # of the attribute or method, for errors
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    replay_key: Hashable = None  # a rebuilt env gets the latest call with each key again
+    # The user's function travels as it is now, and gets the env that the user's factory returned.
+    is_users: bool = False
+
+
+class Reset(NamedTuple):
+    seed: Any
+    keywords: Mapping[str, Any]  # the others
+
+
+Step = partial(Command, Op.STEP, name="the action")  # Step(action) steps one env
+REPEAT = Command(Op.REPEAT, None, "nothing")  # the env gives its last observation again

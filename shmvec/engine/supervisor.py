@@ -1,99 +1,64 @@
 """Notices what has gone wrong: exceptions and dead workers, those of the watchdog included.
 
-It settles nothing. A failure stays in the env table until recovery has dealt with it, so one that
-Ctrl-C gets in the way of is found again, with the same key.
+It settles nothing. A failure stays in the env table until the recovery has dealt with it, so one
+that Ctrl-C gets in the way of is found again.
 """
 
 import logging
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from shmvec.engine.options import Options
 from shmvec.engine.watchdog import Watchdog
 from shmvec.engine.workers import Workers, list_envs
-from shmvec.errors import EnvTimeoutError, WorkerDiedError
-from shmvec.native.control_block import Op, Phase
-from shmvec.native.env_table import EnvStatus
-from shmvec.processes.group import describe_exit
-from shmvec.worker.pickling import ErrorReport
+from shmvec.errors import EnvTimeoutError, WorkerDiedError, blame
+from shmvec.native.control_block import Kind, Op, Phase
+from shmvec.worker.reports import for_caller
 
 logger = logging.getLogger("shmvec")
 
 
-@dataclass
-class Failure:
-    key: Hashable
-    error: Exception
-    statuses: dict[int, EnvStatus]  # of the envs that are affected; their commands are lost
+class Failure(NamedTuple):
+    value: Any  # the exception, or the result that was FLAGGED
+    envs: list[int]  # that it has hit
     culprit: int | None  # the env that was running; None if an idle worker died
     curable: bool = True  # a new env could do better
-    unbuilt: bool = False  # the env's constructor failed
-    dead_worker: int | None = None  # the envs are gone with it
+    kind: Kind = Kind.ERROR
+    dead_worker: int | None = None
+    overdue: int | None = None  # the env whose step has timed out
 
 
-class _Death(NamedTuple):
-    kind: type[Exception]
-    message: str
-    culprit: int | None
+def failures(workers: Workers, watchdog: Watchdog) -> Iterator[Failure]:
+    # In this order, so that whatever a dead worker has answered is collected first.
+    ended = workers.processes.ended_workers()
+    yield from (_exception(workers, env) for env in workers.table.failed_envs())
+    for worker in ended:
+        if not workers.table.has_abandoned(worker):
+            failure = _death(workers, watchdog, worker)
+            logger.warning("%s", failure.value)
+            yield failure
 
 
-class Supervisor:
-    def __init__(self, workers: Workers, options: Options) -> None:
-        self.watchdog = Watchdog(workers, options)
-        self._workers = workers
-        self._table = workers.table
-        self._deaths: dict[int, tuple[int, _Death]] = {}  # by worker: its restarts, and the death
-        self._abandoned: set[int] = set()
+def _exception(workers: Workers, env: int) -> Failure:
+    kind, report = workers.table.report_of(env)
+    if kind == Kind.FLAGGED:
+        return Failure(report, [env], env, kind=Kind.FLAGGED)
+    error, raised_by_env, phase = report
+    unbuilt = phase == Phase.BUILDING
+    curable = raised_by_env and (unbuilt or workers.table.status(env).op != Op.CALL)
+    advice = workers.advice_on_sharing(env) if unbuilt else ""
+    return Failure(blame(for_caller(error, env, raised_by_env), env, advice), [env], env, curable)
 
-    def check_workers(self) -> Iterator[Failure]:
-        failed = self._table.begin_check()
-        for group in self._workers.groups:
-            for worker in group.ended_workers():
-                failed = [env for env in failed if self._workers.worker_of[env] != worker]
-                if failure := self._death(worker):
-                    yield failure
-        yield from map(self._exception, failed)
-        self.watchdog.check()
 
-    def abandon(self, worker: int) -> None:
-        """A worker that stays dead only fails again if it is given a command."""
-        self._abandoned.add(worker)
-
-    def _exception(self, env: int) -> Failure:
-        number, report = self._table.error_of(env)
-        if not isinstance(report, ErrorReport):  # the env is in this process
-            report = ErrorReport.in_caller(env, *report)
-        status = self._table.status(env)
-        curable = report.raised_by_env and (status.op != Op.CALL or report.unbuilt)
-        error = report.exception()
-        if report.unbuilt and (advice := self._workers.advice_on_sharing(env)):
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", []), advice]
-        return Failure(("env", env, number), error, {env: status}, env, curable, report.unbuilt)
-
-    def _death(self, worker: int) -> Failure | None:
-        share, restarts = self._workers.shares[worker], self._workers.status(worker).restarts
-        if self._deaths.get(worker, [None])[0] != restarts:
-            self._deaths[worker] = restarts, self._post_mortem(worker)
-            logger.warning("%s", self._deaths[worker][1].message)
-        self._table.lose_worker(worker, share)
-        statuses = {env: self._table.status(env) for env in share}
-        if worker in self._abandoned and all(status.op is None for status in statuses.values()):
-            return None
-        kind, message, culprit = self._deaths[worker][1]
-        key = "worker", worker, restarts
-        return Failure(key, kind(message), statuses, culprit, dead_worker=worker)
-
-    def _post_mortem(self, worker: int) -> _Death:
-        if timeout := self.watchdog.timeout_of(worker):
-            return _Death(EnvTimeoutError, timeout.message, timeout.env)
-        activity, group = self._table.activity(worker), self._workers.group_of(worker)
-        culprit = activity.env if activity and activity.phase != Phase.WAITING else None
-        blamed = list_envs(self._workers.shares[worker] if culprit is None else [culprit])
-        _, pid, exit_code = group.status(worker)
-        ending = describe_exit(exit_code or 0) if pid else "has no process"
-        words = f". {words}" if (words := group.last_words(worker)) else ""
-        message = f"{blamed}: {self._workers.name(worker)} {ending}{words}"
-        if culprit is not None:
-            message = f"{message}\n{self._workers.advice_on_sharing(culprit)}".strip()
-        return _Death(WorkerDiedError, message, culprit)
+def _death(workers: Workers, watchdog: Watchdog, worker: int) -> Failure:
+    share = workers.shares[worker]
+    if watch := watchdog.timeout_of(worker):
+        env, error = watch.activity.env, EnvTimeoutError(watch.timeout)
+        overdue = env if watch.activity.phase == Phase.STEPPING else None
+        return Failure(error, share, env, dead_worker=worker, overdue=overdue)
+    activity = workers.table.activity(worker)
+    culprit = activity.env if activity and activity.phase != Phase.WAITING else None
+    blamed = list_envs(share if culprit is None else [culprit])
+    message = f"{blamed}: {workers.name(worker)} {workers.processes.describe_end(worker)}"
+    if culprit is not None:
+        message = f"{message}\n{workers.advice_on_sharing(culprit)}".strip()
+    return Failure(WorkerDiedError(message), share, culprit, dead_worker=worker)

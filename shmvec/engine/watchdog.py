@@ -3,7 +3,6 @@
 import logging
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from shmvec.engine.options import Options
 from shmvec.engine.workers import Workers
@@ -21,35 +20,36 @@ _UPTIME_LAG = 0.5
 _KILL_GRACE = 2.0
 
 
-class Timeout(NamedTuple):
-    env: int
-    message: str
-    when: float
-
-
 @dataclass
-class _Watch:
+class Watch:
     """One activity of one process, and both clocks when it was first seen."""
 
     restarts: int
     activity: Activity
-    watched: float
+    watched: float  # from a timeout on, when that came
     uptime: float
     reported: bool = False
-    timeout: Timeout | None = None
+    timeout: str = ""  # the message, once it has taken too long
 
 
 class Watchdog:
     """Time counts if the caller was watching, or if the keeper was running."""
 
     def __init__(self, workers: Workers, options: Options) -> None:
-        self.build_timeout = options.build_timeout
+        self._build_timeout = options.build_timeout
         self._workers = workers
+        self._processes = workers.processes
         self._options = options
-        self._watches: dict[int, _Watch] = {}  # by worker
+        self._watches: dict[int, Watch] = {}  # by worker
         self._slowest: dict[tuple[int, str], float] = {}  # of what has been reported, by env
         self._watched = 0.0
         self._last_check = self._next_look = time.monotonic()
+
+    def note_first_start(self, seconds: float) -> None:
+        """From how long that took, it limits the time for building an env again."""
+        timeout = max(self._options.step_timeout or 0, self._options.reset_timeout or 0)
+        if timeout and self._build_timeout is None:
+            self._build_timeout = timeout + max(2, 3 * seconds)
 
     def check(self) -> None:
         now = time.monotonic()
@@ -57,73 +57,62 @@ class Watchdog:
         self._last_check = now
         if now < self._next_look:
             return
-        if not (self._options.step_timeout or self._options.reset_timeout or self.build_timeout):
+        if not (self._options.step_timeout or self._options.reset_timeout or self._build_timeout):
             self._next_look = now + _IDLE_INTERVAL
-        for worker in range(len(self._workers.handles)):
-            if timeout := self.timeout_of(worker):
-                self._insist(worker, timeout)
-            elif (activity := self._workers.table.activity(worker)) is not None:
+        for worker in self._processes.workers:
+            if not self.timeout_of(worker) and (activity := self._workers.table.activity(worker)):
                 self._look_at(worker, activity)
+            if (watch := self.timeout_of(worker)) and self._workers.handles[
+                worker
+            ].exitcode is None:
+                self._workers.table.doom_worker(worker)
+                self._workers.handles[worker].kill()
+                if self._watched - watch.watched > _KILL_GRACE:
+                    raise EnvTimeoutError(f"{watch.timeout}\nThe worker has not ended yet.")
 
-    def timeout_of(self, worker: int) -> Timeout | None:
-        """If the worker's present process was killed for one."""
+    def timeout_of(self, worker: int) -> Watch | None:
+        """If the worker's present process has had one."""
         watch = self._watches.get(worker)
-        if watch and watch.timeout and watch.restarts == self._workers.status(worker).restarts:
-            return watch.timeout
+        if watch and watch.timeout and watch.restarts == self._processes.status(worker).restarts:
+            return watch
         return None
 
-    def _insist(self, worker: int, timeout: Timeout) -> None:
-        if self._workers.status(worker).exit_code is None:
-            self._workers.table.doom_worker(worker)
-            self._workers.group_of(worker).kill(worker)
-            if self._watched - timeout.when > _KILL_GRACE:
-                raise EnvTimeoutError(f"{timeout.message}\nThe worker has not ended yet.")
-
     def _look_at(self, worker: int, activity: Activity) -> None:
-        group, watch = self._workers.group_of(worker), self._watches.get(worker)
-        restarts, _, exit_code = group.status(worker)
-        if exit_code is not None:
-            return
-        if (
-            not watch
-            or (watch.restarts, watch.activity) != (restarts, activity)
-            or group.is_paused(worker)
-        ):
-            self._watches[worker] = _Watch(restarts, activity, self._watched, group.uptime())
+        restarts, _, exit_code = self._processes.status(worker)
+        watch, uptime = self._watches.get(worker), self._processes.uptime()
+        if not watch or (watch.restarts, watch.activity) != (restarts, activity):
+            self._watches[worker] = Watch(restarts, activity, self._watched, uptime)
+        elif exit_code is not None or self._processes.is_paused(worker):
+            watch.watched, watch.uptime = self._watched, uptime
         else:
-            seconds = max(
-                self._watched - watch.watched, group.uptime() - watch.uptime - _UPTIME_LAG
-            )
+            seconds = max(self._watched - watch.watched, uptime - watch.uptime - _UPTIME_LAG)
             self._judge(worker, watch, seconds)
 
-    def _judge(self, worker: int, watch: _Watch, seconds: float) -> None:
+    def _judge(self, worker: int, watch: Watch, seconds: float) -> None:
         env, (what, limit) = watch.activity.env, self._limit(watch.activity)
-        group, slowest = self._workers.group_of(worker), self._slowest.get((env, what), 0)
+        slowest, name = self._slowest.get((env, what), 0), self._workers.name
         if limit is not None and seconds > limit:
-            message = f"env {env}: {what} took more than {limit:g} s, so "
-            message += f"{self._workers.name(worker)} was killed."
-            watch.timeout = Timeout(env, message, self._watched)
+            message = f"env {env}: {what} took more than {limit:g} s, so {name(worker)} was killed."
+            watch.timeout, watch.watched = message, self._watched
             # The env may finish while its stack is awaited, but its worker is killed all the same.
             self._workers.table.doom_worker(worker)
-            watch.timeout = Timeout(env, f"{message} {self._evidence(env)}".strip(), self._watched)
-            group.kill(worker)
+            watch.timeout = f"{message} {self._evidence(env)}".strip()
         elif watch.reported:
             self._slowest[env, what] = max(slowest, seconds)
         elif seconds > max(STALL_SECONDS, _SLOWER * slowest):
             watch.reported, self._slowest[env, what] = True, seconds
-            name, evidence = self._workers.name_part(env), self._evidence(env)
-            logger.warning("%s: %s has taken %.0f s so far. %s", name, what, seconds, evidence)
+            who, evidence = self._workers.name_part(env), self._evidence(env)
+            logger.warning("%s: %s has taken %.0f s so far. %s", who, what, seconds, evidence)
 
     def _evidence(self, env: int) -> str:
         """Where the env is stuck, and what may have put it there."""
-        worker = self._workers.worker_of[env]
-        stack = self._workers.group_of(worker).stack(worker)
+        stack = self._processes.stack(self._workers.worker_of[env])
         return f"{stack}\n{self._workers.advice_on_sharing(env)}".strip()
 
     def _limit(self, activity: Activity) -> tuple[str, float | None]:
         step, reset = self._options.step_timeout, self._options.reset_timeout
         if activity.phase == Phase.BUILDING:
-            return "building it", self.build_timeout
+            return "building it", self._build_timeout
         if activity.phase == Phase.AUTORESETTING:
             return "reset()", reset or step
         if activity.op == Op.CALL:

@@ -1,9 +1,9 @@
-"""An engine's workers, whichever group each is in."""
+"""An engine's workers: the processes, and the caller if it holds envs too."""
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Sequence
 from functools import partial
 
 from shmvec.engine.options import Options
@@ -11,17 +11,16 @@ from shmvec.errors import TransportError
 from shmvec.native.control_block import ControlBlock
 from shmvec.native.env_table import EnvTable
 from shmvec.native.process_table import ProcessTable
-from shmvec.processes.group import WorkerGroup, WorkerStatus
 from shmvec.processes.handle import WorkerProcess
 from shmvec.processes.inheritance import disowned_by_children
 from shmvec.processes.kept import KeptProcesses
-from shmvec.processes.snapshot import SentCopy, Snapshot
+from shmvec.processes.snapshot import Snapshot
 from shmvec.processes.starting import inherits
 from shmvec.system.segment import Segment, bell_pipes, sparse_file
-from shmvec.worker.config import EnvFn, WorkerConfig
 from shmvec.worker.generators import Entropy
-from shmvec.worker.pickling import code_dumps, command_dumps
-from shmvec.worker.program import CallerWorker, in_new_process, pickled_registry
+from shmvec.worker.hosted_env import Adapter, Apply, EnvFn, Recipe
+from shmvec.worker.pickling import caller_dumps
+from shmvec.worker.program import WorkerConfig, WorkerProgram, in_new_process, pickled_registry
 
 logger = logging.getLogger("shmvec")
 
@@ -33,56 +32,46 @@ def list_envs(envs: Sequence[int]) -> str:
 class Workers:
     """The first ones are processes. If there is one more, it is the caller."""
 
-    def __init__(self, env_fns: Sequence[EnvFn], options: Options) -> None:
-        self.shares, processes = options.share_out(len(env_fns))
+    def __init__(
+        self, env_fns: list[EnvFn], adapter: Adapter, options: Options, seeds: dict[int, list[int]]
+    ) -> None:
+        for env, env_fn in enumerate(env_fns):
+            if not callable(env_fn):
+                raise TypeError(f"env_fns[{env}] must be a function that makes an env: {env_fn!r}")
+        self.shares, count = options.share_out(len(env_fns))
         owners = {env: worker for worker, share in enumerate(self.shares) for env in share}
         self.worker_of = [owners[env] for env in range(len(env_fns))]
-        self.close_timeout = options.close_timeout
-        self.close_bound = math.inf
-        self.groups: list[WorkerGroup] = []
-        self.handles: list[WorkerProcess] = []
+        self.close_within: float | None = None  # seconds, in place of the option close_timeout
         self.slots = Segment.create()
         self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
+        self._adapter = adapter
         self._entropy = Entropy()
+        self._caller = os.getpid()
         self._warned = False
         # The workers that cannot inherit, and need to be sent their factories.
-        self._distant = range(0 if inherits(options.context) else processes)
-        self.dumps = command_dumps(shares_main=not self._distant)
-        self.dumps_code = code_dumps(shares_main=not self._distant)
+        self._distant = range(0 if inherits(options.context) else count)
+        self.dumps, self.dumps_code = caller_dumps(shares_main=not self._distant)
 
         envs, workers = len(env_fns), len(self.shares)
-        segment = Segment.of_size(ProcessTable.nbytes(workers))
+        segment = Segment.create(ProcessTable.nbytes(workers))
         process_table = ProcessTable(segment, workers, bell_pipes(1 + workers))
-        segment = Segment.of_size(ControlBlock.nbytes(envs, workers))
+        process_table.limit_closing(options.close_timeout, math.inf)
+        segment = Segment.create(ControlBlock.nbytes(envs, workers))
         block = ControlBlock(segment, sparse_file(), envs, process_table)
         config = WorkerConfig(block, self.slots, self.shares, env_fns, self._entropy.words, None)
-        loop = None
-        if processes < len(self.shares):
-            self.groups.append(caller := CallerWorker(config, processes))
-            loop = caller.program.loop
+        self._local = WorkerProgram(config, count, in_caller=True) if count < workers else None
         if self._distant:
-            config = replace(config, env_fns=None, registry=Segment.holding(pickled_registry()))
-        if processes:
-            program, context = partial(in_new_process, config), options.context
-            kept = KeptProcesses(process_table, processes, context, program, self.close_timeout)
-            self.groups.append(kept)
-            self.handles = [WorkerProcess(kept, worker) for worker in kept.workers]
-        self.table = EnvTable(block, self.shares, loop, options.max_concurrency, self.dumps)
+            config = config._replace(env_fns=None, registry=Segment.holding(pickled_registry()))
+        program = partial(in_new_process, config)
+        self.processes = KeptProcesses(process_table, count, options.context, program)
+        self.handles = [WorkerProcess(self.processes, worker) for worker in range(count)]
+        loop = self._local.loop if self._local else None
+        self.table = EnvTable(block, self.shares, loop, options.max_concurrency, self.dumps, seeds)
         disowned_by_children.add(self)
 
-    def start(self) -> None:
-        for group in self.groups:
-            group.start()
-
-    def group_of(self, worker: int) -> WorkerGroup:
-        return next(group for group in self.groups if worker in group.workers)
-
-    def status(self, worker: int) -> WorkerStatus:
-        return self.group_of(worker).status(worker)
-
     def pid(self, worker: int) -> int:
-        return self.status(worker).pid
+        return self.handles[worker].pid if worker < len(self.handles) else self._caller
 
     def name(self, worker: int) -> str:
         share = self.shares[worker]
@@ -102,49 +91,53 @@ class Workers:
             "num_workers=None gives each env its own."
         )
 
-    def warn_of_rendering(self, envs: Iterable[int]) -> None:
-        """Once, if one of these envs, which render, shares its process."""
-        if not self._warned and (shared := [env for env in envs if self.advice_on_sharing(env)]):
+    def warn_of_rendering(self, env: int) -> None:
+        """Once, if this env, which renders, shares its process."""
+        if not self._warned and self.advice_on_sharing(env):
             self._warned = True
             logger.warning(
                 "env %d renders in a process that it shares. Envs that draw with OpenGL can get "
                 "each other's pixels there; num_workers=None gives each env a process of its own",
-                shared[0],
+                env,
             )
 
-    def factory_of(self, env: int) -> SentCopy | None:
-        """As it was when it was first asked for. None if the env's worker has it already."""
-        if self.worker_of[env] not in self._distant:
-            return None
+    def recipe_for(self, env: int, replays: list[Apply] | None = None) -> Recipe:
+        """With the factory as it was at first. `replays` are given if the env is built anew."""
+        factory, key = None, id(self._env_fns[env])
         try:
-            if (key := id(self._env_fns[env])) not in self.snapshots:
-                self.snapshots[key] = Snapshot(self._env_fns[env])
-            return self.snapshots[key].for_one_use()
+            if self.worker_of[env] in self._distant:
+                if key not in self.snapshots:
+                    self.snapshots[key] = Snapshot(self._env_fns[env])
+                factory = self.snapshots[key].for_one_use()
         except Exception as error:
             raise TransportError(f"env {env}: its factory cannot be pickled: {error}") from error
+        return Recipe(factory, self._adapter, replays or [], again=replays is not None)
 
     def close(self) -> None:
-        """All groups close side by side. Ctrl-C kills them at once."""
+        """The workers close side by side. Ctrl-C kills them at once."""
         try:
             self.table.close("the envs are closed")
-            self._stop(self.close_timeout, self.close_bound)
+            self._stop(self.close_within)
         except KeyboardInterrupt:
-            self._stop(0, 0)
+            self._stop(0)
             raise
         finally:
             self.slots.close()
             self.disown()
 
-    def _stop(self, timeout: float, bound: float) -> None:
-        for group in self.groups:
-            group.stop(timeout, bound)
-        for group in self.groups:
-            group.join(self)
+    def _stop(self, timeout: float | None) -> None:
+        self.processes.stop(timeout)
+        if local := self._local:
+            self._local = None
+            for complaint in filter(None, map(local.close_part, local.open_parts())):
+                logger.warning("%s", complaint)
+            local.let_go()
+        self.processes.join(self)
 
     def disown(self) -> None:
+        """The caller's own envs stay, since freeing copies could remove the originals' files."""
         self.table.close("these envs belong to the process that this one was forked from")
         self.slots = Segment(-1)  # not closed: this may be the guard, which has its own reference
         self.snapshots.clear()
         self._entropy.release()
-        for group in self.groups:
-            group.disown()
+        self.processes.disown()

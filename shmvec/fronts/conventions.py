@@ -1,5 +1,6 @@
 """Gymnasium's rules for a vector env's arguments, spaces and attributes, shared by the fronts."""
 
+import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -48,8 +49,9 @@ def observation_spaces(envs: Sequence[Description], mode: ObservationMode) -> tu
     return mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), single)
 
 
-def observation_space(envs: Sequence[Description]) -> Space:
-    return common_space([env.observation_space for env in envs], "observation")
+def single_spaces(envs: Sequence[Description]) -> tuple[Space, Space]:
+    """The observation space and the action space, which all envs must share."""
+    return common_space([env.observation_space for env in envs], "observation"), action_space(envs)
 
 
 def action_space(envs: Sequence[Description]) -> Space:
@@ -138,6 +140,16 @@ def check_callable_name(name: str) -> None:
 
 
 # These run in the workers.
+
+
+def single_agent(env: Any, index: int = 0) -> Any:
+    """The adapter for Gymnasium's envs. It refuses PettingZoo's, whose spaces are methods."""
+    if inspect.ismethod(getattr(env, "observation_space", None)):
+        raise TypeError(
+            f"a {type(env).__name__} has spaces for each agent, so it needs ParallelVectorEnv or "
+            "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
+        )
+    return env
 
 
 def call(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

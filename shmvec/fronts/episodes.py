@@ -1,12 +1,12 @@
-"""Turns the engine's replies into the manager's timesteps, and starts each next episode."""
+"""Turns the engine's outcomes into the manager's timesteps, and starts each next episode."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from shmvec.engine import Call, Engine, Op, Reply, Reset, RetryLimit
-from shmvec.fronts.abnormal import Abnormal
+from shmvec.engine import Engine, Kind, Op, Outcome, Reset
 
 
 class EnvState(str, Enum):
@@ -36,107 +36,87 @@ class Record:
 
     obs: Any = None
     episodes: int = 0  # whose last timestep the user has had
-    seed: int | None = None  # for the next reset that succeeds
-    seed_sent: bool = False  # the reset under way has it
     params: dict[str, Any] = field(default_factory=dict)
 
 
 class Episodes:
     """`episode_num` is how many each env runs before it needs a reset from the user."""
 
-    def __init__(
-        self, engine: Engine, retries: RetryLimit, records: list[Record], episode_num: float
-    ) -> None:
+    def __init__(self, engine: Engine, envs: int, episode_num: float) -> None:
         self.engine = engine
-        self.timesteps: dict[int, Timestep] = {}  # that the user has yet to get
-        self._results: dict[int, Any] = {}  # of each env's latest call
-        self._retries = retries
-        self._records = records
+        # What the user has yet to get, by env.
+        self.timesteps: dict[int, Timestep] = {}
+        self.errors: dict[int, Exception] = {}
+        self.records = [Record() for _ in range(envs)]
         self._episode_num = episode_num
-        self._inbox: deque[Reply] = deque()
+        self._inbox: deque[Outcome] = deque()
 
-    def state(self, env: int) -> EnvState:
-        op, ended, broken, _ = self.engine.status(env)
-        if op == Op.RESET:
-            return EnvState.RESET
-        if broken:
-            return EnvState.ERROR
-        return EnvState.DONE if ended and op != Op.STEP else EnvState.RUN
+    def states(self) -> dict[int, EnvState]:
+        """Each line takes precedence over those before it."""
+        states = dict.fromkeys(range(len(self.records)), EnvState.RUN)
+        states |= dict.fromkeys(self.engine.find("ended"), EnvState.DONE)
+        states |= dict.fromkeys(self.engine.find("step"), EnvState.RUN)
+        states |= dict.fromkeys(self.engine.find("broken"), EnvState.ERROR)
+        return states | dict.fromkeys(self.engine.find("reset"), EnvState.RESET)
 
-    def pump(self, count: int = 1, seconds: float | None = None) -> None:
-        """Waits for `count` replies, or for all that are due, and deals with what has come."""
-        try:
-            if not self._inbox:
-                self.engine.wait(count, seconds)
-        except Abnormal as abnormal:
-            env, result = abnormal.args
-            if len(result) == 5:
-                obs, reward, terminated, truncated, info = result
-                flags = bool(terminated), bool(truncated), bool(terminated or truncated)
-                self.timesteps[env] = Timestep(obs, reward, *flags, info)
+    def pump(self, which: int | list[int] = 1, seconds: float | None = None) -> None:
+        """Waits as the engine does, and deals with the outcomes that have come."""
+        if not self._inbox:
+            self.engine.wait(which, seconds)
         self.engine.take_each(self._inbox)
         self.empty_inbox()
 
     def empty_inbox(self) -> None:
-        """A reply leaves only once it is dealt with, and dealing with it twice changes nothing."""
+        """An outcome leaves only once it is dealt with, and doing that twice changes nothing."""
         while self._inbox:
-            self._on_reply(self._inbox[0])
+            self._on_outcome(self._inbox[0])
             self._inbox.popleft()
 
-    def await_idle(self, env: int) -> None:
+    def raise_error(self, envs: Iterable[int]) -> None:
+        """Raises that of the first of `envs` which has one. The others' wait for a later call."""
+        for env in envs:
+            if env in self.errors:
+                raise self.errors.pop(env)
+
+    def refuse_stepping(self, envs: list[int]) -> None:
         self.empty_inbox()
-        while self.engine.status(env).op is not None:
-            self.pump()
-
-    def refuse_stepping(self, env: int) -> None:
-        if env in self.timesteps or self.engine.status(env).op == Op.STEP:
+        for env in [*self.engine.find("step", envs), *self.timesteps.keys() & envs]:
             raise ValueError(f"env {env} is busy: its last timestep has not been returned")
-
-    def call(self, envs: list[int], call: Call) -> tuple[Any, ...]:
-        """The results, once the envs have finished what they are doing."""
-        for env in envs:
-            self.await_idle(env)
-        self.engine.call(dict.fromkeys(envs, call))
-        for env in envs:
-            self.await_idle(env)
-        return tuple(self._results.pop(env) for env in envs)
 
     def hand_out(self) -> dict[int, Timestep]:
         timesteps, self.timesteps = dict(sorted(self.timesteps.items())), {}
         for env, timestep in timesteps.items():
             if timestep.done and not timestep.info.get("abnormal"):
-                self._records[env].episodes += 1
+                self.records[env].episodes += 1
         return timesteps
 
     def start_over(self, envs: list[int]) -> None:
-        """Resets the envs, whatever they are doing."""
+        """Resets the envs, whatever they are doing, and waits."""
         self.engine.cancel(envs)
         for env in envs:
             self.timesteps.pop(env, None)
-            self._retries.steps.clear(env)
-            self._retries.resets.clear(env)
-        self.engine.reset({env: self._reset_of(env) for env in envs})
+            self.errors.pop(env, None)
+        self.engine.send({env: Reset(None, self.records[env].params) for env in envs})
+        while resetting := self.engine.find("reset", envs):
+            self.pump(resetting)
+            self.raise_error(envs)
 
-    def _reset_of(self, env: int) -> Reset:
-        record = self._records[env]
-        record.seed_sent = True
-        return Reset(record.seed, record.params)
-
-    def _on_reply(self, reply: Reply) -> None:
-        env, record = reply.env, self._records[reply.env]
-        if reply.op == Op.STEP:
-            self._on_step(env, record, reply)
-        elif reply.op == Op.RESET:
-            record.obs, record.seed = reply.value, None if record.seed_sent else record.seed
-            self._retries.resets.clear(env)
+    def _on_outcome(self, outcome: Outcome) -> None:
+        env, record, kind = outcome.env, self.records[outcome.env], outcome.kind
+        if outcome.op == Op.CALL:  # one that Ctrl-C has left behind
+            return
+        if kind == Kind.ERROR:
+            self.errors[env] = outcome.value
+        elif outcome.op == Op.RESET:
+            record.obs = outcome.value
+        elif kind == Kind.FLAGGED:
+            obs, reward, terminated, truncated, info = outcome.value
+            flags = bool(terminated), bool(truncated), bool(terminated or truncated)
+            self.timesteps[env] = Timestep(obs, reward, *flags, info)
         else:
-            self._results[env] = reply.value
-
-    def _on_step(self, env: int, record: Record, reply: Reply) -> None:
-        terminated, truncated, info = reply.terminated, reply.truncated, reply.info
-        record.obs, done = reply.value, terminated or truncated
-        self.timesteps[env] = Timestep(reply.value, reply.reward, terminated, truncated, done, info)
-        if not (failed := "restart_cause" in info):
-            self._retries.steps.clear(env)
-        if done and record.episodes + 1 < self._episode_num and self.state(env) is EnvState.DONE:
-            self.engine.reset({env: self._reset_of(env)}, self._retries.delay if failed else 0)
+            flags = outcome.terminated, outcome.truncated, outcome.terminated or outcome.truncated
+            record.obs = outcome.value
+            self.timesteps[env] = Timestep(record.obs, outcome.reward, *flags, outcome.info)
+            goes_on = flags[2] and record.episodes + 1 < self._episode_num
+            if goes_on and not self.engine.find("pending", [env]):
+                self.engine.send({env: Reset(None, record.params)})

@@ -10,7 +10,17 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 
-from shmvec.engine import Batch, Engine, Options, Reset, check_count, checked_shape
+from shmvec.engine import (
+    Description,
+    Engine,
+    Options,
+    Reset,
+    Setup,
+    Step,
+    check_count,
+    checked_shape,
+)
+from shmvec.errors import blame
 from shmvec.fronts import conventions
 from shmvec.fronts.seed_check import SeedCheck
 from shmvec.progress import progress_bar
@@ -62,7 +72,8 @@ def evaluate(
 
     An episode's seed also seeds the global `np.random`, `random` and torch of its env's worker.
 
-    Raises ValueError if the check fails, and what ShmVectorEnv would, after closing the envs.
+    Raises ValueError if the check fails, and what ShmVectorEnv would, after closing the envs. An
+    env's error has a note with the seed of its episode.
     """
     check_count("num_envs", num_envs, 1)
     if max_steps is not None:
@@ -77,18 +88,16 @@ def evaluate(
     result = _blank(seeds, checked_shape("reward_shape", chosen.reward_shape) or ())
     if not (count := len(result.seeds)):
         return result
-    with contextlib.closing(Engine([env_fn] * min(num_envs, count), chosen)) as engine:
-        with engine.open() as descriptions:
-            observations = conventions.observation_space(descriptions)
-            actions = conventions.action_space(descriptions)
-            mode = AutoresetMode.DISABLED
-            engine.attach(observations, actions, mode, merge_infos=False, seeds_globals=True)
-        check = SeedCheck(int(result.seeds[0]), observations, actions) if check_seeds else None
-        with progress_bar("evaluating", count) as report:
-            run = _Run(engine, result, max_steps, check)
-            while engine.outstanding:
+    run = _Run([env_fn] * min(num_envs, count), chosen, result, max_steps, check_seeds)
+    with contextlib.closing(run.engine), progress_bar("evaluating", count) as report:
+        try:
+            run.start()
+            while run.engine.find("pending", 1):
                 run.advance(policy, recurrent)
                 report(run.finished)
+        except Exception as error:
+            run.name_seed(error)
+            raise
     return result
 
 
@@ -115,29 +124,44 @@ class _Run:
     """Each round waits for all envs, so the policy's batches do not depend on timing."""
 
     def __init__(
-        self, engine: Engine, result: Evaluation, max_steps: int | None, check: SeedCheck | None
+        self, env_fns: list[Any], options: Options, result: Evaluation, max_steps: Any, check: bool
     ) -> None:
         self.finished = 0
-        self._engine = engine
         self._result = result
         self._max_steps = max_steps or np.inf
-        self._check = check  # None once it has passed
+        self._check: Any = check  # from the set-up on the SeedCheck, and None once that has passed
         self._repeater: int | None = None  # the env that repeats the first episode for the check
         self._unassigned = iter(range(len(result.seeds)))
         # By env.
-        self._episodes = np.full(engine.num_envs, _NO_EPISODE)  # the place of its seed
-        self._steps = np.zeros(engine.num_envs, np.int64)  # that it has been sent
-        self._returns = result.returns[: engine.num_envs].copy()
-        if check:
-            check.start(engine)
+        self._episodes = np.full(len(env_fns), _NO_EPISODE)  # the place of its seed
+        self._steps = np.zeros(len(env_fns), np.int64)  # that it has been sent
+        self._returns = result.returns[: len(env_fns)].copy()
+        self.engine = Engine(env_fns, options, conventions.single_agent, self._set_up)
+
+    def _set_up(self, descriptions: list[Description]) -> Setup:
+        spaces = conventions.single_spaces(descriptions)
+        self._check = self._check and SeedCheck(int(self._result.seeds[0]), *spaces)
+        return Setup(*spaces, AutoresetMode.DISABLED, merge_infos=False, seeds_globals=True)
+
+    def start(self) -> None:
+        if self._check:
+            self._check.start(self.engine)
             self._episodes[0] = next(self._unassigned)
         self._assign()
 
+    def name_seed(self, error: Exception) -> None:
+        """If it is an env's. An env without an episode has run the first seed, for the check."""
+        if (env := getattr(error, "env_id", -1)) in range(len(self._episodes)):
+            seed = self._result.seeds[max(0, self._episodes[env])]
+            blame(error, env, f"in the episode with seed {seed}")
+
     def advance(self, policy: Callable[..., Any], recurrent: bool) -> None:
-        engine, envs = self._engine, np.flatnonzero(self._episodes != _NO_EPISODE)
+        engine, envs = self.engine, np.flatnonzero(self._episodes != _NO_EPISODE)
         engine.wait()
+        if failed := engine.find("error"):
+            engine.take(failed)  # which raises
         over = self._steps >= self._max_steps
-        over[engine.ended_envs()] = True
+        over[engine.find("ended")] = True
         if (over := over[envs]).any():
             self._finish(envs[over].tolist())
             envs = envs[~over]
@@ -149,17 +173,17 @@ class _Run:
             self._act(envs, policy, recurrent)
 
     def _act(self, envs: np.ndarray, policy: Callable[..., Any], recurrent: bool) -> None:
-        observations, rewards, *_ = batch = self._engine.take(ids := envs.tolist())
+        observations, rewards, *_ = batch = self.engine.take(ids := envs.tolist())
         self._show(ids, batch, last=False)
         self._returns[envs] += rewards
         rows = (envs.copy(), self._steps[envs] == 0) if recurrent else ()
-        self._engine.step(actions := conventions.policy_actions(policy(observations, *rows)), ids)
+        self.engine.step(actions := conventions.policy_actions(policy(observations, *rows)), ids)
         self._steps[envs] += 1
         if self._check and self._check.playing and ids[0] == 0:
             self._check.note_action(actions)
 
     def _finish(self, envs: list[int]) -> None:
-        _, rewards, terminations, _, infos = batch = self._engine.take(envs)
+        _, rewards, terminations, _, infos, _ = batch = self.engine.take(envs)
         if not _is_lost(batch, 0):
             self._show(envs, batch, last=True)
         result = self._result
@@ -181,7 +205,7 @@ class _Run:
         seeds = {}
         if self._check and not self._check.playing and self._repeater is None:
             # Env 0 would hide whatever sets one env apart from the others.
-            for env in [env for env in free if env > 0 or self._engine.num_envs == 1][:1]:
+            for env in [env for env in free if env > 0 or len(self._steps) == 1][:1]:
                 self._repeater, seeds[env] = env, self._check.seed
         free = [env for env in free if env != self._repeater]
         for env, episode in zip(free, self._unassigned, strict=False):
@@ -191,25 +215,24 @@ class _Run:
     def _start(self, seeds: dict[int, Any]) -> None:
         if envs := list(seeds):
             self._steps[envs] = self._returns[envs] = 0
-            self._engine.reset({env: Reset(seed, {}) for env, seed in seeds.items()})
+            self.engine.send({env: Reset(seed, {}) for env, seed in seeds.items()})
 
-    def _show(self, envs: list[int], batch: Batch, last: bool) -> None:
+    def _show(self, envs: list[int], batch: Any, last: bool) -> None:
         """Lets the check see the results of the first episode, which env 0 plays."""
         if self._check and self._check.playing and envs[0] == 0:
             self._check.note_result(self._steps[0], batch, last)
 
     def _repeat(self, env: int) -> None:
-        assert self._check is not None
-        batch = self._engine.take([env])
+        batch = self.engine.take([env])
         if _is_lost(batch, 0):
             self._start({env: self._check.seed})
         elif actions := self._check.next_actions(self._steps[env], batch):
-            self._engine.step_each({env: actions[0]})
+            self.engine.send({env: Step(actions[0])})
             self._steps[env] += 1
         else:
             self._check = self._repeater = None
 
 
-def _is_lost(batch: Batch, row: int) -> bool:
+def _is_lost(batch: Any, row: int) -> bool:
     """Whether a restart has cut the episode short."""
-    return bool(batch[3][row] and "restart_cause" in batch[4][row])
+    return row in batch[5] and batch[5][row].lost

@@ -1,10 +1,10 @@
 """The manager's public methods."""
 
+import contextlib
 import math
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from gymnasium import Env, Space
@@ -13,23 +13,25 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec.engine import (
     Call,
+    Description,
     Engine,
     NumWorkers,
-    Op,
     Options,
-    RetryLimit,
+    Retries,
+    Setup,
+    Step,
     check_count,
     check_seconds,
     checked_seed,
 )
-from shmvec.fronts import applying, conventions
-from shmvec.fronts.abnormal import Abnormal, ManagedEnv
-from shmvec.fronts.episodes import EnvState, Episodes, Record, Timestep
+from shmvec.fronts import conventions
+from shmvec.fronts.episodes import EnvState, Episodes, Timestep
+from shmvec.fronts.front import Front, chosen_envs, closing_on_error
 
 ResetParams = Mapping[int, Mapping[str, Any] | None]
 
 
-class EnvManager:
+class EnvManager(Front):
     """Steps any subset of envs, and resets them in the background.
 
     Call `launch`, then give `step` an action for each env in `ready_obs`, until `done`.
@@ -82,16 +84,15 @@ class EnvManager:
         if (retry := str(retry_type).lower()) not in ("reset", "renew"):
             raise ValueError(f'retry_type must be "reset" or "renew", not {retry_type!r}')
         self._episode_num = episode_num
-        self._auto_reset = auto_reset
+        self._autoreset_limit = episode_num if auto_reset else 0
         self._options = Options.among(locals(), build_timeout=connect_timeout)
-        shared = num_workers is not None
-        self._new_retries = partial(
-            RetryLimit, max_retry, retry == "renew", retry_waiting_time, Abnormal, shared
-        )
-        self._env_fns = [partial(ManagedEnv, env_fn, env) for env, env_fn in enumerate(env_fns)]
-        self.env_num = len(self._env_fns)
-        self._records = [Record() for _ in self._env_fns]
-        self._launched: Episodes | None = None  # it outlives close(), for `env_states`
+        limit, renew, delay = max_retry - 1, retry == "renew", retry_waiting_time
+        self._retries = Retries(limit, renew, delay, in_a_row=True, revive=True, repeat_calls=False)
+        self.env_fns = list(env_fns)
+        self.env_num = len(self.env_fns)
+        self._seeds: dict[int, list[int]] = {}  # the engine's, from before it is launched
+        self._launched: Episodes | None = None
+        self._last_states = dict.fromkeys(range(self.env_num), EnvState.INIT)  # while closed
 
     def launch(self, reset_param: ResetParams | None = None) -> None:
         """Builds and resets every env, those in `reset_param` with their keywords for `reset`.
@@ -101,64 +102,60 @@ class EnvManager:
         """
         if not self.closed:
             raise RuntimeError("the manager is already launched")
-        self._launched = None
-        self._records = [Record(seed=record.seed) for record in self._records]
-        engine = Engine(self._env_fns, self._options, retries := self._new_retries())
-        with engine.open() as descriptions:
-            self.observation_space = conventions.observation_space(descriptions)
-            self.action_space = conventions.action_space(descriptions)
-            engine.attach(self.observation_space, self.action_space, AutoresetMode.DISABLED)
-            episode_num = self._episode_num if self._auto_reset else 0
-            self._launched = Episodes(engine, retries, self._records, episode_num)
+        self._last_states = dict.fromkeys(range(self.env_num), EnvState.INIT)
+        rest = conventions.single_agent, self._set_up, self._retries, self._seeds
+        engine = Engine(self.env_fns, self._options, *rest)
+        with closing_on_error(self):
+            self._launched = Episodes(engine, self.env_num, self._autoreset_limit)
             self.reset(dict.fromkeys(range(self.env_num)) | _by_env(reset_param or {}))
+
+    def _set_up(self, descriptions: list[Description]) -> Setup:
+        spaces = self.observation_space, self.action_space = conventions.single_spaces(descriptions)
+        return Setup(*spaces, AutoresetMode.DISABLED, failure_key="abnormal")
 
     @property
     def _episodes(self) -> Episodes:
-        if self._launched is None or self._launched.engine.closed:
+        if self._launched is None:
             raise ClosedEnvironmentError("the manager is not running: call launch() first")
         return self._launched
 
     @property
-    def closed(self) -> bool:
-        """Whether `launch` is needed before anything else."""
-        return self._launched is None or self._launched.engine.closed
+    def _engine(self) -> Engine:  # type: ignore[override]
+        return self._episodes.engine
 
     @property
-    def worker_pids(self) -> tuple[int, ...]:
-        """For each env, the process that holds it."""
-        return self._episodes.engine.worker_pids
+    def closed(self) -> bool:
+        """Whether `launch` is needed before anything else."""
+        return self._launched is None
 
     @property
     def env_states(self) -> dict[int, EnvState]:
         """Each env's state, as of the last call that waited for envs."""
-        envs, episodes = range(self.env_num), self._launched
-        return {env: episodes.state(env) if episodes else EnvState.INIT for env in envs}
+        return self._launched.states() if self._launched else dict(self._last_states)
 
     @property
     def done(self) -> bool:
-        """Whether no env will run again without a call to reset()."""
+        """Whether no env will run again without a call to reset(), and nothing is left to get."""
         if (episodes := self._launched) is None:
-            return False
-        if not self.closed:
-            episodes.empty_inbox()
-            if episodes.timesteps:
-                return False
-        over = EnvState.DONE, EnvState.ERROR
-        return all(episodes.state(env) in over for env in range(self.env_num))
+            return {*self._last_states.values()} <= {EnvState.DONE, EnvState.ERROR}
+        episodes.empty_inbox()
+        running = episodes.engine.find("pending", 1) or episodes.engine.find("steppable", 1)
+        return not (running or episodes.timesteps or episodes.errors)
 
     @property
     def ready_obs(self) -> dict[int, Any]:
         """The observation of each env that awaits an action.
 
-        It only blocks if there is none, no step is out, and an env is being reset.
+        It only blocks if there is none, no step is out, and an env is being reset. Like `step`, it
+        raises the error of any env that has failed for good.
         """
-        episodes = self._episodes
-        engine = episodes.engine
-        episodes.pump(seconds=0)
+        episodes, engine = self._episodes, self._engine
+        episodes.pump(0)
         while True:
-            idle = (env for env in engine.steppable_envs() if env not in episodes.timesteps)
-            ready = {env: self._records[env].obs for env in idle}
-            if ready or episodes.timesteps or engine.envs_with(Op.STEP) or not engine.outstanding:
+            episodes.raise_error(episodes.errors)
+            idle = (env for env in engine.find("steppable") if env not in episodes.timesteps)
+            ready = {env: episodes.records[env].obs for env in idle}
+            if ready or episodes.timesteps or engine.find("step", 1) or not engine.find("pending"):
                 return ready
             episodes.pump()
 
@@ -166,27 +163,24 @@ class EnvManager:
         """Sends {env_id: action}, and returns the timesteps that are in, from earlier calls too.
 
         An env that is not in `ready_obs`, or a malformed action, is a ValueError, and nothing is
-        sent. If an env's exception is raised, the others' timesteps come with the next call.
+        sent. If an env's exception is raised, its `env_id` names the env, the actions have been
+        sent, and the others' timesteps come with the next call.
         """
-        episodes = self._episodes
-        engine = episodes.engine
-        episodes.empty_inbox()
-        actions = {self._id(env): action for env, action in actions.items()}
-        for env in actions.keys() - (set(engine.steppable_envs()) - episodes.timesteps.keys()):
-            if engine.status(env).op == Op.CALL:  # one that was interrupted
-                episodes.await_idle(env)
-            episodes.refuse_stepping(env)
-            if (state := episodes.state(env)) is not EnvState.RUN:
-                raise ValueError(f"env {env} cannot step: its state is {state.value!r}")
-        engine.step_each(actions)
+        episodes, engine = self._episodes, self._engine
+        steps = {self._id(env): Step(action) for env, action in actions.items()}
+        episodes.refuse_stepping(envs := list(steps))
+        for env in steps.keys() - engine.find("steppable", envs):
+            raise ValueError(f"env {env} cannot step: its state is {self.env_states[env].value!r}")
+        engine.send(steps)
         deadline = time.monotonic() + self._step_wait_timeout
-        while missing := len(engine.envs_with(Op.STEP)):
+        while (missing := len(engine.find("step"))) and not episodes.errors:
             if (short := self._wait_num - len(episodes.timesteps)) > 0:
                 episodes.pump(int(min(short, missing)))
             elif (left := deadline - time.monotonic()) > 0:
                 episodes.pump(missing, left)
             else:
                 break
+        episodes.raise_error(episodes.errors)
         return episodes.hand_out()
 
     def reset(self, reset_param: ResetParams | None = None) -> None:
@@ -195,6 +189,7 @@ class EnvManager:
         The parameters, by env, are keyword arguments for the env's reset. Later resets use them
         again, except for `seed`. None keeps the earlier ones, and {} clears them. This is the way
         back from ERROR and from Ctrl-C. Without arguments it starts every count of episodes again.
+        It raises only the errors of these resets. Another env's comes with the next `step`.
         """
         episodes = self._episodes
         episodes.empty_inbox()
@@ -202,15 +197,13 @@ class EnvManager:
         if reset_param is not None:
             chosen = {self._id(env): params for env, params in _by_env(reset_param).items()}
         for env, params in chosen.items():
-            record = self._records[env]
+            record = episodes.records[env]
             if params is not None:
-                record.seed = checked_seed(env, params.get("seed", record.seed))
+                self.seed({env: params["seed"]} if "seed" in params else {})
                 record.params = {key: value for key, value in params.items() if key != "seed"}
             if reset_param is None or record.episodes >= self._episode_num:
                 record.episodes = 0
         episodes.start_over(list(chosen))
-        while resetting := chosen.keys() & episodes.engine.envs_with(Op.RESET):
-            episodes.pump(len(resetting))
 
     def seed(self, seed: int | Sequence[int] | Mapping[int, int]) -> None:
         """Seeds each env's next reset, which is not one that has begun in the background.
@@ -220,38 +213,29 @@ class EnvManager:
         if not isinstance(seed, Mapping):
             seed = dict(enumerate(conventions.seeds(seed, range(self.env_num))))
         for env, value in {self._id(e): checked_seed(e, s) for e, s in seed.items()}.items():
-            self._records[env].seed, self._records[env].seed_sent = value, False
+            self._seeds.pop(env, None)
+            self._seeds |= {} if value is None else {env: [value]}
 
     def get_attr(self, env_id: int, name: str) -> Any:
         """An attribute of one env, from whichever wrapper has it, once the env is idle."""
-        return self._call(env_id, Call(name, conventions.get_attr, (name,)))
+        return self._call(self._id(env_id), Call(name, conventions.get_attr, (name,)))[0]
 
     def set_attr(self, env_id: int, name: str, value: Any) -> None:
         """Sets an attribute of one env, once it is idle. A renewed env gets the value again."""
-        self._call(env_id, Call(name, conventions.set_attr, (name, value), replay_key=name))
+        self._call(self._id(env_id), Call(name, conventions.set_attr, (name, value), name))
 
     def call(self, env_id: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of one env, once it is idle, and returns the result."""
         conventions.check_callable_name(name)
-        return self._call(env_id, Call(name, conventions.call, (name, args, kwargs)))
+        return self._call(self._id(env_id), Call(name, conventions.call, (name, args, kwargs)))[0]
 
-    def apply(
-        self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
-    ) -> tuple[Any, ...]:
-        """Runs `fn(env, *args)` where each env lives, as ShmVectorEnv's does.
-
-        It waits for resets in the background. An env whose timestep `step` has yet to return is a
-        ValueError, and then nothing runs.
-        """
-        envs, episodes = applying.chosen_envs(indices, self.env_num), self._episodes
-        call = applying.call_of(fn, args, persist, wrapped=True)
-        episodes.empty_inbox()
-        for env in envs:
-            episodes.refuse_stepping(env)
-        return episodes.call(envs, call)
-
-    def _call(self, env_id: int, call: Call) -> Any:
-        return self._episodes.call([self._id(env_id)], call)[0]
+    def _call(self, indices: Any, call: Call) -> Sequence[Any]:
+        """Once the envs have finished what they are doing. `apply` waits only for resets."""
+        envs, episodes = chosen_envs(indices, self.env_num), self._episodes
+        episodes.refuse_stepping(envs if call.is_users else [])
+        while busy := episodes.engine.find("pending", envs):
+            episodes.pump(busy)
+        return super()._call(envs, call)
 
     def _id(self, env_id: Any) -> int:
         if not 0 <= (env := operator.index(env_id)) < self.env_num:
@@ -260,14 +244,11 @@ class EnvManager:
 
     def close(self) -> None:
         """Closes the envs and ends the workers. `launch` may be called again."""
-        if self._launched is not None:
-            self._launched.engine.close()
-
-    def __enter__(self) -> "EnvManager":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        if (episodes := self._launched) is not None:
+            with contextlib.suppress(ClosedEnvironmentError):
+                self._last_states = episodes.states()
+            self._launched = None
+            episodes.engine.close()
 
 
 def _by_env(reset_param: Any) -> dict[int, Any]:

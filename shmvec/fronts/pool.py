@@ -9,18 +9,19 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from shmvec.engine import Batch, Engine, NumWorkers, Options, Shape, check_count
-from shmvec.fronts import applying, conventions
+from shmvec.engine import Batch, Description, Engine, NumWorkers, Options, Setup, Shape, check_count
+from shmvec.fronts import conventions
+from shmvec.fronts.front import Front
 
 
-class AsyncPool:
+class AsyncPool(Front):
     """Returns whichever `batch_size` envs are ready first, by default all of them.
 
     Start with `async_reset`, then take turns at `recv` and `send`. `observation_space` and
     `action_space` are batches of `batch_size`. The other arguments and the errors are
-    ShmVectorEnv's, but an env that raises costs the others no result, and is idle again.
-    After that or Ctrl-C, `async_reset()` starts all anew. A worker that dies takes its envs'
-    pending results with it, and with no restart left those envs fail for good.
+    ShmVectorEnv's, but an env that raises costs the others no result. It is idle again, and the
+    error's `env_id` names it. After that or Ctrl-C, `async_reset()` starts all anew. If a worker
+    dies with no restart left, what it has answered is still returned, and its envs then fail.
     """
 
     def __init__(
@@ -38,32 +39,20 @@ class AsyncPool:
         reward_shape: Shape = Options.reward_shape,
     ) -> None:
         self.autoreset_mode = conventions.autoreset_mode(autoreset_mode)
-        env_fns = list(env_fns)
-        self.num_envs = len(env_fns)
+        self.env_fns = list(env_fns)
+        self.num_envs = len(self.env_fns)
         self.batch_size = self.num_envs if batch_size is None else batch_size
         if batch_size is not None:
             check_count("batch_size", batch_size, 1)
         if self.batch_size > self.num_envs:
             raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs")
-        self._engine = engine = Engine(env_fns, Options.among(locals()))
-        with engine.open() as descriptions:
-            self.single_observation_space = conventions.observation_space(descriptions)
-            self.single_action_space = conventions.action_space(descriptions)
-            self.observation_space = batch_space(self.single_observation_space, self.batch_size)
-            self.action_space = batch_space(self.single_action_space, self.batch_size)
-            engine.attach(
-                self.single_observation_space, self.single_action_space, self.autoreset_mode
-            )
-
-    @property
-    def worker_pids(self) -> tuple[int, ...]:
-        """For each env, the process that holds it."""
-        return self._engine.worker_pids
+        options = Options.among(locals())
+        self._engine = Engine(self.env_fns, options, conventions.single_agent, self._set_up)
 
     @property
     def pending(self) -> int:
         """How many results are still to come from `recv`."""
-        return self._engine.outstanding
+        return len(self._engine.find("pending"))
 
     def async_reset(
         self, seed: Any = None, options: conventions.ResetOptions = None, env_ids: Any = None
@@ -80,7 +69,7 @@ class AsyncPool:
         resets = conventions.resets(conventions.seeds(seed, envs), options)
         if env_ids is None:
             self._engine.cancel()
-        self._engine.reset(dict(zip(envs, resets, strict=True)))
+        self._engine.send(dict(zip(envs, resets, strict=True)))
 
     def send(self, actions: Any, env_ids: Any) -> None:
         """Starts a step of each of `env_ids`, with its row of the batch `actions`.
@@ -101,45 +90,29 @@ class AsyncPool:
         else:
             check_count("count", count, 0, " or None")
         engine = self._engine
-        if (coming := engine.outstanding) < count:
+        if (coming := len(engine.find("pending", count))) < count:
             raise RuntimeError(
                 f"recv() would wait forever: it needs {count} results, and only {coming} "
                 "envs have been sent an action or a reset"
             )
         if not engine.wait(count, timeout):
             raise multiprocessing.TimeoutError(f"recv() timed out after {timeout} s")
-        envs = engine.ready_envs(count)
-        result = engine.take(envs)
+        envs = engine.find("ready", count)
+        result = engine.take(envs)[:5]
         result[4]["env_id"] = np.array(envs, np.int32)
         result[4]["_env_id"] = np.ones(len(envs), bool)
         return result
-
-    def apply(
-        self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
-    ) -> tuple[Any, ...]:
-        """Runs `fn(env, *args)` in idle envs, as ShmVectorEnv's does. The others go on.
-
-        An env whose result is pending is a ValueError, and then nothing runs.
-        """
-        return applying.apply(self._engine, applying.call_of(fn, args, persist), indices)
-
-    def stats(self) -> dict[str, np.ndarray]:
-        """What each env has done so far, as arrays with one entry for each.
-
-        They count its "steps", ended "episodes", "resets" and "restarts", and the "step_seconds"
-        and "reset_seconds" that it took. It asks no env, so it works at any time.
-        """
-        return self._engine.stats()
 
     def close(self) -> None:
         """Closes the envs and ends the workers. Results that are still to come are dropped."""
         self._engine.close()
 
-    def __enter__(self) -> "AsyncPool":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _set_up(self, descriptions: list[Description]) -> Setup:
+        spaces = conventions.single_spaces(descriptions)
+        self.single_observation_space, self.single_action_space = spaces
+        self.observation_space = batch_space(spaces[0], self.batch_size)
+        self.action_space = batch_space(spaces[1], self.batch_size)
+        return Setup(*spaces, self.autoreset_mode)
 
 
 def _ids(env_ids: Any) -> list[int]:

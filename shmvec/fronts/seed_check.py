@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space, iterate
 
-from shmvec.engine import Batch, Engine, Reset
+from shmvec.engine import REPEAT, Engine, Reset
 from shmvec.fronts.comparing import FIELDS, differences, digest
 from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
@@ -48,19 +48,19 @@ class SeedCheck:
         """Leaves env 0 at the start of its episode, and the others idle."""
         pids = engine.worker_pids
         self._causes = _CAUSES + _SHARING * (len({*pids} - {os.getpid()}) < len(pids))
-        engine.reset(dict.fromkeys(range(engine.num_envs), Reset(self.seed, {})))
+        engine.send(dict.fromkeys(range(len(pids)), Reset(self.seed, {})))
         engine.wait()
         batch = engine.take()
         self._results = [self._row(batch, 0)]
-        for env in range(1, engine.num_envs):
+        for env in range(1, len(pids)):
             self._compare(0, self._row(batch, env), "in two envs")
-        if engine.num_envs > 1:
-            engine.reset({1: Reset(self.seed, {})})
+        if len(pids) > 1:
+            engine.send({1: Reset(self.seed, {})})
             engine.wait()
             self._compare(0, self._row(engine.take([1]), 0), "when one env is reset twice")
-        engine.reset({0: None})  # it gives its first observation again, for the policy
+        engine.send({0: REPEAT})  # it gives its first observation again, for the policy
 
-    def note_result(self, step: int, batch: Batch, last: bool) -> None:
+    def note_result(self, step: int, batch: Any, last: bool) -> None:
         """Of env 0, which has the first row. Step 0 is the reset, and follows a restart too."""
         if step == 0:
             self._compare(0, self._row(batch, 0), "after a restart")
@@ -72,12 +72,12 @@ class SeedCheck:
     def note_action(self, actions: Any) -> None:
         self._actions.append(copy.deepcopy(_row_of(self._action_tree, actions, 0)))
 
-    def next_actions(self, step: int, batch: Batch) -> list[Any]:
+    def next_actions(self, step: int, batch: Any) -> list[Any]:
         """Checks a result of the env that repeats. Gives its next action, or none at the end."""
         self._compare(step, self._row(batch, 0), "when its actions are repeated")
         return self._actions[step : step + 1]
 
-    def _row(self, batch: Batch, row: int) -> tuple[Any, ...]:
+    def _row(self, batch: Any, row: int) -> tuple[Any, ...]:
         """Without the info, which may hold a clock's reading."""
         observation = _row_of(self._observations, batch[0], row)
         return digest((observation, *(column[row] for column in batch[1:4])))

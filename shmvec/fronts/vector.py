@@ -1,9 +1,8 @@
 """ShmVectorEnv: Gymnasium's AsyncVectorEnv interface on the engine."""
 
 import multiprocessing
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import Env, Space
@@ -11,11 +10,13 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Shape
-from shmvec.fronts import applying, conventions
+from shmvec.engine import Batch, Description, Engine, NumWorkers, Options, Setup, Shape
+from shmvec.fronts import conventions
+from shmvec.fronts.front import closing_on_error
+from shmvec.fronts.lockstep import Lockstep
 
 
-class ShmVectorEnv(VectorEnv):
+class ShmVectorEnv(Lockstep, VectorEnv):
     """Steps envs in worker processes, through shared memory, with SyncVectorEnv's results.
 
     What it returns never changes later. Use it from one thread at a time, and close it or use it
@@ -41,7 +42,7 @@ class ShmVectorEnv(VectorEnv):
 
     With no restart left, any method raises an env's own exception, WorkerDiedError or
     EnvTimeoutError. A result that does not fit its space is a ValueError, and a value that cannot
-    be sent a TransportError.
+    be sent a TransportError. Each has the number of its env as `env_id`.
     """
 
     _build_timeout: float | None = None  # only the commands limit the first start
@@ -66,7 +67,6 @@ class ShmVectorEnv(VectorEnv):
         max_restarts: int = Options.max_restarts,
         reward_shape: Shape = Options.reward_shape,
     ) -> None:
-        self.closed = True  # until there is something to close
         if worker is not None:
             raise ValueError(
                 "a custom worker is not supported: shmvec's workers run a compiled loop over "
@@ -84,22 +84,14 @@ class ShmVectorEnv(VectorEnv):
         self.num_envs = len(self.env_fns)
         self.parent_pipes: list[Any] = []  # there are none
         self.error_queue = None
-        self._announced = False  # the user knows of the pending call, so reset() may not drop it
-        self._observations: Any = None
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
-        self._engine = engine = Engine(self.env_fns, options)
-        with engine.open() as descriptions:
-            self._attach(descriptions)
-            if reward_shape is not None:
-                self.reward_space = self._reward_space(reward_shape)
-        self.processes = engine.processes
+        self._engine = Engine(self.env_fns, options, conventions.single_agent, self._set_up)
+        self.processes = self._engine.processes
         self.closed = False
-
-    @property
-    def worker_pids(self) -> tuple[int, ...]:
-        """For each env, the process that holds it."""
-        return self._engine.worker_pids
+        if reward_shape is not None:
+            with closing_on_error(self):
+                self.reward_space = self.apply(conventions.reward_space, reward_shape, indices=0)[0]
 
     @property
     def observations(self) -> Any:
@@ -139,7 +131,7 @@ class ShmVectorEnv(VectorEnv):
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """The result of `reset_async`. `timeout` is as in `step_wait`."""
         self._wait("reset", timeout)
-        self._observations, *_, infos = self._engine.take()
+        self._observations, *_, infos, _ = self._engine.take()
         return self._observations, infos
 
     def step(self, actions: Any) -> Batch:
@@ -148,9 +140,12 @@ class ShmVectorEnv(VectorEnv):
         Returns observations, rewards, terminations, truncations and infos. Actions of the wrong
         length, shape or structure are a ValueError, and no env steps.
         """
-        batch = self._engine.step_and_take(actions)
-        self._observations = batch[0]
-        return batch
+        engine = self._engine
+        engine.step(actions)
+        engine.wait()
+        batch = engine.take()
+        self._observations, self._restarts = batch[0], batch[5]
+        return batch[:5]
 
     def step_async(self, actions: Any) -> None:
         """Starts a `step`. Raises AlreadyPendingCallError if another call is pending."""
@@ -164,13 +159,8 @@ class ShmVectorEnv(VectorEnv):
         """
         self._wait("step", timeout)
         batch = self._engine.take()
-        self._observations = batch[0]
-        return batch
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute `name`; if it is callable, the result of calling it."""
-        self._send_call(name, args, kwargs)
-        return self.call_wait()
+        self._observations, self._restarts = batch[0], batch[5]
+        return batch[:5]
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Starts a `call`. Raises AlreadyPendingCallError if another call is pending."""
@@ -180,70 +170,9 @@ class ShmVectorEnv(VectorEnv):
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """The result of `call_async`. `timeout` is as in `step_wait`."""
         self._wait("call", timeout)
-        return tuple(self._engine.take_results())
+        return self._results()
 
-    def render(self) -> tuple[Any, ...]:
-        """What each env's `render()` returns."""
-        return self.call("render")
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each env's attribute `name`, from whichever wrapper has it. A method is called."""
-        return self.call(name)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of each env. A list or tuple holds one value for each.
-
-        A restarted env gets its value again.
-        """
-        each = isinstance(values, list | tuple)
-        if each and len(values) != self.num_envs:
-            raise ValueError(f"got {len(values)} values of {name!r} for {self.num_envs} envs")
-        calls = [
-            Call(name, conventions.set_attr, (name, value), replay_key=name)
-            for value in (values if each else [values])
-        ]
-        self._engine.call(dict(enumerate(calls if each else calls * self.num_envs)))
-        self.call_wait()
-
-    def apply(
-        self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
-    ) -> tuple[Any, ...]:
-        """Runs `fn(env, *args)` where each env lives, and returns the results.
-
-        `indices` is an env's number, several in the order wanted, or None for all. With a bad one
-        nothing runs, and it raises ValueError. With `persist`, a restarted env gets the call again,
-        unless a later call has replaced it. That is one of the same function, with the same strings
-        before the last argument: `apply(setattr, "a", 1)` only replaces an earlier value of "a".
-        """
-        return applying.apply(self._engine, applying.call_of(fn, args, persist), indices)
-
-    def stats(self) -> dict[str, np.ndarray]:
-        """What each env has done so far, as arrays with one entry for each.
-
-        They count its "steps", ended "episodes", "resets" and "restarts", and the "step_seconds"
-        and "reset_seconds" that it took. It asks no env, so it works at any time.
-        """
-        return self._engine.stats()
-
-    def __enter__(self) -> "ShmVectorEnv":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """What `close(timeout=None, terminate=False)` does: closes the envs and ends the workers.
-
-        `timeout` replaces `close_timeout`, and also bounds the whole. `terminate` kills the
-        workers without waiting, and so does Ctrl-C.
-        """
-        pending = None if self._engine.closed else self._engine.pending
-        self._observations, self.closed = None, True
-        self._engine.close(0 if terminate else timeout)
-        if pending is not None:
-            warnings.warn(f"close() was called while a call to {pending} was pending", stacklevel=3)
-
-    def _attach(self, descriptions: list[Description]) -> None:
+    def _set_up(self, descriptions: list[Description]) -> Setup:
         first = descriptions[0]
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
@@ -253,28 +182,10 @@ class ShmVectorEnv(VectorEnv):
         self.single_action_space = conventions.action_space(descriptions)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         spaces = self.single_observation_space, self.single_action_space
-        self._engine.attach(*spaces, self.autoreset_mode, lockstep=True)
+        return Setup(*spaces, self.autoreset_mode, lockstep=True)
 
-    def _reward_space(self, shape: Shape) -> Space:
-        return self.apply(conventions.reward_space, shape, indices=0)[0]
-
-    def _send_resets(self, seed: Any, options: conventions.ResetOptions) -> None:
-        seeds = conventions.seeds(seed, range(self.num_envs))
-        mask, options = conventions.split_reset_mask(options, self.num_envs)
-        resets = conventions.resets(seeds, options)
-        if not self._announced:
-            self._engine.cancel()
-        self._engine.reset(
-            {env: resets[env] if chosen else None for env, chosen in enumerate(mask)}
-        )
-
-    def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        conventions.check_callable_name(name)
-        call = Call(name, conventions.call, (name, args, kwargs))
-        self._engine.call(dict.fromkeys(range(self.num_envs), call))
-
-    def _wait(self, name: str, timeout: float | None) -> None:
-        if self._engine.pending != name:
+    def _wait(self, name: Literal["step", "reset", "call"], timeout: float | None) -> None:
+        if not self._engine.find(name, 1):
             raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
         self._announced = False
         if not self._engine.wait(timeout=timeout):

@@ -18,6 +18,12 @@ class Phase(IntEnum):
     AUTORESETTING = 4
     CALLING = 5
 
+class Kind(IntEnum):
+    RESULT = 0
+    LOST = 1
+    FLAGGED = 2
+    ERROR = 3
+
 class ControlBlock:
     envs: int
     processes: ProcessTable

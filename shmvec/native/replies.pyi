@@ -5,14 +5,23 @@ from shmvec.native.control_block import ControlBlock
 from shmvec.native.slots import SlotRing
 
 @final
-class Reply:
+class Outcome:
     env: int
     op: int
+    kind: int
     value: Any
     reward: float
     terminated: bool
     truncated: bool
     info: dict[str, Any]
+    def __init__(self, env: int, op: int, kind: int, value: Any) -> None: ...
+
+@final
+class Restart:
+    cause: str
+    lost: bool
+    def __init__(self, cause: str, lost: bool) -> None: ...
+    def tell(self, info: dict[Any, Any]) -> None: ...
 
 @final
 class ReplyReader:

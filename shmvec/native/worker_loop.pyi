@@ -21,15 +21,13 @@ class Output:
         autoreset: Autoreset,
         eager: bool,
         reward_shape: tuple[int, ...] | None,
+        failure_key: str | None,
     ) -> None: ...
-    @property
-    def no_reward(self) -> Any: ...
     @property
     def is_open(self) -> bool: ...
 
 class EnvHolder:
     env: Any
-    target: Any
     observation: Any
     renderer: Any
     def enter(self, phase: Phase) -> Phase: ...
@@ -44,6 +42,6 @@ class WorkerLoop:
         holders: Mapping[int, EnvHolder],
         output: Output,
         dumps: Callable[[Any], bytes],
-        report: Callable[[int, BaseException, bool, int], Any] | None,
+        report: Callable[[BaseException], Any] | None,
     ) -> None: ...
     def serve(self) -> None: ...

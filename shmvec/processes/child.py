@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent
 from shmvec.processes import sweep
-from shmvec.processes.closing import Shutdown
-from shmvec.processes.group import Program
+from shmvec.processes.closing import Program, Shutdown
 from shmvec.processes.inheritance import Inheritance
 from shmvec.processes.signals import handle_signals
 from shmvec.processes.terminal import offer_debugger
@@ -33,7 +32,6 @@ class ProcessConfig:
     marker: str  # see sweep.py
     caller: int
     threads: ThreadLimits
-    close_timeout: float
     inheritance: Inheritance
 
 

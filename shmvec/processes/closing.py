@@ -15,13 +15,12 @@ import sys
 import threading
 import time
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Protocol
 
 from shmvec.native.heap import objects_with_finalizers
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
-from shmvec.processes.group import Program
-from shmvec.processes.inheritance import Inheritance
+from shmvec.processes.inheritance import Inheritance, flush
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
 STUCK_SECONDS = 5.0  # for a step, reset or call that is under way when closing starts
@@ -29,6 +28,24 @@ _GRACE = 0.6  # for an overdue worker to turn to its next task
 
 # While a worker closes its part k, it reports task number k + 1.
 RUNNING, JOINING_THREADS, FINALIZING = 0, -1, -2
+
+
+class Program(Protocol):
+    """What a worker's process runs. It holds numbered parts, which are closed at the end."""
+
+    def run(self) -> None:
+        """Returns when the process table says to stop."""
+
+    def open_parts(self) -> list[int]:
+        """Those that are neither closed nor being closed."""
+
+    def running_part(self) -> int | None: ...
+
+    def close_part(self, part: int) -> str | None:
+        """Closes it if nobody has yet. Returns what went wrong, if anything."""
+
+    def let_go(self) -> None:
+        """Drops every reference to the parts that are closed."""
 
 
 class Shutdown:
@@ -88,7 +105,7 @@ class Shutdown:
     def _let_go(self) -> None:
         """Files come first: the collector may close one before the buffer that writes to it."""
         assert self.program is not None
-        _flush(_open_files())
+        flush(_open_files())
         self.program.let_go()
         gc.collect()
 
@@ -100,14 +117,13 @@ class Shutdown:
         self._begin(FINALIZING)
         run_exit_handlers()
         self._let_go()
-        files = _open_files()
+        files, standard = _open_files(), [sys.stdout, sys.stderr]
         for file in files:
             # Closing gives a compressed file its end. Builtin ones have nothing more to write.
-            if self._forked and type(file).__module__ != "_io" and file not in _standard_streams():
+            if self._forked and type(file).__module__ != "_io" and file not in standard:
                 with contextlib.suppress(Exception):
                     file.close()
-        _flush([*files, *_standard_streams()])
-        self._inherited.flush()
+        flush([*files, *standard, *self._inherited.buffers])
         flush_c_streams()
 
 
@@ -116,23 +132,11 @@ def _open_files() -> list[io.IOBase]:
     return [each for each in objects_with_finalizers() if issubclass(type(each), io.IOBase)]
 
 
-def _standard_streams() -> list[Any]:
-    return [sys.stdout, sys.stderr]
-
-
-def _flush(files: list[Any]) -> None:
-    for file in files:
-        with contextlib.suppress(Exception):  # closed, for reading, or beyond help
-            if file.writable():
-                file.flush()
-
-
 class Deadlines:
-    """The keeper's side. `close_timeout` is for when the caller has not said."""
+    """The keeper's side."""
 
-    def __init__(self, table: ProcessTable, close_timeout: float) -> None:
+    def __init__(self, table: ProcessTable) -> None:
         self._table = table
-        self._close_timeout = close_timeout
         self._total = 0.0  # since the caller has asked
         self._was_stopping = False
         self._spent: dict[Hashable, float] = {}  # by process and task
@@ -153,11 +157,9 @@ class Deadlines:
         return all(self._total - self._killed.get(pid, math.inf) > _GRACE for pid in pids)
 
     def _judge(self, pid: int, worker: int, task: int, elapsed: float) -> None:
-        table, limit, bound = self._table, self._close_timeout, math.inf
+        table, limit, bound = self._table, self._table.close_timeout, self._table.close_bound
         process = worker, table.status(worker)[0]  # a pid may come again
         spent = self._spent[process, task] = self._spent.get((process, task), -elapsed) + elapsed
-        if table.stopping:
-            limit, bound = table.close_timeout, table.close_bound
         if task == RUNNING or not table.stopping:
             limit = min(limit, STUCK_SECONDS)
         late, allowed = max((spent - limit, limit), (self._total - bound, bound))

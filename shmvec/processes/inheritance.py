@@ -7,12 +7,12 @@ It must not write again what the caller had buffered. And what an env adds to a 
 import contextlib
 import gc
 import io
-import logging.handlers
 import os
 import stat
 import threading
 import time
 import weakref
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import psutil
@@ -37,44 +37,41 @@ os.register_at_fork(after_in_child=_disown_all)
 
 class Inheritance:
     def __init__(self) -> None:
+        self.buffers: list[Any] = []  # the log handlers and files that a worker flushes at its end
         self._kept: list[Any] = []
-        self._files: list[Any] = []
-        self._log_buffers: list[logging.handlers.BufferingHandler] = []
-        self._found = False
 
     def before_fork(self) -> None:
         """In the caller. What it has written to a file so far comes before what the envs write."""
-        self._find()
-        for file in self._files:
+        for file in self._find():
             with contextlib.suppress(Exception):  # the caller will meet that error by itself
                 if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a full pipe would block
                     file.flush()
 
     def after_fork(self) -> None:
         """In the process that all workers descend from. It empties its copy of each buffer."""
-        if not self._found or gc.get_freeze_count():  # frozen objects are hidden from the search
+        if not self._kept or gc.get_freeze_count():  # frozen objects are hidden from the search
             gc.unfreeze()
             self._find()
         gc.freeze()  # collecting the caller's objects would copy their pages
-        for handler in self._log_buffers:
+        handlers = [each for each in log_handlers() if isinstance(each, BufferingHandler)]
+        for handler in handlers:
             handler.buffer = []
-        self._files = list(filter(_empty, self._files))
+        flushed = [each for each in handlers if getattr(each, "flushOnClose", True)]
+        self.buffers = [*flushed, *filter(_empty, self.buffers)]
 
-    def flush(self) -> None:
-        """In a worker, at its end."""
-        for buffered in (*self._log_buffers, *self._files):
-            with contextlib.suppress(Exception):  # closed, or beyond help
-                if getattr(buffered, "flushOnClose", True):
-                    buffered.flush()
-
-    def _find(self) -> None:
+    def _find(self) -> list[Any]:
         # Other engines' descriptors are to be closed, or their memory would outlive them.
         found = [each for each in objects_with_finalizers() if Descriptor not in type(each).__mro__]
         self._kept += [found, watched_by_finalize()]
-        self._files = list(filter(_is_buffered_output, found))
-        buffering = logging.handlers.BufferingHandler
-        self._log_buffers = [each for each in log_handlers() if isinstance(each, buffering)]
-        self._found = True
+        self.buffers = list(filter(_is_buffered_output, found))
+        return self.buffers
+
+
+def flush(buffers: list[Any]) -> None:
+    for each in buffers:
+        with contextlib.suppress(Exception):  # closed, or beyond help
+            if isinstance(each, BufferingHandler) or each.writable():
+                each.flush()
 
 
 def _is_buffered_output(file: Any) -> bool:

@@ -10,12 +10,11 @@ a direct child when a job runner ends the caller.
 """
 
 import contextlib
-import math
 import os
-import select
 import signal
 import time
-from typing import NoReturn, Protocol
+from multiprocessing.connection import wait
+from typing import NoReturn
 
 import psutil
 
@@ -30,14 +29,6 @@ from shmvec.system.stdlib import start_unmanaged
 
 TICK = 0.25  # how often the keeper looks at the caller, and moves its clock on
 _CLOSING_TICK = 0.02
-
-
-class Guard(Protocol):
-    """The caller's handle on it."""
-
-    pid: int
-
-    def poll(self) -> int | None: ...
 
 
 def guard(config: ProcessConfig, listener: Descriptor) -> NoReturn:
@@ -76,7 +67,7 @@ class _Keeper:
         self._guard = guard_pid
         self._workers: dict[int, int] = {}  # by pid
         self._leftover_groups: list[int] = []
-        self._deadlines = Deadlines(config.table, config.close_timeout)
+        self._deadlines = Deadlines(config.table)
         self._last_round = self._last_tick = time.monotonic()
         self._signals, self._signal_writer = pipe()
         os.set_blocking(self._signal_writer.number, False)
@@ -92,32 +83,26 @@ class _Keeper:
 
     def _serve(self) -> None:
         """Does what the table asks for, until it is time to shut down."""
-        listener = self._listener.number
         # The pipe alone is not enough: a child that the caller forked in C keeps it open.
         with contextlib.suppress(psutil.NoSuchProcess):
             caller = psutil.Process(self._config.caller)
             while not self._table.stopping and os.getppid() == self._guard:
                 for worker in self._table.to_start(self._config.count):
                     self._start(worker)
-                doomed = self._table.to_kill()
-                for pid in [pid for pid, worker in self._workers.items() if worker in doomed]:
-                    os.kill(pid, signal.SIGKILL)
-                if listener in self._sleep(TICK, listener):
-                    if not os.read(listener, 4096):
-                        break
-                elif caller.status() == psutil.STATUS_ZOMBIE:
+                has_hung_up = self._sleep(TICK, self._listener.number)
+                if has_hung_up or caller.status() == psutil.STATUS_ZOMBIE:
                     break
                 self._make_round()
 
-    def _sleep(self, seconds: float, *descriptors: int) -> list[int]:
-        """Until a signal, SIGCHLD above all, or until a descriptor is readable."""
-        poll = select.poll()
-        for descriptor in (self._signals.number, *descriptors):
-            poll.register(descriptor, select.POLLIN)
-        readable = [descriptor for descriptor, _ in poll.poll(1000 * seconds)]
+    def _sleep(self, seconds: float, *descriptors: int) -> bool:
+        """Until a signal, or until a descriptor is readable, which is what it returns.
+
+        SIGCHLD comes when a worker ends, and from a caller that has put a request in the table.
+        """
+        readable = wait([self._signals.number, *descriptors], seconds)
         if self._signals.number in readable:
             os.read(self._signals.number, 4096)
-        return readable
+        return any(each in readable for each in descriptors)
 
     def _start(self, worker: int) -> None:
         config, name = self._config, f"shmvec-worker-{worker}"
@@ -160,8 +145,7 @@ class _Keeper:
         self._last_round = now
 
     def _shut_down(self) -> None:
-        if not self._table.stopping:
-            self._table.request_stop(self._config.close_timeout, math.inf)
+        self._table.request_stop()
         self._last_round = time.monotonic()
         self._make_round()
         while self._workers and not self._deadlines.has_given_up(self._workers):

@@ -5,11 +5,11 @@ import logging
 import math
 import os
 import secrets
-import select
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple, Protocol
 
 import psutil
 from gymnasium.vector.utils import clear_mpi_env_vars
@@ -19,10 +19,9 @@ from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
 from shmvec.processes import keeper, sweep
 from shmvec.processes.child import ProcessConfig
-from shmvec.processes.closing import STUCK_SECONDS
-from shmvec.processes.group import Names, Program, WorkerStatus, describe_exit
+from shmvec.processes.closing import STUCK_SECONDS, Program
 from shmvec.processes.inheritance import Inheritance
-from shmvec.processes.signals import job_signals_held, tidy_stack, write_to_pipe
+from shmvec.processes.signals import job_signals_held, tidy_stack
 from shmvec.processes.starting import WithoutMain, start_method
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.limits import limit_on_processes
@@ -38,16 +37,29 @@ _SLOW_CLOSE = 5.0
 _STACK_WAIT = 0.5
 
 
+class WorkerStatus(NamedTuple):
+    restarts: int
+    pid: int  # 0 until the process has started
+    exit_code: int | None  # None while it runs; negative for a signal
+
+
+class Names(Protocol):
+    """For the log."""
+
+    def name(self, worker: int) -> str: ...
+
+    def name_part(self, part: int) -> str: ...
+
+
 class KeptProcesses:
-    """A WorkerGroup of the first `count` workers in `table`. Each runs `program(its number)`."""
+    """The first `count` workers in `table`, which may be none. Each runs `program(its number)`.
+
+    This is all that the engine asks of the operating system's processes. Every request may be
+    repeated without harm.
+    """
 
     def __init__(
-        self,
-        table: ProcessTable,
-        count: int,
-        context: Any,
-        program: Callable[[int], Program],
-        close_timeout: float,
+        self, table: ProcessTable, count: int, context: Any, program: Callable[[int], Program]
     ) -> None:
         self.workers = range(count)
         self._table = table
@@ -63,17 +75,17 @@ class KeptProcesses:
             marker=self._marker,
             caller=os.getpid(),
             threads=ThreadLimits(table.workers),
-            close_timeout=close_timeout,
             inheritance=Inheritance(),
         )
-        self._guard: keeper.Guard | None = None
+        self._guard: Any = None  # it has `pid` and `poll()`
         self._left_behind: list[str] = []  # what the caller had going, and a fork does not copy
         self._running_at_stop: list[int] = []
-        self._last_statuses: list[WorkerStatus] = []
+        self._last_statuses: list[WorkerStatus] | None = None  # once it has let go
 
     def start(self) -> None:
         config, self._config = self._config, None
-        assert config is not None
+        if config is None or not self.workers:
+            return
         meanwhile: Any = main_module_hidden() if self._hides_main else contextlib.nullcontext()
         if self._method == "fork":
             meanwhile = job_signals_held()
@@ -82,9 +94,8 @@ class KeptProcesses:
             flush_c_streams()  # or each worker would write what is in them again
         else:
             _check_working_directory(self._method)
-        # A byte in this pipe has the keeper look at the table, and its end shows that it is gone.
+        # Nothing is written to this pipe. Each side sees from it that the other is gone.
         listener, self._line = pipe()
-        os.set_blocking(self._line.number, False)
         with contextlib.closing(listener), clear_mpi_env_vars(), meanwhile:
             try:
                 self._guard = start_unmanaged(
@@ -107,7 +118,8 @@ class KeptProcesses:
         return WorkerStatus(*self._table.status(worker))
 
     def ended_workers(self) -> list[int]:
-        if not self._table.stopping and self.has_keeper():
+        """Raises WorkerDiedError if all are gone, and none can be started again."""
+        if not self.workers or (not self._table.stopping and self.has_keeper()):
             return self._table.ended_workers()
         if cause := self._table.note(self._table.workers):
             raise WorkerDiedError(f"the process that starts the workers has ended. {cause}")
@@ -117,17 +129,20 @@ class KeptProcesses:
 
     def has_keeper(self) -> bool:
         """Asks the pipe, since a caller that ignores SIGCHLD never hears of a child's end."""
-        if self._line.number < 0:
-            return False
-        poll = select.poll()
-        poll.register(self._line.number, select.POLLERR | select.POLLHUP)
-        return not poll.poll(0)
+        return self._line.number >= 0 and not wait([self._line.number], 0)
 
-    def last_words(self, worker: int) -> str:
+    def describe_end(self, worker: int) -> str:
+        """How a worker has ended, and what it had to say. This continues a sentence about it."""
+        _, pid, exit_code = self.status(worker)
+        ending = _describe_exit(exit_code or 0) if pid else "has no process"
+        return ". ".join(filter(None, (ending, self._last_words(worker))))
+
+    def _last_words(self, worker: int) -> str:
         _, crashed, stack = self._table.stack(worker)
         return tidy_stack(stack) if crashed else self._table.note(worker)
 
     def stack(self, worker: int) -> str:
+        """Where a worker is now, and what may have put it there. Empty if it cannot say."""
         before, stack = self._table.stack(worker)[0], ""
         _, pid, exit_code = self.status(worker)
         if pid and exit_code is None:
@@ -149,9 +164,11 @@ class KeptProcesses:
         )
 
     def is_paused(self, worker: int) -> bool:
+        """Whether it waits for the user, which is no reason for a timeout."""
         return self._table.is_paused(worker)
 
     def uptime(self) -> float:
+        """A clock that may be half a second behind, but stands while the job is suspended."""
         return self._table.ticks * keeper.TICK
 
     def send_signal(self, worker: int, number: int) -> None:
@@ -164,34 +181,32 @@ class KeptProcesses:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
 
-    def kill(self, worker: int) -> None:
-        self._table.request_kill(worker)
-        self._wake_keeper()
+    def wake_keeper(self) -> None:
+        """Has it act on a request in the table now, and not at its next tick."""
+        if self._guard and self.has_keeper():  # which is in the guard's group, and so keeps its id
+            sweep.kill_group(self._guard.pid, signal.SIGCHLD)
 
-    def restart(self, worker: int) -> None:
-        self._table.request_restart(worker)
-        self._wake_keeper()
-
-    def _wake_keeper(self) -> None:
-        with contextlib.suppress(OSError):  # it has been woken already, or is gone
-            write_to_pipe(self._line.number, b"\0")
-
-    def stop(self, timeout: float, bound: float) -> None:
-        if self._last_statuses:
+    def stop(self, timeout: float | None) -> None:
+        """Tells the workers to exit. `timeout` replaces both of the table's limits."""
+        if self._last_statuses is not None:
             return
         if not self._table.stopping:
             self._running_at_stop = [w for w in self.workers if self.status(w).exit_code is None]
-        self._table.request_stop(timeout, bound)
-        self._wake_keeper()
+        if timeout is not None:
+            self._table.limit_closing(timeout, timeout)
+        self._table.request_stop()
+        self.wake_keeper()
 
     def join(self, names: Names) -> None:
-        if not self._last_statuses and self._guard is not None:
+        """After `stop`, returns when nothing is left. Logs how each worker ended."""
+        if self._last_statuses is None and self._guard is not None:
             self._await_helpers(self._guard, names)
             self._log_endings(names)
         self.disown()
 
     def disown(self) -> None:
-        if not self._last_statuses:
+        """Lets go without waiting, as a forked copy of the caller must."""
+        if self._last_statuses is None:
             self._last_statuses = [
                 status._replace(exit_code=-signal.SIGKILL) if status.exit_code is None else status
                 for status in map(self.status, self.workers)
@@ -199,7 +214,7 @@ class KeptProcesses:
             self._line.close()
             del self._table, self._config, self._guard
 
-    def _await_helpers(self, guard: keeper.Guard, names: Names) -> None:
+    def _await_helpers(self, guard: Any, names: Names) -> None:
         """The keeper holds the workers to their limits. This only gives up on the keeper itself."""
 
         def guard_runs() -> bool:
@@ -233,7 +248,7 @@ class KeptProcesses:
             _, pid, code = self.status(worker)
             if not pid:
                 continue
-            if complaints := self.last_words(worker):
+            if complaints := self._last_words(worker):
                 logger.warning("%s", complaints)
             limit, task = self._table.overran(worker)
             if code is None:
@@ -244,7 +259,14 @@ class KeptProcesses:
                 logger.warning(message, names.name(worker), limit, closing)
             else:
                 level = logging.WARNING if code else logging.INFO
-                logger.log(level, "%s %s", names.name(worker), describe_exit(code))
+                logger.log(level, "%s %s", names.name(worker), _describe_exit(code))
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
 def _check_working_directory(method: str) -> None:

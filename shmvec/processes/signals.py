@@ -50,18 +50,6 @@ def handle_signals(
     table.observe(_DUMP, keeper, _HURRY, hurry)
 
 
-def write_to_pipe(descriptor: int, data: bytes) -> None:
-    """Raises BrokenPipeError if the reader is gone, also where SIGPIPE would end this process."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        os.write(descriptor, data)
-    finally:
-        if signal.SIGPIPE in signal.sigpending() - before:
-            signal.sigwait([signal.SIGPIPE])
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 @contextlib.contextmanager
 def job_signals_held() -> Iterator[None]:
     """For the caller's fork: Python drops what a handler raises while the fork's hooks run."""

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from shmvec.engine import check_count
 from shmvec.fronts import conventions
+from shmvec.fronts.lockstep import lost_rows
 from shmvec.recording.chunks import NOTHING, START, STEP
 from shmvec.recording.files import FileSeries, new_run_folder
 from shmvec.recording.flattening import flattener
@@ -111,8 +112,8 @@ class Recorder(VectorWrapper):
         result = observations, rewards, terminated, truncated, infos = self.env.step(actions)
         done = np.logical_or(terminated, truncated)
         stepped = ~starting
-        if "_restart_cause" in infos:  # that step never happened
-            stepped &= ~(infos["_restart_cause"] & truncated)
+        if lost := lost_rows(self.env):
+            stepped[lost] = False
         if self._notes.names:
             notes += self._notes.take_infos(infos, stepped, done if self._same_step else self._none)
         stepped = self._admit(stepped, done)

@@ -87,21 +87,19 @@ class Segment(Descriptor):
     """Shared memory. It starts empty and is sized once, which is all that macOS allows."""
 
     @classmethod
-    def create(cls) -> "Segment":
+    def create(cls, size: int | None = None) -> "Segment":
+        """Without a size, it is left for `allocate`."""
         with naming_limits("create shared memory"):
             name = f"/shmvec-{secrets.token_hex(8)}".encode()
-            return cls(_memfd(b"shmvec") or open_unlinked_shm(name))
+            segment = cls(_memfd(b"shmvec") or open_unlinked_shm(name))
+        if size is not None:
+            segment.allocate(size)
+        return segment
 
     def allocate(self, size: int) -> Memory:
         with naming_limits(f"allocate {size} bytes of shared memory"):
             os.ftruncate(self.number, max(size, 1))
         return self.map(size)
-
-    @classmethod
-    def of_size(cls, size: int) -> "Segment":
-        segment = cls.create()
-        segment.allocate(size)
-        return segment
 
     @classmethod
     def holding(cls, data: bytes) -> "Segment":

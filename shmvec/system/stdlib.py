@@ -3,6 +3,8 @@
 Each function has a test in test_stdlib.py, which CI runs on the oldest and the newest Python.
 """
 
+# mypy: disable-error-code="attr-defined, arg-type"
+
 import atexit
 import contextlib
 import logging
@@ -20,12 +22,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
-
-_atexit: Any = atexit
-_finalize: Any = weakref.finalize
-_logging: Any = logging
-_multiprocessing: Any = multiprocessing
-_threading: Any = threading
 
 # A forkserver has the same limit, and needs room for its own and for those that it is sent.
 _DESCRIPTORS_TO_START = {"fork": 2, "spawn": 7, "forkserver": 14}
@@ -103,17 +99,10 @@ def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: A
 
 def _forget_foreign_forkserver() -> None:
     """A forked process inherits its parent's server, and would fail when it asks if that runs."""
-    server = _multiprocessing.forkserver._forkserver
-    if server._forkserver_pid is not None and not _is_child(server._forkserver_pid):
+    server = multiprocessing.forkserver._forkserver
+    if server._forkserver_pid not in (None, *(each.pid for each in psutil.Process().children())):
         os.close(server._forkserver_alive_fd)
         server._forkserver_pid = server._forkserver_alive_fd = server._forkserver_address = None
-
-
-def _is_child(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).ppid() == os.getpid()
-    except psutil.NoSuchProcess:
-        return False
 
 
 def finalizer(owner: object, function: Callable[[], Any], priority: int) -> Any:
@@ -127,12 +116,12 @@ def finalizer(owner: object, function: Callable[[], Any], priority: int) -> Any:
 
 def watched_by_finalize() -> list[Any]:
     """Holds each object that a `weakref.finalize` waits for, such as a TemporaryDirectory."""
-    return [each.peek() for each in list(_finalize._registry)]
+    return [each.peek() for each in list(weakref.finalize._registry)]
 
 
 def log_handlers() -> list[logging.Handler]:
     """All that exist, whichever logger has them."""
-    return [handler for reference in list(_logging._handlerList) if (handler := reference())]
+    return [handler for reference in list(logging._handlerList) if (handler := reference())]
 
 
 def forget_exit_handlers() -> None:
@@ -142,23 +131,23 @@ def forget_exit_handlers() -> None:
     arguments cannot be seen from here: shmvec.processes.inheritance keeps those with finalizers.
     """
     atexit.unregister(_inherited_handlers)
-    _atexit._clear()
-    for inherited in list(_finalize._registry):
+    atexit._clear()
+    for inherited in list(weakref.finalize._registry):
         inherited.atexit = False
-    _finalize._registered_with_atexit = False
-    _logging._handlerList.clear()
+    weakref.finalize._registered_with_atexit = False
+    logging._handlerList.clear()
     atexit.register(logging.shutdown)  # for this process's own log handlers
 
 
 def join_threads() -> None:
     """Ends thread pools and waits for the threads that are not daemons, as at exit."""
-    _threading._shutdown()
+    threading._shutdown()
 
 
 def run_exit_handlers() -> None:
     """Those of atexit, weakref and multiprocessing, for a process that ends in `os._exit`."""
-    _atexit._run_exitfuncs()
-    _multiprocessing.util._exit_function()
+    atexit._run_exitfuncs()
+    multiprocessing.util._exit_function()
 
 
 def shared_memory_descriptor(memory: Any) -> int:
@@ -173,7 +162,7 @@ def duplicate_for_pickle(descriptor: int) -> Any:
 
 def reducer_for(value: Any) -> Callable[[Any], Any] | None:
     """How multiprocessing passes a connection, a socket or a shared Value, if `value` is one."""
-    reducer = _multiprocessing.reduction.ForkingPickler._extra_reducers.get(type(value))
+    reducer = multiprocessing.reduction.ForkingPickler._extra_reducers.get(type(value))
     module = getattr(reducer, "__module__", "")
     if module == "multiprocessing.sharedctypes":
         return reducer if hasattr(value, "_wrapper") else None  # or it is a plain ctypes object
@@ -196,8 +185,8 @@ def as_if_starting_a_process(stand_in: Callable[[int], Any]) -> Iterator[None]:
 
     `stand_in(descriptor)` is pickled for each descriptor. It must load as a ticket for it.
     """
-    _multiprocessing.context.set_spawning_popen(_StartingProcess(stand_in))
+    multiprocessing.context.set_spawning_popen(_StartingProcess(stand_in))
     try:
         yield
     finally:
-        _multiprocessing.context.set_spawning_popen(None)
+        multiprocessing.context.set_spawning_popen(None)

@@ -1,19 +1,16 @@
 """What the caller can have a worker do with a HostedEnv, besides stepping and resetting it."""
 
-import os
-import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import gymnasium
 
-from shmvec.errors import TransportError
 from shmvec.native.codec import Codec
 from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset
 from shmvec.spaces.layout import BatchLayout
 from shmvec.worker.generators import seed_globals
-from shmvec.worker.hosted_env import HostedEnv, LostEpisode, Recipe
+from shmvec.worker.hosted_env import HostedEnv, Recipe
 from shmvec.worker.pickling import dumps_description, dumps_reply
 
 # Batches take turns in two slots, so one this large has left the cache before its slot is reused.
@@ -35,7 +32,7 @@ class Build:
 
     def __call__(self, hosted: HostedEnv) -> bytes:
         hosted.discard(self.recipe)
-        env = hosted.target = hosted.built()
+        env = hosted.built()
         description = Description(
             env.observation_space, env.action_space, env.metadata or {}, env.render_mode
         )
@@ -53,50 +50,37 @@ class Attach:
     autoreset: Autoreset
     eager: bool  # replies are handed back one by one
     reward_shape: tuple[int, ...] | None
+    failure_key: str | None
     seeds_globals: bool  # a reset's seed is also that of the global generators
-    caller: int  # its pid: that process's generators are the user's
 
     def __call__(self, hosted: HostedEnv) -> bytes:
-        ring = SlotRing(hosted.slots.map(self.stride * self.slots), self.stride)
+        slots, output, is_caller, _ = hosted.host
+        ring = SlotRing(slots.map(self.stride * self.slots), self.stride)
         codec = Codec(self.layout, stream=self.layout.nbytes >= STREAMED_BATCH_BYTES)
-        hosted.output.open(codec, ring, self.autoreset, self.eager, self.reward_shape)
-        if self.seeds_globals and os.getpid() != self.caller:
-            hosted.output.on_seed = seed_globals
+        output.open(codec, ring, self.autoreset, self.eager, self.reward_shape, self.failure_key)
+        if self.seeds_globals and not is_caller:  # the caller's generators are the user's
+            output.on_seed = seed_globals
         return dumps_reply(None)
 
 
 @dataclass
-class Apply:
-    """Runs `function(env, *arguments)`, which `pickled` holds. `name` is for errors."""
+class Plan:
+    """Goes with a command, and runs before it. A restarted env gets one until it has been reset."""
 
-    name: str
-    pickled: bytes
-
-    def __call__(self, hosted: HostedEnv) -> bytes:
-        env = hosted.built()
-        function, arguments = pickle.loads(self.pickled)
-        result = function(env, *arguments)
-        try:
-            return dumps_reply(result)
-        except Exception as error:
-            message = f"env {hosted.index}: {self.name} cannot be pickled: {error}"
-            raise TransportError(message) from error
-
-
-@dataclass
-class RestartPlan:
-    """Goes with an env's next command after a failure, and runs before it."""
-
-    lost: LostEpisode
-    recipe: Recipe | None  # None keeps the env that is there
-    build_now: bool  # rather than at the reset that follows
-    attach: Attach  # in case the worker is new
+    seed: int | None  # for a reset that brings none of its own
+    recipe: Recipe | None = None  # None keeps the env that is there
+    attach: Attach | None = None  # with a recipe, in case the worker is new
+    observation: Any = None  # the last good one, for REPEAT
+    step: tuple[Any, ...] | None = None  # the result of a step, which the env is not asked for
+    lost: bool = False  # that result only ends an episode which a failure has cut short
 
     def __call__(self, hosted: HostedEnv) -> None:
-        if not hosted.output.is_open:
-            self.attach(hosted)
-        if self.recipe is not None:
+        if self.recipe and self.attach:
+            if not hosted.host.output.is_open:
+                self.attach(hosted)
             hosted.discard(self.recipe)
-        hosted.lose_episode(self.lost)
-        if self.build_now:
-            hosted.built()
+            # Without autoreset, the next reset may come much later or never. It builds the env.
+            if self.attach.autoreset != Autoreset.DISABLED:
+                hosted.built()
+        if self.step is not None:
+            hosted.observation = self.observation

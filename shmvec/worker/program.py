@@ -1,22 +1,32 @@
 """A worker's envs and its loop, in a process of its own or in the caller's."""
 
 import contextlib
-import logging
-import os
 import pickle
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import cloudpickle
 import gymnasium
 
+from shmvec.native.control_block import ControlBlock
 from shmvec.native.worker_loop import Output, WorkerLoop
-from shmvec.processes.group import Names, WorkerStatus
-from shmvec.worker.config import WorkerConfig
+from shmvec.system.segment import Segment
 from shmvec.worker.generators import seed_worker
-from shmvec.worker.hosted_env import HostedEnv
-from shmvec.worker.pickling import ErrorReport, dumps_reply
+from shmvec.worker.hosted_env import EnvFn, Host, HostedEnv
+from shmvec.worker.pickling import dumps_reply
+from shmvec.worker.reports import report
 
-logger = logging.getLogger("shmvec")
+
+class WorkerConfig(NamedTuple):
+    """What every worker is given when it starts."""
+
+    block: ControlBlock
+    slots: Segment  # sized once the spaces are known
+    shares: list[list[int]]  # each worker's envs, in ascending order
+    env_fns: Sequence[EnvFn] | None  # where they are inherited; otherwise they come in commands
+    entropy: tuple[int, ...]  # for the global random generators
+    registry: Segment | None  # Gymnasium's, for a worker that has not inherited it
 
 
 class WorkerProgram:
@@ -24,13 +34,10 @@ class WorkerProgram:
 
     def __init__(self, config: WorkerConfig, worker: int, in_caller: bool = False) -> None:
         share, output, env_fns = config.shares[worker], Output(), config.env_fns
-        owners: dict[int, int] = {}
-        self._hosted = {
-            env: HostedEnv(env, env_fns[env] if env_fns else None, config.slots, output, owners)
-            for env in share
-        }
-        report = None if in_caller else ErrorReport.of
-        self.loop = WorkerLoop(config.block, worker, self._hosted, output, dumps_reply, report)
+        host = Host(config.slots, output, in_caller, {})
+        self._hosted = {env: HostedEnv(env, env_fns and env_fns[env], host) for env in share}
+        reporter = None if in_caller else report
+        self.loop = WorkerLoop(config.block, worker, self._hosted, output, dumps_reply, reporter)
 
     def run(self) -> None:
         self.loop.serve()
@@ -69,52 +76,3 @@ def pickled_registry() -> bytes:
         with contextlib.suppress(Exception):  # it may well be unused
             specs.append(cloudpickle.dumps(spec))
     return pickle.dumps(specs)
-
-
-class CallerWorker:
-    """The WorkerGroup of the one worker that is the caller. Its loop runs inside each wait."""
-
-    def __init__(self, config: WorkerConfig, worker: int) -> None:
-        self.workers = range(worker, worker + 1)
-        self.program = WorkerProgram(config, worker, in_caller=True)
-        self._pid = os.getpid()
-
-    def start(self) -> None:
-        """It runs already."""
-
-    def status(self, worker: int) -> WorkerStatus:
-        return WorkerStatus(0, self._pid, None)
-
-    def ended_workers(self) -> list[int]:
-        return []
-
-    def last_words(self, worker: int) -> str:
-        return ""
-
-    def stack(self, worker: int) -> str:
-        return ""
-
-    def is_paused(self, worker: int) -> bool:
-        return False
-
-    def uptime(self) -> float:
-        return 0.0
-
-    def kill(self, worker: int) -> None:
-        """It is never seen at work, so it has no timeouts."""
-
-    def restart(self, worker: int) -> None:
-        """It never ends."""
-
-    def stop(self, timeout: float, bound: float) -> None:
-        """Closing takes this thread, so it waits for `join`."""
-
-    def join(self, names: Names) -> None:
-        if program := vars(self).pop("program", None):
-            for env in program.open_parts():
-                if complaint := program.close_part(env):
-                    logger.warning("%s", complaint)
-            program.let_go()
-
-    def disown(self) -> None:
-        """The envs stay, since freeing them here could remove the files of the originals."""

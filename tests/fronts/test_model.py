@@ -1,4 +1,4 @@
-"""Random walks of steps, resets, calls, timeouts, exceptions, kills and Ctrl-C: see model.py."""
+"""Random walks of steps, resets, calls, timeouts, failures, kills and Ctrl-C: see model.py."""
 
 import pytest
 from model import ManagerFront, PoolFront, VectorFront, walk

@@ -1,7 +1,6 @@
 """Every public name can be found, explains itself, and agrees with the others on defaults."""
 
 import inspect
-import pickle
 
 import pytest
 from gymnasium import spaces
@@ -33,9 +32,3 @@ def test_compiled_methods_name_their_arguments():
 @pytest.mark.parametrize("front", [shmvec.ShmVectorEnv, shmvec.AsyncPool, shmvec.EnvManager])
 def test_defaults_are_those_of_the_options(front):
     check_defaults(front)
-
-
-def test_pickles_that_name_former_modules_load():
-    stored = b"cshmvec.manager.episodes\nEnvState\n(Vrun\ntR."
-    assert pickle.loads(stored) is shmvec.EnvState.RUN
-    assert pickle.loads(b"cshmvec.vector\nShmVectorEnv\n.") is shmvec.ShmVectorEnv

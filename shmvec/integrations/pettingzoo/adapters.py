@@ -1,9 +1,7 @@
 """The worker's side: a ParallelEnv in the form of one env, with a Dict of its agents' spaces."""
 
-import contextlib
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,23 +13,6 @@ from shmvec.spaces.layout import BatchLayout
 from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 _ABSENT = object()
-
-
-def factories(env_fns: Iterable[Callable[[], Any]], rows: bool) -> list[Callable[[], Any]]:
-    """What is not callable is left for the engine to refuse."""
-    return [
-        partial(_make, RowsEnv if rows else DictsEnv, env_fn, index) if callable(env_fn) else env_fn
-        for index, env_fn in enumerate(env_fns)
-    ]
-
-
-def _make(adapter: type["_AsGymnasium"], env_fn: Callable[[], Any], index: int) -> Any:
-    env = env_fn()
-    with contextlib.ExitStack() as on_error:
-        on_error.callback(getattr(env, "close", lambda: None))
-        adapted = adapter(env, index)
-        on_error.pop_all()
-    return adapted
 
 
 class _AsGymnasium:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
+from shmvec.integrations.pettingzoo.adapters import DictsEnv
 from shmvec.integrations.pettingzoo.front import AgentFront
 from shmvec.integrations.pettingzoo.roster import Roster
 from shmvec.native.agents import by_agent
@@ -28,6 +29,7 @@ class ParallelVectorEnv(AgentFront[Roster]):
     an observation are a ValueError.
     """
 
+    _adapter = DictsEnv
     _roster_type = Roster
 
     def single_observation_space(self, agent: Any) -> Space:
@@ -53,7 +55,8 @@ class ParallelVectorEnv(AgentFront[Roster]):
 
         `options` go to every env, except for "reset_mask": a bool array of the envs to reset.
         """
-        observations, *_, infos = self._by_agent(*self._envs.reset(seed=seed, options=options))
+        self._send_resets(seed, options)
+        observations, *_, infos = self._by_agent(self._batch())
         return observations, infos
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ...]:
@@ -68,8 +71,8 @@ class ParallelVectorEnv(AgentFront[Roster]):
             or list in map(type, actions.values())
         ):
             actions = self._completed(actions)
-        batch = self._envs.step(actions)
-        return self._by_agent(batch[0], batch[4])
+        self._engine.step(actions)
+        return self._by_agent(self._batch())
 
     def _describe(self) -> None:
         roster, self.num_envs = self._roster, self._roster.envs
@@ -81,9 +84,9 @@ class ParallelVectorEnv(AgentFront[Roster]):
         self.present: ByAgent = {agent: np.zeros(roster.envs, bool) for agent in roster.agents}
         self.alive: ByAgent = {agent: np.zeros(roster.envs, bool) for agent in roster.agents}
 
-    def _by_agent(self, observations: Any, infos: Any) -> tuple[ByAgent, ...]:
-        agents = self._roster.agents
-        rewards, flags, each = self._roster.split(observations, infos)
+    def _by_agent(self, batch: Any) -> tuple[ByAgent, ...]:
+        agents, observations, infos = self._roster.agents, batch[0], batch[4]
+        rewards, flags, each = self._roster.split(batch)
         terminations, truncations, self.present, self.alive = by_agent(agents, flags)
         merged: ByAgent = {agent: {} for agent in agents}
         for place, agent in enumerate(agents if each else ()):

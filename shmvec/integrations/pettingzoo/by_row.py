@@ -8,6 +8,7 @@ from gymnasium.vector.utils import batch_space
 
 from shmvec.engine import Batch
 from shmvec.fronts import conventions
+from shmvec.integrations.pettingzoo.adapters import RowsEnv
 from shmvec.integrations.pettingzoo.front import AgentFront
 from shmvec.integrations.pettingzoo.roster import RowRoster
 from shmvec.native.infos import merge_dicts
@@ -23,6 +24,7 @@ class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
     The options and the errors are ParallelVectorEnv's, and unlike spaces are a ValueError.
     """
 
+    _adapter = RowsEnv
     _roster_type = RowRoster
 
     def reset(
@@ -39,7 +41,8 @@ class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
                 agent = self.possible_agents[mask[env].argmin()]
                 raise ValueError(f"reset_mask selects rows of env {env}, but not agent {agent!r}")
             options = {**options, "reset_mask": mask[:, 0]}
-        observations, *_, infos = self._by_row(*self._envs.reset(seed=seed, options=options))
+        self._send_resets(seed, options)
+        observations, *_, infos = self._by_row(self._batch())
         return observations, infos
 
     def step(self, actions: Any) -> Batch:
@@ -47,8 +50,8 @@ class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
 
         Returns observations, rewards, terminations, truncations and infos.
         """
-        batch = self._envs.step(self._roster.actions_by_env(actions))
-        return self._by_row(batch[0], batch[4])
+        self._engine.step(self._roster.actions_by_env(actions))
+        return self._by_row(self._batch())
 
     def _describe(self) -> None:
         self.num_envs = self._roster.rows
@@ -57,6 +60,12 @@ class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
-    def _by_row(self, observations: Any, infos: Any) -> Batch:
-        batch = self._roster.batch_by_row(observations, infos)
+    def _by_row(self, by_env: Any) -> Batch:
+        count = len(self.possible_agents)
+        self._restarts = {
+            env * count + place: restart
+            for env, restart in by_env[5].items()
+            for place in range(count)
+        }
+        batch = self._roster.batch_by_row(by_env)
         return *batch[:4], merge_dicts(batch[4]) if batch[4] else {}

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from shmvec.engine import Batch, Description, Engine
-from shmvec.native.agents import Flag
+from shmvec.engine import Batch, Description, Setup
+from shmvec.native.agents import Flag, blank_row
+from shmvec.spaces.layout import BatchLayout
 from shmvec.spaces.tree import SpaceTree
 
 TERMINATED, TRUNCATED, PRESENT, ALIVE = map(int, Flag)
@@ -33,34 +34,40 @@ class Roster:
             if description is not descriptions[0]:
                 _check_alike(env, _by_agent(description), first)
 
-    def attach(self, engine: Engine, autoreset: AutoresetMode) -> None:
+    def setup(self, autoreset: AutoresetMode) -> Setup:
         observations, actions = self._of_one_env()
         rewards = spaces.Box(-np.inf, np.inf, (len(self.agents),), np.float64)
         flags: Any = spaces.Box(0, 1, (len(Flag), len(self.agents)), np.bool_)
         parts: list[Any] = [*observations.items(), (None, spaces.Tuple((rewards, flags)))]
-        engine.attach(
+        return Setup(
             spaces.Dict(parts),
             actions,
             autoreset,
             lockstep=True,
             merge_infos=False,
             keyless=self._keyless,
+            cut_short=self._cut_short,
         )
 
-    def split(self, observations: Any, infos: Any) -> tuple[np.ndarray, np.ndarray, Infos]:
+    def split(self, batch: Any) -> tuple[np.ndarray, np.ndarray, Infos]:
         """Takes out the rewards (env, agent), the flags (env, flag, agent) and the agents' infos.
 
         Where an env was reset in the same step, the results are those of the episode that ended.
         """
+        observations, _, _, _, infos, restarts = batch
         rewards, flags = observations.pop(None)
         each: Infos = []
         for env, info in enumerate(infos if any(infos) else ()):
             each += (own := self._infos_of(info))
+            for agents_own in own if env in restarts else ():
+                restarts[env].tell(agents_own)
             if (final := info.get("final_obs")) is not None:
                 rewards[env], ending = final[None]
                 flags[env, :PRESENT] = ending[:PRESENT]
                 flags[env, PRESENT] |= ending[PRESENT]
                 last = self._observations_of(final), self._infos_of(info["final_info"])
+                for agents_own in last[1] if env in restarts and restarts[env].lost else ():
+                    restarts[env].tell(agents_own)
                 for place in np.flatnonzero(ending[PRESENT]).tolist():
                     own[place].update(final_obs=last[0][place], final_info=last[1][place])
         return rewards, flags, each
@@ -80,11 +87,16 @@ class Roster:
         return [observation[agent] for agent in self.agents]
 
     def _infos_of(self, info: dict[Any, Any]) -> Infos:
-        each = [info.get(place) or {} for place in range(len(self.agents))]
-        if "restarted" in info:
-            for own in each:
-                own.update(restarted=True, restart_cause=info["restart_cause"])
-        return each
+        return [info.get(place) or {} for place in range(len(self.agents))]
+
+    def _cut_short(self, last: dict[Any, Any]) -> dict[Any, Any]:
+        """The observation that ends an episode which is lost after the observation `last`."""
+        alive, flags = last[None][1][ALIVE], np.zeros_like(last[None][1])
+        flags[TRUNCATED] = flags[PRESENT] = alive
+        space = spaces.Dict(list(self.observation_spaces.items()))
+        blanks = blank_row(BatchLayout(space, 1, "observation", packed=True))
+        kept = {agent: last[agent] for agent in compress(self.agents, alive)}
+        return {**blanks, **kept, None: (np.zeros(len(alive)), flags)}
 
 
 class RowRoster(Roster):
@@ -114,9 +126,9 @@ class RowRoster(Roster):
             grouped.append(array.reshape(self.envs, len(self.agents), *array.shape[1:]))
         return _nest(tree, grouped)
 
-    def batch_by_row(self, observations: Any, infos: Any) -> Batch:
-        rewards, flags, each = self.split(observations, infos)
-        leaves = self._observations.flatten(observations["rows"])
+    def batch_by_row(self, batch: Any) -> Batch:
+        rewards, flags, each = self.split(batch)
+        leaves = self._observations.flatten(batch[0]["rows"])
         rows = [leaf.reshape(self.rows, *leaf.shape[2:]) for leaf in leaves]
         ends = flags[:, TERMINATED].flatten(), flags[:, TRUNCATED].flatten()
         return _nest(self._observations, rows), rewards.flatten(), *ends, each
@@ -136,6 +148,11 @@ class RowRoster(Roster):
         """Each row gets a copy of the entries that belong to no agent. Its own prevail."""
         each = super()._infos_of(info)
         return [copy.deepcopy(info[None]) | own for own in each] if None in info else each
+
+    def _cut_short(self, last: dict[Any, Any]) -> dict[Any, Any]:
+        alive, flags = last[None][1][ALIVE], np.zeros_like(last[None][1])
+        flags[TERMINATED], flags[TRUNCATED], flags[PRESENT] = ~alive, alive, True
+        return {**last, None: (np.zeros(len(alive)), flags)}
 
     def _observations_of(self, observation: Any) -> list[Any]:
         tree = self._observations

@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec.engine import WithoutMain
 from shmvec.fronts import conventions
+from shmvec.fronts.lockstep import lost_rows
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.spaces.tree import SpaceTree
 
@@ -24,7 +25,11 @@ CONTEXT = WithoutMain()
 
 @dataclass
 class Fragment:
-    """Arrays are time by env, and every entry is a real transition: ended envs reset at once."""
+    """Arrays are time by env. Ended envs reset at once, so every entry is a real transition.
+
+    The exception needs `max_restarts`. Where `restarted` is set, the env failed and took no step:
+    the entry only truncates its episode, with reward 0. Leave those entries out of training.
+    """
 
     actor: int
     policy_version: int
@@ -36,6 +41,7 @@ class Fragment:
     rewards: np.ndarray
     terminations: np.ndarray
     truncations: np.ndarray
+    restarted: np.ndarray
 
 
 @dataclass
@@ -97,7 +103,7 @@ class Actor:
             envs.steps_left = steps
         seen = _Rollout(envs.single_observation_space, length)
         taken = _Rollout(envs.single_action_space, length)
-        outcomes, finals = [], {}
+        outcomes, finals, restarted = [], {}, np.zeros((length, envs.num_envs), bool)
         context = ray.get_runtime_context()
         for time in range(length):
             if context.is_canceled():  # close() is waiting, and has little time to save a recording
@@ -108,10 +114,11 @@ class Actor:
             self._observations, *outcome, infos = envs.step(actions)
             taken.add(actions)
             outcomes.append(outcome)
+            restarted[time, lost_rows(envs)] = True
             if "final_obs" in infos and not recording:
                 for env in np.flatnonzero(infos["_final_obs"]).tolist():
                     finals[time, env] = infos["final_obs"][env]
-        columns = taken.stacked(), *map(np.stack, zip(*outcomes, strict=True))
+        columns = taken.stacked(), *map(np.stack, zip(*outcomes, strict=True)), restarted
         if recording:
             envs.flush()  # a fragment that the driver has seen is on disk
             return Fragment(self._index, version, steps, None, None, None, *columns)

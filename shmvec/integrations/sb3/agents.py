@@ -1,6 +1,6 @@
 """AgentVecEnv: Stable-Baselines3's VecEnv with a row for each agent of PettingZoo envs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,11 @@ from gymnasium.spaces import MultiBinary, flatdim
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from shmvec.engine import Batch, Call, Description, Reset
+from shmvec.engine import Batch, Call, Description, Reset, Setup
 from shmvec.fronts import conventions
 from shmvec.fronts.comparing import difference
-from shmvec.integrations.pettingzoo.adapters import factories
+from shmvec.fronts.front import Front
+from shmvec.integrations.pettingzoo.adapters import RowsEnv
 from shmvec.integrations.pettingzoo.roster import RowRoster
 from shmvec.integrations.sb3.vec_env import ShmVecEnv
 
@@ -25,7 +26,7 @@ class AgentVecEnv(ShmVecEnv):
     agent's part of "action_masks". The rows of an env must not be given unlike options.
     """
 
-    _adapted = True
+    _adapter = RowsEnv
 
     def step_async(self, actions: np.ndarray) -> None:
         """Starts a step of each env, with its live agents' rows of `actions`."""
@@ -79,14 +80,11 @@ class AgentVecEnv(ShmVecEnv):
             )
         return masks.reshape(len(agents), size)[place]
 
-    def _factories(self, env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
-        return factories(env_fns, rows=True)
-
-    def _attach(self, descriptions: list[Description]) -> tuple[int, Space, Space]:
+    def _describe(self, descriptions: list[Description]) -> tuple[Setup, tuple[int, Space, Space]]:
         self._roster = roster = RowRoster(descriptions)
         self.possible_agents = list(roster.agents)
-        roster.attach(self._engine, AutoresetMode.SAME_STEP)
-        return roster.rows, roster.observation_space, roster.action_space
+        shape = roster.rows, roster.observation_space, roster.action_space
+        return roster.setup(AutoresetMode.SAME_STEP), shape
 
     def _resets(self, options: list[dict[str, Any]]) -> dict[int, Reset]:
         count, by_env = len(self.possible_agents), []
@@ -100,11 +98,11 @@ class AgentVecEnv(ShmVecEnv):
         return super()._resets(by_env)
 
     def _take(self) -> Batch:
-        observations, *_, infos = self._engine.take()
-        batch = self._roster.batch_by_row(observations, infos)
+        batch = self._roster.batch_by_row(self._engine.take())
         return *batch[:4], batch[4] or [{} for _ in range(self._roster.rows)]
 
     def _call(self, indices: Any, call: Call) -> list[Any]:
         envs = [row // len(self.possible_agents) for row in self._rows(indices)]
-        results = self._engine.call_and_take(dict.fromkeys(envs, call))
+        distinct = list(dict.fromkeys(envs))
+        results = dict(zip(distinct, Front._call(self, distinct, call), strict=True))
         return [results[env] for env in envs]

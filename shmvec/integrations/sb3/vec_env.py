@@ -3,7 +3,7 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -20,28 +20,18 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from shmvec.engine import (
-    Batch,
-    Call,
-    Description,
-    Engine,
-    NumWorkers,
-    Options,
-    Reset,
-    refuse_agents,
-)
-from shmvec.fronts import applying, conventions
+from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset, Setup
+from shmvec.fronts import conventions
+from shmvec.fronts.front import Front, closing_on_error
 from shmvec.native.infos import set_unless
 
 
-class ShmVecEnv(VecEnv):
+class ShmVecEnv(Front, VecEnv):
     """In place of SubprocVecEnv or DummyVecEnv. Its results are DummyVecEnv's.
 
     `start_method` is ShmVectorEnv's `context`, and the keyword options and the errors are that
     class's too. `indices` are always an env's number, a sequence of them, or None for all.
     """
-
-    _adapted = False  # each of the user's envs lies inside an adapter
 
     def __init__(
         self,
@@ -56,21 +46,16 @@ class ShmVecEnv(VecEnv):
         max_restarts: int = Options.max_restarts,
     ) -> None:
         options = Options.among(locals(), context=start_method)
-        self._engine = Engine(self._factories(env_fns), options)
-        with self._engine.open(may_not_render=True) as descriptions:
-            super().__init__(*self._attach(descriptions))
-        self.metadata = dict(descriptions[0].metadata)
-        self.closed = False
-
-    @property
-    def worker_pids(self) -> tuple[int, ...]:
-        """For each env, the process that holds it."""
-        return self._engine.worker_pids
+        self.env_fns, self.closed = list(env_fns), False
+        self._engine = Engine(self.env_fns, options, self._adapter, self._set_up)
+        with closing_on_error(self):
+            super().__init__(*self._shape)
+        self.metadata = self._metadata
 
     def reset(self) -> VecEnvObs:
         """Resets every env, with the seeds and options that were set. A pending step is dropped."""
         self._engine.cancel()
-        self._engine.reset(self._resets(self._options))
+        self._engine.send(self._resets(self._options))
         self._engine.wait()
         observations, *_, self.reset_infos = self._take()
         self._reset_seeds()
@@ -83,7 +68,7 @@ class ShmVecEnv(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         """The observations, rewards, dones and infos of `step_async`. Ended envs are reset."""
-        if self._engine.pending != "step":
+        if not self._engine.find("step", 1):
             raise NoAsyncCallError("step_wait() needs a call to step_async() first", "step")
         self._engine.wait()
         observations, rewards, terminations, truncations, infos = self._take()
@@ -138,30 +123,19 @@ class ShmVecEnv(VecEnv):
         """Whether each env has a wrapper of this class."""
         return self._call(indices, Call(wrapper_class.__name__, is_wrapped, (wrapper_class,)))
 
-    def apply(
-        self,
-        fn: Callable[..., Any],
-        /,
-        *args: Any,
-        indices: VecEnvIndices = None,
-        persist: bool = False,
-    ) -> tuple[Any, ...]:
-        """Runs `fn(env, *args)` where each env lives, as ShmVectorEnv's does."""
-        call = applying.call_of(fn, args, persist, wrapped=self._adapted)
-        return tuple(self._call(indices, call))
+    def _set_up(self, descriptions: list[Description]) -> Setup:
+        self._metadata = dict(descriptions[0].metadata)
+        setup, self._shape = self._describe(descriptions)
+        return replace(setup, lockstep=True, merge_infos=False, may_not_render=True)
 
-    def stats(self) -> dict[str, np.ndarray]:
-        """What each env has done so far, as in ShmVectorEnv."""
-        return self._engine.stats()
-
-    def _factories(self, env_fns: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
-        return [partial(_make, env_fn) for env_fn in env_fns]
-
-    def _attach(self, descriptions: list[Description]) -> tuple[int, Space, Space]:
+    def _describe(self, descriptions: list[Description]) -> tuple[Setup, tuple[int, Space, Space]]:
         """As in SB3, the first env speaks for all. Every observation is checked against it."""
-        spaces, mode = descriptions[0][:2], AutoresetMode.SAME_STEP
-        self._engine.attach(*spaces, mode, lockstep=True, merge_infos=False)
-        return len(descriptions), *spaces
+        spaces = descriptions[0][:2]
+        return Setup(*spaces, AutoresetMode.SAME_STEP), (len(descriptions), *spaces)
+
+    @staticmethod
+    def _adapter(env: Any, index: int) -> Any:
+        return _patch_env(conventions.single_agent(env))
 
     def _resets(self, options: list[dict[str, Any]]) -> dict[int, Reset]:
         return {
@@ -170,7 +144,7 @@ class ShmVecEnv(VecEnv):
         }
 
     def _take(self) -> Batch:
-        return self._engine.take()
+        return self._engine.take()[:5]
 
     def _rows(self, indices: Any) -> list[int]:
         rows = range(self.num_envs)
@@ -185,7 +159,7 @@ class ShmVecEnv(VecEnv):
         envs = self._rows(indices)
         if len(set(envs)) < len(envs):
             return [self._call([env], call)[0] for env in envs]
-        return list(self._engine.call_and_take(dict.fromkeys(envs, call)).values())
+        return list(super()._call(envs, call))
 
 
 def _ordered(observations: Any) -> Any:
@@ -193,10 +167,6 @@ def _ordered(observations: Any) -> Any:
 
 
 # These run in the workers.
-
-
-def _make(env_fn: Callable[[], gymnasium.Env]) -> gymnasium.Env:
-    return _patch_env(refuse_agents(env_fn()))
 
 
 def _has_attr(env: gymnasium.Env, name: str) -> bool:
