@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -38,11 +39,12 @@ def pytest_collection_modifyitems(config, items):
     """Without --all, a test runs with each value of each parameter, but not with all pairs."""
     if config.getoption("all"):
         return
-    by_test = collections.defaultdict(list)
+    by_test, kept = collections.defaultdict(list), set()
     for item in items:
-        if not item.get_closest_marker("slow"):
-            by_test[item.nodeid.partition("[")[0]].append(item)
-    kept = {item for cases in by_test.values() for item in covering(cases)}
+        by_test[item.nodeid.partition("[")[0]].append(item)
+    for cases in by_test.values():
+        slow = cases[0].get_closest_marker("slow")
+        kept.update(itertools.islice(covering(cases), slow and slow.kwargs.get("keep", 0)))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

@@ -36,6 +36,7 @@ def test_bench_of_a_factory_as_json():
     assert report["fastest"].startswith("shmvec.ShmVectorEnv([envs.noisy] * 2")
 
 
+@pytest.mark.slow
 def test_bench_forks_nothing_from_a_process_that_has_built_the_env():
     result = shmvec_command("bench", "envs:renderer", "--num-envs", 2, "--json")
     assert [row["error"] for row in json.loads(result.stdout)["results"]] == [None] * 6
@@ -58,6 +59,7 @@ def test_bench_finds_the_slow_wrapper_and_names_the_compiled_ones(capsys):
     assert max(report["layers"], key=lambda layer: layer["microseconds"]) is report["layers"][1]
 
 
+@pytest.mark.slow
 def test_bench_counts_slow_resets(capsys):
     report = bench_report(capsys, "envs:SlowReset", "--seconds", 4, "--num-envs", 2)
     slowest = max(report["layers"], key=lambda layer: layer["microseconds"])
@@ -82,6 +84,7 @@ def test_bench_suggests_a_clip_only_for_a_plain_one(function, suggested):
     assert bool(layers.profile(lambda: env, 0.01).layers[0].compiled) == suggested
 
 
+@pytest.mark.slow
 def test_bench_leaves_out_what_it_has_no_time_for(capsys):
     options = "--env-kwargs", "start=0.4", "--seconds", 3, "--num-envs", 8
     results = {
@@ -155,6 +158,7 @@ def test_env_kwargs_as_people_write_them(text, expected):
         ("record CartPole-v1 OUT --steps 1 --num-workers many", "not auto, none or an integer"),
     ],
 )
+@pytest.mark.slow(keep=4)
 def test_mistakes_get_one_line(command, message, tmp_path):
     result = shmvec_command(*(tmp_path if word == "OUT" else word for word in command.split()))
     (line,) = result.stderr.splitlines()
@@ -162,6 +166,7 @@ def test_mistakes_get_one_line(command, message, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["Tenant", "Emulator", "Clocked", "Exclusive", "Dicey"])
+@pytest.mark.slow(keep=1)
 def test_bench_recommends_no_setting_that_changes_the_results(name, capsys, monkeypatch):
     monkeypatch.setattr(independence, "_LEAST_TIMEOUT", 0.5)
     report = bench_report(capsys, f"worlds:{name}", "--seconds", 2, "--num-envs", 3)
@@ -172,6 +177,7 @@ def test_bench_recommends_no_setting_that_changes_the_results(name, capsys, monk
 
 
 @pytest.mark.parametrize(("name", "ends"), [("worlds:Walk", True), ("envs:Steady", False)])
+@pytest.mark.slow
 def test_bench_says_how_much_it_has_compared(name, ends, capsys):
     verdict = bench_report(capsys, name, "--seconds", 2, "--num-envs", 2)["sharing"]
     assert re.match(r"In \d+ steps", verdict) and ("No episode ended" not in verdict) == ends
@@ -210,6 +216,7 @@ def test_bench_recommends_no_sharing_where_it_cannot_compare(capsys):
         ("envs:hanging", 1, ["reset() took more than 1 s"]),
     ],
 )
+@pytest.mark.slow(keep=3)
 def test_check(name, code, messages, capsys, monkeypatch):
     monkeypatch.setattr(check, "_MOST_HASH_SEEDS", 1)
     assert main(["check", name, "--timeout", "1"]) == code

@@ -175,6 +175,7 @@ def test_a_signal_handler_closes_the_envs_during_a_step():
         signal.signal(signal.SIGUSR1, previous)
 
 
+@pytest.mark.slow(keep=1)
 def test_ctrl_c_from_a_terminal_spares_the_workers(setup, tmp_path):
     source = """
         import shmvec

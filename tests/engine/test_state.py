@@ -140,6 +140,7 @@ def spilled_bytes():
 
 
 @pytest.mark.parametrize("max_restarts", [0, 1])
+@pytest.mark.slow(keep=1)
 def test_the_memory_of_a_large_call_is_given_back(max_restarts):
     size = 64 << 20
     with vector(counters(2), max_restarts=max_restarts) as envs:

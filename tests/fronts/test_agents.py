@@ -108,6 +108,7 @@ def test_so_many_agents_that_their_flags_are_views():
 
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("name", ["simple_spread", "simple_tag", "knights_archers_zombies"])
+@pytest.mark.slow(keep=1)
 def test_real_envs(name, mode):
     steps = 170 if name.startswith("knights") else 20
     check_by_agent(partial(real, name), mode, steps, num_workers=2)

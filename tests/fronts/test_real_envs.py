@@ -23,6 +23,7 @@ IDS = [
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 @pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.slow(keep=3)
 def test_real_env(env_id, mode):
     env_fns = [partial(gymnasium.make, env_id, max_episode_steps=25)] * 3
     check_parity(env_fns, steps=60, autoreset_mode=mode, num_workers=2)
@@ -31,11 +32,13 @@ def test_real_env(env_id, mode):
 @pytest.mark.parametrize(
     ("name", "transport"), [("ALE/Pong-v5", "zero-copy"), ("MiniGrid-Empty-5x5-v0", "pickled")]
 )
+@pytest.mark.slow
 def test_check_passes_them(name, transport, capsys):
     assert main(["check", name, "--steps", "20"]) == 0
     assert transport in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_resumed_equals_one_that_is_not(tmp_path):
     def command(name):
         return [

@@ -147,6 +147,7 @@ class Checksummed(gymnasium.Wrapper):
 
 
 @pytest.mark.parametrize("ids", [ids for each in FAMILIES.values() for ids in each], ids=str)
+@pytest.mark.slow(keep=2)
 def test_the_packages_on_the_list_are_independent(ids):
     assert {*FAMILIES, "shmvec"} == set(INDEPENDENT)
     runs = []

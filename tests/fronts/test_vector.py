@@ -195,6 +195,7 @@ def test_max_concurrency():
     assert max(((spans[:, 0] <= t) & (t < spans[:, 1])).sum() for t in spans[:, 0]) <= 2
 
 
+@pytest.mark.slow(keep=1)
 def test_global_random_streams_differ_and_repeat(context):
     draws = []
     for _ in range(2):

@@ -44,6 +44,7 @@ def test_the_timeout_is_for_each_env_and_one_warning_names_it(tmp_path, caplog, 
     assert len(caplog.records) == 1 and "close() is waiting for env " in caplog.text
 
 
+@pytest.mark.slow
 def test_an_env_that_is_stuck_in_a_step_gets_5_seconds(tmp_path, caplog):
     with vector(counters(2, tmp_path), num_workers=1) as envs:
         envs.reset()
@@ -172,6 +173,7 @@ class Daemonizer(Counter):
         self.helper = int(os.read(reader, 20))
 
 
+@pytest.mark.slow(keep=1)
 def test_a_detached_helper_that_never_called_exec_ends_with_its_worker(context):
     with vector([Daemonizer] * 2, context=context, max_restarts=1) as envs:
         envs.reset()
@@ -182,6 +184,7 @@ def test_a_detached_helper_that_never_called_exec_ends_with_its_worker(context):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 def test_a_sweep_of_many_vector_envs_stays_flat():
     used = []
     for run in range(200):

@@ -23,6 +23,7 @@ def family(pid):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+@pytest.mark.slow(keep=1)
 def test_a_scheduler_signals_every_process(name, context, tmp_path):
     source = """
         import signal, shmvec
@@ -120,6 +121,7 @@ DEBUGGED = """
 """
 
 
+@pytest.mark.slow(keep=1)
 def test_breakpoints_take_turns_at_the_terminal(context, tmp_path):
     command = [str(write_script(tmp_path, DEBUGGED)), context]
     with pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=40) as terminal:
@@ -183,6 +185,7 @@ class Observant(Counter):
         self.draw = np.random.random()
 
 
+@pytest.mark.slow(keep=2)
 def test_the_environment_is_that_at_construction(context, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "osmesa")
     monkeypatch.delenv("PYTEST_VERSION")

@@ -82,6 +82,7 @@ def press_ctrl_c(process, chance):
 @layouts
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGTERM", "Ctrl-C", "full disk"])
+@pytest.mark.slow(keep=2)
 def test_a_script_ends_at_a_random_moment(ending, seed, layout, tmp_path):
     chance = random.Random(f"{ending} {seed} {layout}")
     with start_script(tmp_path, SCRIPT, layout, 0.05, 10**9, cwd=tmp_path) as job:
@@ -103,6 +104,7 @@ def test_a_script_ends_at_a_random_moment(ending, seed, layout, tmp_path):
 
 
 @layouts
+@pytest.mark.slow(keep=1)
 def test_steps_are_saved_within_10_seconds_though_no_more_come(layout, tmp_path):
     arguments = layout, writer.SAVE_SECONDS, LENGTH + 4  # one of the calls is a reset
     with start_script(tmp_path, SCRIPT, *arguments, cwd=tmp_path):
@@ -113,6 +115,7 @@ def test_steps_are_saved_within_10_seconds_though_no_more_come(layout, tmp_path)
 
 @layouts
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGINT", "SIGTERM in a hang"])
+@pytest.mark.slow(keep=1)
 def test_the_command_loses_nothing(ending, layout, tmp_path):
     chance, number = random.Random(ending + layout), getattr(signal, ending.split()[0])
     command = [sys.executable, "-m", "shmvec", "record", "recording.test_endings:Witness", "data"]
@@ -164,6 +167,7 @@ def test_close_writes_everything_before_it_lets_ctrl_c_through(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("place", ["script", "process"])
+@pytest.mark.slow(keep=1)
 def test_a_failed_write_at_exit_fails_the_job(place, tmp_path):
     source = """
         import atexit, multiprocessing, resource, gymnasium

@@ -31,6 +31,7 @@ def datasets(tmp_path, monkeypatch):
 @layouts
 @pytest.mark.parametrize("name", STORABLE)
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow(keep=5)
 def test_minari_loads_equal_arrays(name, layout, tmp_path):
     record(SyncVectorEnv([partial(Diarist, STORABLE[name])] * 2), tmp_path / "in", layout=layout)
     to_minari(tmp_path / "in", "test/export-v0")

@@ -157,6 +157,7 @@ def test_runs_never_collide_and_ids_stay_inside_the_folder(tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat(tmp_path):
     Recorder(SyncVectorEnv([Counter]), tmp_path).close()  # for its imports
     peaks = []

@@ -38,6 +38,7 @@ def test_spaces(name, mode):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("options", WORKERS, ids=str)
+@pytest.mark.slow(keep=3)
 def test_workers(options, mode):
     check_parity(samplers(ALL["nested"]), autoreset_mode=mode, **options)
 
@@ -55,5 +56,6 @@ def test_more_workers_than_one_bell_has_seats():
 
 @settings(max_examples=30)
 @given(nested_spaces, st.sampled_from(AutoresetMode), st.sampled_from([0, 2]))
+@pytest.mark.slow
 def test_random_spaces(space, mode, num_workers):
     check_parity(samplers(space, 3), steps=6, autoreset_mode=mode, num_workers=num_workers)

@@ -59,6 +59,7 @@ def test_ctrl_c_ends_a_wait():
         bell.wait()
 
 
+@pytest.mark.slow
 def test_cython_code_can_cimport_the_writer(tmp_path):
     (tmp_path / "fast_env.pyx").write_text(
         "from shmvec.native.buffer cimport Buffer\n"

@@ -31,6 +31,7 @@ def test_a_python_without_memfd_create(monkeypatch):
 
 
 @pytest.mark.parametrize("refusal", ["prctl EINVAL", "memfd_create ENOSYS", "memfd_create EPERM"])
+@pytest.mark.slow(keep=1)
 def test_a_refused_system_call(refusal, context, tmp_path):
     source = """
     import errno, shmvec
@@ -51,6 +52,7 @@ def test_a_refused_system_call(refusal, context, tmp_path):
     assert out == "[ True False]\n" and all(map(gone, program_pids(tmp_path)))
 
 
+@pytest.mark.slow(keep=1)
 def test_a_daemonic_caller(context):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply(job, [context]) == DONE
@@ -59,6 +61,7 @@ def test_a_daemonic_caller(context):
 
 
 @pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
+@pytest.mark.slow(keep=2)
 def test_closed_standard_streams(closed, context, tmp_path):
     source = """
         import contextlib, os, pathlib, gymnasium, shmvec
@@ -89,11 +92,13 @@ def test_closed_standard_streams(closed, context, tmp_path):
     assert (tmp_path / "result").read_text() == "([3.0, 3.0], [0], False)"
 
 
+@pytest.mark.slow
 def test_the_command_without_standard_output():
     command = ["sh", "-c", 'exec "$@" >&-', "sh", sys.executable, "-m", "shmvec"]
     assert subprocess.run([*command, "check", "CartPole-v1"]).returncode == 0
 
 
+@pytest.mark.slow(keep=1)
 def test_a_limit_on_file_size(context, tmp_path):
     source = """
         import functools, resource, numpy as np, pytest, shmvec
@@ -162,6 +167,7 @@ def check_sweep(out, limit):
     assert [line for line in failures if not re.search(rf"{limit}`\) is \d+", line)] == []
 
 
+@pytest.mark.slow(keep=1)
 def test_a_limit_on_descriptors(context, tmp_path):
     source = """
     if __name__ == "__main__":

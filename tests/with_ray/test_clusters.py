@@ -14,6 +14,7 @@ pytestmark = pytest.mark.timeout(180)
 
 
 @pytest.mark.parametrize("spare_cpus", [0, 1])
+@pytest.mark.slow(keep=1)
 def test_a_lost_node(spare_cpus, node_options):
     def policy_fn():
         node = int(ray.get_runtime_context().get_node_id()[:6], 16)

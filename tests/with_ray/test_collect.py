@@ -80,6 +80,16 @@ def test_an_envs_exception_names_its_actor_and_index(method):
     assert caught.value.__notes__[-1].startswith("in actor")
 
 
+def test_a_step_that_a_restart_has_lost_is_marked():
+    def policy_fn():
+        return lambda rows: [int(rows[0][1] == 2), 0]  # env 0 raises in its third step
+
+    options = {"num_actors": 1, "envs_per_actor": 2, "vector_kwargs": {"max_restarts": 5}}
+    (fragment,) = collect(Counter, policy_fn, total_steps=10, fragment_length=5, **options)
+    assert fragment.restarted.T.tolist() == [[False, False, True, False, False], [False] * 5]
+    assert (fragment.truncations == fragment.restarted).all()
+
+
 def test_a_request_that_cannot_fit():
     with pytest.raises(ValueError, match="can hold 1 actors of 4 CPUs, not 2"):
         collect(Counter, constant, num_actors=2, cpus_per_actor=4)
@@ -129,6 +139,7 @@ def test_the_record_command(tmp_path):
     assert sum(map(len, read_episodes(tmp_path))) == 777
 
 
+@pytest.mark.slow
 def test_the_record_command_loses_nothing_to_sigterm(tmp_path):
     class Slow(Witness):
         def reset(self, **arguments):

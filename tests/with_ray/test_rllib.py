@@ -103,6 +103,7 @@ def test_100_episodes_are_100_rows(tmp_path):
     ],
     ids=["vector", "image", "dict"],
 )
+@pytest.mark.slow(keep=2)
 def test_100_steps_are_100_rows(space, options, tmp_path):
     envs = SyncVectorEnv([partial(Sampler, space)] * 4, autoreset_mode="SameStep")
     with Recorder(envs, tmp_path, **options) as recorder:
@@ -116,6 +117,7 @@ def test_100_steps_are_100_rows(space, options, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["steps", "episodes"])
+@pytest.mark.slow(keep=1)
 def test_bc_trains_on_extras_late_infos_and_split_episodes(layout, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_CHUNK_ROWS", 16)
     monkeypatch.setattr(episodes_layout, "_ROW_BYTES", 2000)
@@ -156,6 +158,7 @@ def flat(value):
 
 @pytest.mark.parametrize("layout", ["steps", "episodes"])
 @pytest.mark.parametrize("name", STORABLE)
+@pytest.mark.slow(keep=3)
 def test_rllib_reads_every_kind_of_space(name, layout, tmp_path):
     space = STORABLE[name]
     diaries = record(SyncVectorEnv([partial(Diarist, space)] * 2), tmp_path, 12, layout=layout)
@@ -199,6 +202,7 @@ class Flatten(ConnectorV2):
 @pytest.mark.parametrize(
     ("name", "layout"), [("blackjack", "episodes"), ("bools", "steps"), ("cameras", "steps")]
 )
+@pytest.mark.slow
 def test_bc_trains_on_nested_observations_and_float64_actions(name, layout, tmp_path):
     def make():
         env = Sampler(STORABLE[name])

@@ -35,6 +35,7 @@ def test_ppo_ends_with_the_same_weights_on_either_stack():
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_the_return_rises_on_simple_spread():
     before, after = runpy.run_path(str(EXAMPLES / "sb3_agents.py"))["train"](100_000)
     assert after > before + 2

@@ -117,11 +117,13 @@ OSMESA = os.environ | {"MUJOCO_GL": "osmesa", "LP_NUM_THREADS": "2"}
 @pytest.mark.parametrize(
     ("context", "order"), [("fork", "workers first"), ("forkserver", "caller first")]
 )
+@pytest.mark.slow(keep=2)
 def test_mujoco_renders_offscreen(context, order, tmp_path):
     assert run_script(tmp_path, PIXELS, context, order, env=OSMESA) == "True\n"
 
 
 @pytest.mark.parametrize("order", ["caller first", "caller has closed"])
+@pytest.mark.slow(keep=1)
 def test_forking_after_opengl_hangs_and_names_the_remedy(order, tmp_path):
     with start_script(tmp_path, PIXELS, "fork", order, env=OSMESA) as caller:
         assert any("OpenGL" in line and 'context="forkserver"' in line for line in caller.stderr)

@@ -126,6 +126,7 @@ def test_the_defaults_give_a_plain_loops_data(env_id, tmp_path):
 
 @pytest.mark.parametrize("num_workers", [None, 1, 0])
 @pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.slow(keep=1)
 def test_unlike_scenes_keep_their_pixels_through_a_restart(num_workers, failing, tmp_path):
     source = """
         import functools, gc, numpy as np, shmvec
@@ -164,6 +165,7 @@ def test_no_advice_on_opengl_that_was_only_imported(tmp_path):
     assert run(tmp_path, source) == "False"
 
 
+@pytest.mark.slow
 def test_check_and_bench_say_that_pybullet_needs_a_process_of_its_own(tmp_path):
     source = """
         import subprocess
@@ -176,6 +178,7 @@ def test_check_and_bench_say_that_pybullet_needs_a_process_of_its_own(tmp_path):
     assert run(tmp_path, source) == 'shmvec.make_vec("simulators:Ball-v0", num_envs=3)'
 
 
+@pytest.mark.slow
 def test_gymnasiums_jax_envs_are_independent(tmp_path):
     source = """
         import numpy as np, shmvec

@@ -21,6 +21,7 @@ def run(envs, steps):
 
 
 @pytest.mark.parametrize("key", ["cheetah_ppo", "pong_stack", "atari"])
+@pytest.mark.slow(keep=1)
 def test_a_stack_in_any_vector_env(key):
     workload = WRAPPED[key]
     expected = run(SyncVectorEnv([workload.plain] * 2), 20)
@@ -45,6 +46,7 @@ class Watcher(gymnasium.ObservationWrapper):
     ],
 )
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow(keep=2)
 def test_atari_preprocessing(inner, options):
     histories = []
     for module in (wrappers, gymnasium.wrappers):
