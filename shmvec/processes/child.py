@@ -40,7 +40,7 @@ def run_worker(
 ) -> None:
     """`inherited` are the keeper's own descriptors, which a forked worker must close."""
     table, own_pid = config.table, os.getpid()
-    shutdown = Shutdown(table, worker, not config.spawn, config.inheritance)
+    shutdown = Shutdown(table, worker, config.inheritance)
     try:
         os.setpgid(0, 0)  # out of reach of the terminal's Ctrl-C
         # The keeper forks from its only thread, so the kernel's signal comes when it dies.

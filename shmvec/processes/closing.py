@@ -51,13 +51,10 @@ class Program(Protocol):
 class Shutdown:
     """The worker's side."""
 
-    def __init__(
-        self, table: ProcessTable, worker: int, forked: bool, inherited: Inheritance
-    ) -> None:
+    def __init__(self, table: ProcessTable, worker: int, inherited: Inheritance) -> None:
         self.program: Program | None = None
         self._table = table
         self._worker = worker
-        self._forked = forked
         self._inherited = inherited
         self._task = RUNNING
         self._thread = threading.get_ident()  # that is in charge
@@ -110,7 +107,9 @@ class Shutdown:
         gc.collect()
 
     def _finalize(self) -> None:
-        """What the interpreter does at exit, and a forked process would skip."""
+        """What the interpreter does at exit. A forked process would skip it, and in a spawned one
+        the collector could close a file before the compressor that writes to it.
+        """
         if self._finalizing:
             return
         self._finalizing = True
@@ -120,7 +119,7 @@ class Shutdown:
         files, standard = _open_files(), [sys.stdout, sys.stderr]
         for file in files:
             # Closing gives a compressed file its end. Builtin ones have nothing more to write.
-            if self._forked and type(file).__module__ != "_io" and file not in standard:
+            if type(file).__module__ != "_io" and file not in standard:
                 with contextlib.suppress(Exception):
                     file.close()
         flush([*files, *standard, *self._inherited.buffers])
