@@ -90,6 +90,7 @@ cdef class ControlBlock:
         return self.queues + worker * self.queue_length + (position & (self.queue_length - 1))
 
     cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1
+    cdef int spill_and_free(self, Mailbox* mailbox, MessageWriter writer) except -1
     cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL
     cdef void free_stretch(self, Mailbox* mailbox) noexcept
     cdef int compact_spill(self) except -1
@@ -106,13 +107,10 @@ cdef inline void begin_message(Mailbox* mailbox, MessageWriter writer) noexcept:
 
 
 cdef inline int end_message(ControlBlock block, Mailbox* mailbox, MessageWriter writer) except -1:
-    if not writer.overflowed:
-        mailbox.spilled = 0
-        return 0
-    try:
-        return block.spill_message(mailbox, writer)
-    finally:
-        writer.begin(NULL, 0)  # which frees its copy
+    if writer.overflowed:
+        return block.spill_and_free(mailbox, writer)
+    mailbox.spilled = 0
+    return 0
 
 
 cdef inline const Cell* open_message(ControlBlock block, Mailbox* mailbox, list keep) except NULL:

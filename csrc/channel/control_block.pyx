@@ -75,6 +75,12 @@ cdef class ControlBlock:
         mailbox.lead = lead
         return 0
 
+    cdef int spill_and_free(self, Mailbox* mailbox, MessageWriter writer) except -1:
+        try:
+            return self.spill_message(mailbox, writer)
+        finally:
+            writer.begin(NULL, 0)
+
     cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL:
         cdef bytearray message = self.spill.read(mailbox.spill_start, mailbox.spilled)
         keep.append(message)

@@ -442,16 +442,24 @@ cdef int post(EnvTable self, CommandQueues queues, list envs, list rows) except 
         record.op = queues.block.mailbox(env).op
         record.row = env if rows is None else rows[place]
         move(self, env, BUSY)
-        if record.refused and (record.op == STEP or not record.restarting):
-            refuse(self, env)
-        elif record.restarting and record.op == RESET and self.histories[env].not_before > now_ns():
-            self.held[env] = self.histories[env].not_before
-        else:
+        if not ((record.refused or record.restarting) and is_kept_back(self, env)):
             hand_over(self, queues, env)
     if self.local is None:  # or the caller is a worker like the others
         note_cpu(queues.block.processes.cpus)
     queues.wake_workers()
     return 0
+
+
+cdef bint is_kept_back(EnvTable self, Py_ssize_t env) except -1:
+    """Whether the command of an env that has failed is refused, or held for later."""
+    cdef EnvRecord* record = self.records + env
+    if record.refused and (record.op == STEP or not record.restarting):
+        refuse(self, env)
+    elif record.op == RESET and self.histories[env].not_before > now_ns():
+        self.held[env] = self.histories[env].not_before
+    else:
+        return False
+    return True
 
 
 cdef inline void hand_over(EnvTable self, CommandQueues queues, Py_ssize_t env) noexcept:

@@ -8,6 +8,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
+from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport memset
 
@@ -293,22 +294,25 @@ cdef call(WorkerLoop self, function, EnvHolder holder):
 # the observation that have no column.
 
 cdef inline Py_ssize_t open_info(WorkerLoop self, rewards) except -1:
-    cdef char* target
     if self.output.reward is not None:
-        target = self.writer.add(NONE, 0, 0, self.output.reward.nbytes)
-        if rewards is None:
-            memset(target, 0, self.output.reward.nbytes)
-        else:
-            copy_array(target, rewards, False)
+        put_rewards(self.writer, self.output.reward.nbytes, rewards)
     return self.writer.open(DICT_OF)
 
 
-cdef int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py_ssize_t opened,
-                    observation) except -1:
+cdef inline int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py_ssize_t opened,
+                           observation) except -1:
     """Also writes the observation."""
+    cdef char* batch = self.output.ring.address(mailbox.slot)
+    self.writer.close(opened)
+    if mailbox.backup or PyTuple_GET_SIZE(self.output.codec.packed_paths):
+        return write_in_full(self, env, mailbox, observation)
+    return self.output.codec.write_row(batch, mailbox.row, observation, None)
+
+
+cdef int write_in_full(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, observation) except -1:
+    """With the leaves that have no column, and with the backup."""
     cdef Codec codec = self.output.codec
     cdef list packed = [] if codec.packed_paths else None
-    self.writer.close(opened)
     codec.write_row(self.output.ring.address(mailbox.slot), mailbox.row, observation, packed)
     if packed is not None:
         opened = self.writer.open(TUPLE_OF)
@@ -317,6 +321,16 @@ cdef int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py_ssize_
         self.writer.close(opened)
     if mailbox.backup:
         codec.write_row(self.output.ring.address(mailbox.backup), env, observation, packed)
+    return 0
+
+
+cdef int put_rewards(MessageWriter writer, Py_ssize_t nbytes, rewards) except -1:
+    """None stands for zeros."""
+    cdef char* target = writer.add(NONE, 0, 0, nbytes)
+    if rewards is None:
+        memset(target, 0, nbytes)
+    else:
+        copy_array(target, rewards, False)
     return 0
 
 

@@ -143,9 +143,8 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         engine = self._engine
         engine.step(actions)
         engine.wait()
-        batch = engine.take()
-        self._observations, self._restarts = batch[0], batch[5]
-        return batch[:5]
+        self._observations, rewards, terminated, truncated, infos, self._restarts = engine.take()
+        return self._observations, rewards, terminated, truncated, infos
 
     def step_async(self, actions: Any) -> None:
         """Starts a `step`. Raises AlreadyPendingCallError if another call is pending."""
