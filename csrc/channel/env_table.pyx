@@ -256,8 +256,9 @@ cdef class EnvTable:
         return [env for env in range(self.envs) if self.records[env].state == FAILED]
 
     def report_of(self, Py_ssize_t env):
-        """The Kind of a FAILED env's reply, and the flagged result, or (the error, whether the env itself
-        has raised it, the phase).
+        """The Kind of a FAILED env's reply, and its message.
+
+        That is the flagged result, or (the error, whether the env itself raised it, the phase).
         """
         cdef ControlBlock block = open_queues(self).block
         cdef list keep = []
