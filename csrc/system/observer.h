@@ -18,7 +18,7 @@
 #include "signals.h"
 
 #define OBSERVER_STACK_BYTES (256 << 10)
-#define PIPE_BYTES 65536
+#define TEXT_BYTES 65536
 #define DUMP_ATTEMPTS 5
 #define MAIN_THREAD_PATIENCE_MS 200
 
@@ -27,6 +27,7 @@ static struct {
     pthread_t main_thread;
     void (*dump_all_stacks)(int);
     int dump_argument;
+    int dump_descriptor; /* that it writes to */
     int hurry_signal;
     void *(*hurry)(void *);
 } observer;
@@ -52,36 +53,62 @@ static inline int start_thread(void *(*run)(void *), size_t stack_bytes) {
 #define WAIT_FOR_COPY 0
 #endif
 
-/* Reading the frames of a thread that runs can crash, and the GIL may never be free. So a copy of
- * this process reads them. Its memory stands still, and its crash would cost only the report. */
-static inline void dump_stacks_in_copy(void) {
+static inline void dump_and_exit(int output) {
     sigset_t faults;
+    signal(SIGSEGV, _exit);
+    signal(SIGBUS, _exit);
+    sigemptyset(&faults);
+    sigaddset(&faults, SIGSEGV);
+    sigaddset(&faults, SIGBUS);
+    sigprocmask(SIG_UNBLOCK, &faults, NULL);
+    dup2(output, observer.dump_descriptor);
+    observer.dump_all_stacks(observer.dump_argument);
+    _exit(0);
+}
+
+/* Reading the frames of a thread that runs can crash, and the GIL may never be free. So a copy of
+ * this process reads them. Its memory stands still, and its crash would cost only the report.
+ * `text` gets the end of the dump, since the main thread comes last. */
+static inline void dump_stacks_in_copy(char *text) {
+    int ends[2];
+    size_t size = 0;
+    text[0] = '\0';
+    if (pipe(ends)) return;
     pid_t copy = copy_process();
     if (copy == 0) {
-        signal(SIGSEGV, _exit);
-        signal(SIGBUS, _exit);
-        sigemptyset(&faults);
-        sigaddset(&faults, SIGSEGV);
-        sigaddset(&faults, SIGBUS);
-        sigprocmask(SIG_UNBLOCK, &faults, NULL);
-        observer.dump_all_stacks(observer.dump_argument);
-        _exit(0);
+        close(ends[0]);
+        dump_and_exit(ends[1]);
     }
-    if (copy > 0) waitpid(copy, NULL, WAIT_FOR_COPY);
+    /* The pipe's end would say nothing: a child that the env forks just now holds it open. */
+    for (int running = copy > 0, more = 0; running || more;) {
+        running = running && waitpid(copy, NULL, WNOHANG | WAIT_FOR_COPY) == 0;
+        if (size == TEXT_BYTES - 1) {
+            size -= TEXT_BYTES / 2;
+            memmove(text, text + TEXT_BYTES / 2, size);
+        }
+        more = poll(&(struct pollfd){ends[0], POLLIN, 0}, 1, running) > 0;
+        ssize_t count = more ? read(ends[0], text + size, TEXT_BYTES - 1 - size) : 0;
+        more = count > 0;
+        size += more ? count : 0;
+    }
+    text[size] = '\0';
+    close(ends[0]);
+    close(ends[1]);
 }
 
 static inline void report_main_stack(void) {
-    char text[PIPE_BYTES], heading[32];
+    char text[TEXT_BYTES], heading[32];
     const char *stack = NULL;
     snprintf(heading, sizeof heading, "0x%0*lx", 2 * (int)sizeof(long),
              (unsigned long)observer.main_thread);
     for (int attempt = 0; attempt < DUMP_ATTEMPTS && !stack; attempt++) {
-        dump_stacks_in_copy();
-        ssize_t size = read(this_worker.stack_pipe, text, sizeof text - 1);
-        text[size > 0 ? size : 0] = '\0';
-        stack = strstr(text, heading);
+        dump_stacks_in_copy(text);
+        /* The last match, since a thread that is just starting has the id of its creator. */
+        for (const char *found = text; (found = strstr(found, heading)); found++) stack = found;
     }
     size_t size = stack ? strnlen(stack, STACK_BYTES) : 0;
+    const char *next = stack ? strstr(stack, "\n\n") : NULL;
+    if (next && (size_t)(next - stack) < size) size = next - stack;
     memcpy(this_worker.words->stack, stack ? stack : text, size);
     publish_stack(size, 0);
 }
@@ -133,13 +160,14 @@ static void *observe(void *unused) {
 
 /* Python's only way to read stacks without the GIL is the handler that `faulthandler.register`
  * installs. This takes the handler off `dump_signal` again, to call it as a plain function. */
-static inline int start_observer(int dump_signal, pid_t keeper, int hurry_signal,
-                                 void *(*hurry)(void *)) {
+static inline int start_observer(int dump_signal, int dump_descriptor, pid_t keeper,
+                                 int hurry_signal, void *(*hurry)(void *)) {
     sigset_t all, before;
     observer.keeper = keeper;
     observer.main_thread = pthread_self();
     observer.dump_all_stacks = signal(dump_signal, SIG_DFL);
     observer.dump_argument = dump_signal;
+    observer.dump_descriptor = dump_descriptor;
     observer.hurry_signal = hurry_signal;
     observer.hurry = hurry;
     sigfillset(&all); /* signals must reach the main thread, to interrupt its waits */

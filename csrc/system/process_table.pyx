@@ -13,7 +13,7 @@ from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, LINE, bell_ring, bell_t,
 
 cdef extern from "observer.h":
     void call_observer(signal_words* words)
-    bint start_observer(int dump_signal, int keeper, int hurry_signal,
+    bint start_observer(int dump_signal, int dump_descriptor, int keeper, int hurry_signal,
                         void* (*hurry)(void*) noexcept nogil)
 
 cdef enum:
@@ -154,11 +154,11 @@ cdef class ProcessTable:
         with nogil:
             die_unless_shared(number, 0)
 
-    def observe(self, int dump_signal, int keeper, int hurry_signal, on_hurry):
+    def observe(self, int dump_signal, int dump_descriptor, int keeper, int hurry_signal, on_hurry):
         """Starts the thread of observer.h. Call it after `handle_signals`."""
         global hurry
         hurry = on_hurry
-        if not start_observer(dump_signal, keeper, hurry_signal, run_hurry):
+        if not start_observer(dump_signal, dump_descriptor, keeper, hurry_signal, run_hurry):
             raise RuntimeError("can't start new thread")
 
     def begin_task(self, Py_ssize_t worker, int task):

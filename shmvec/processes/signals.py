@@ -47,7 +47,7 @@ def handle_signals(
     # Only the thread that has crashed: reading the frames of one that runs could crash again.
     faulthandler.enable(writer.number, all_threads=False)
     faulthandler.register(_DUMP, writer.number, all_threads=True)
-    table.observe(_DUMP, keeper, _HURRY, hurry)
+    table.observe(_DUMP, writer.number, keeper, _HURRY, hurry)
 
 
 @contextlib.contextmanager

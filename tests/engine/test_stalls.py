@@ -140,7 +140,7 @@ class Churning(Counter):
             while time.monotonic() < end:
                 descend(random.randrange(30))
 
-        end = time.monotonic() + 2
+        end = time.monotonic() + 3
         for _ in range(action):
             threading.Thread(target=churn).start()
         churn()
