@@ -70,6 +70,7 @@ cdef class EnvTable:
     cdef public object recovery
     cdef MessageWriter writer
     cdef ActionSplitter splitter
-    cdef bint autoresets, lockstep, keep_backups
+    cdef object autoreset
+    cdef bint lockstep, keep_backups
     cdef int slot
     cdef int64_t next_check

@@ -9,7 +9,7 @@ with `settle`. It asks `recovery.plan(env)` for what must go with a restarted en
 """
 from collections import namedtuple
 
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from shmvec.errors import blame
@@ -41,6 +41,7 @@ cdef extern from "Python.h":
 cdef enum:
     CHECK_NS = 25_000_000  # how often a wait checks the timeouts, and whether the workers live
 
+cdef object NEXT_STEP = AutoresetMode.NEXT_STEP
 cdef int64_t FOREVER = 1_000_000_000_000_000_000  # nanoseconds, with room to add the time
 
 cdef enum Condition:
@@ -88,7 +89,7 @@ cdef class EnvTable:
         self.splitter = splitter
         self.reader = ReplyReader(
             open_queues(self).block, codec, ring, setup.merge_infos, reward_shape)
-        self.autoresets = setup.autoreset is not AutoresetMode.DISABLED
+        self.autoreset = setup.autoreset
         self.lockstep = setup.lockstep
         self.keep_backups = keep_backups
 
@@ -117,8 +118,8 @@ cdef class EnvTable:
         self.splitter.load(actions, count, envs)
         for place in range(count):
             env = place if envs is None else envs[place]
-            if self.records[env].ended and not self.autoresets:
-                raise AssertionError(f"env {env} has ended and autoreset is disabled: reset it")
+            if self.records[env].ended and self.autoreset is not NEXT_STEP:
+                refuse_ended(self, env)
             mailbox = queues.block.mailbox(env)
             begin_command(self, env, mailbox, STEP)
             self.splitter.put_row(self.writer, place)
@@ -409,6 +410,15 @@ cdef int await_idle(EnvTable self, ControlBlock block, list envs, list rows) exc
         return await_idle(self, block, envs, rows)  # a signal's handler may have sent something
     if block.spill_header.wasted and self.counts[<int>IDLE] == self.envs:
         block.compact_spill()
+    return 0
+
+
+cdef int refuse_ended(EnvTable self, Py_ssize_t env) except -1:
+    """With same-step autoreset, an env only stays ended if that reset has failed."""
+    if self.autoreset is AutoresetMode.DISABLED:
+        raise AssertionError(f"env {env} has ended and autoreset is disabled: reset it")
+    if not self.records[env].restarting:
+        raise ResetNeeded(f"env {env} has ended, and its autoreset has failed: reset it")
     return 0
 
 

@@ -92,6 +92,8 @@ class Recovery:
         self._table.settle(verdicts, retries.delay, failure.dead_worker, failure.overdue)
         if cause is not None and (resumed := [env for env in statuses if env not in stopped]):
             logger.warning("restarting %s after %s", list_envs(resumed), cause)
+        if kind == Kind.FLAGGED and stopped:  # no exception will tell of it
+            logger.warning("%s has stopped after a flagged result", list_envs(failure.envs))
         if cause is not None and died:
             self._workers.processes.wake_keeper()
 

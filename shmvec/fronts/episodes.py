@@ -81,7 +81,7 @@ class Episodes:
     def refuse_stepping(self, envs: list[int]) -> None:
         self.empty_inbox()
         for env in [*self.engine.find("step", envs), *self.timesteps.keys() & envs]:
-            raise ValueError(f"env {env} is busy: its last timestep has not been returned")
+            raise ValueError(f"env {env} is busy: step({{}}) returns its last timestep")
 
     def hand_out(self) -> dict[int, Timestep]:
         timesteps, self.timesteps = dict(sorted(self.timesteps.items())), {}

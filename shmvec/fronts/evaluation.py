@@ -73,7 +73,7 @@ def evaluate(
     An episode's seed also seeds the global `np.random`, `random` and torch of its env's worker.
 
     Raises ValueError if the check fails, and what ShmVectorEnv would, after closing the envs. An
-    env's error has a note with the seed of its episode.
+    env's error has the seed of its episode as `seed`, and in a note.
     """
     check_count("num_envs", num_envs, 1)
     if max_steps is not None:
@@ -152,7 +152,7 @@ class _Run:
     def name_seed(self, error: Exception) -> None:
         """If it is an env's. An env without an episode has run the first seed, for the check."""
         if (env := getattr(error, "env_id", -1)) in range(len(self._episodes)):
-            seed = self._result.seeds[max(0, self._episodes[env])]
+            seed = vars(error)["seed"] = int(self._result.seeds[max(0, self._episodes[env])])
             blame(error, env, f"in the episode with seed {seed}")
 
     def advance(self, policy: Callable[..., Any], recurrent: bool) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from envs import FAULTS, Counter, Scripted, action_for, counters, events
 from gymnasium import spaces
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from support import eventually, gone, vector
 
@@ -75,6 +76,18 @@ def test_so_does_one_with_a_vector_reward(fault, tmp_path):
     with vector([env_fn], autoreset_mode="SameStep", max_restarts=1, reward_shape=2) as envs:
         envs.reset()
         assert [envs.step([0])[1].tolist() for _ in range(2)] == [[[0, 0]], [[1, 2]]]
+
+
+def test_without_restarts_an_env_whose_autoreset_has_raised_is_not_stepped_on(tmp_path):
+    with vector([partial(Winner, 0, tmp_path, "raise")], autoreset_mode="SameStep") as envs:
+        envs.reset()
+        envs.step([0])
+        with pytest.raises(KeyError):
+            envs.step([0])
+        with pytest.raises(ResetNeeded, match="env 0 has ended"):
+            envs.step([0])
+        envs.reset()
+        assert envs.step([0])[0][0, 1] == 1
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit", "kill"])
@@ -209,7 +222,7 @@ def test_evaluate_names_the_seed(method, fault, seeds):
         env_fn = partial(Unlucky, method, fault)
         shmvec.evaluate(env_fn, lambda rows: [0] * len(rows), seeds, num_envs=3)
     assert caught.value.env_id in range(3), traceback.format_exception(caught.value)
-    assert "in the episode with seed 47" in caught.value.__notes__
+    assert "in the episode with seed 47" in caught.value.__notes__ and caught.value.seed == 47
 
 
 class Late(Counter):

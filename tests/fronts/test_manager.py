@@ -150,12 +150,13 @@ class Odd(Counter):
         return (None, None, True, False, {"abnormal": True}) if action else super().step(0)
 
 
-def test_abnormal_envs_stop_and_the_others_go_on():
+def test_abnormal_envs_stop_and_the_others_go_on(caplog):
     with launched([Odd] * 3, num_workers=1) as manager:
         timesteps = manager.step({0: 0, 1: 1})
         assert timesteps[1] == (None, None, True, False, True, {"abnormal": True})
         manager.reset({2: {"abnormal": True}})
         assert list(manager.env_states.values()) == ["run", "error", "error"]
+        assert "env 2 has stopped" in caplog.text
         assert list(manager.ready_obs) == [0] and manager.step({0: 0})[0].reward == 2
         manager.reset({1: {}, 2: {}})
         assert list(manager.ready_obs) == [0, 1, 2]
