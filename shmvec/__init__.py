@@ -1,6 +1,7 @@
 """Zero-copy shared-memory transport for reinforcement learning environments."""
 
 from shmvec import legacy, wrappers
+from shmvec.engine import Rollout, Rows
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
 from shmvec.fronts.episodes import EnvState, Timestep
 from shmvec.fronts.evaluation import Evaluation, evaluate
@@ -25,6 +26,8 @@ __all__ = [
     "EnvState",
     "EnvTimeoutError",
     "Evaluation",
+    "Rollout",
+    "Rows",
     "SharedBuffer",
     "ShmVectorEnv",
     "ShmvecError",

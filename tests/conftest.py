@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, settings
 
 from shmvec.native.syscalls import adopt_orphans
 
-pytest.register_assert_rewrite("model", "support")
+pytest.register_assert_rewrite("model", "rolling", "support")
 
 settings.register_profile(
     "shmvec",

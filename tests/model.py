@@ -85,12 +85,19 @@ def _rows(envs, observations, rewards, terminated, truncated, infos):
     return rows
 
 
+def _at(infos, t):
+    """A rollout's infos as those of one step, which has no key that no env has given."""
+    keys = [key for key in infos if infos.get(f"_{key}", infos[key])[t].any()]
+    return {k: _at(infos[k], t) if type(infos[k]) is dict else infos[k][t] for k in keys}
+
+
 class Front:
     """Gives a front the walk's interface. Envs come as dicts by their number."""
 
     steps_some = resets_some = calls = True
     mode = "NextStep"
     overlap_faults = ()
+    rolls = False
 
     def __init__(self, restarts, **options):
         if options.get("num_workers") != 0:
@@ -102,7 +109,7 @@ class VectorFront(Front):
     steps_some = False
 
     def open(self, env_fns, restarts, mode="NextStep", **options):
-        self.mode = mode
+        self.mode, self.rolls = mode, mode != "Disabled"
         return shmvec.ShmVectorEnv(env_fns, autoreset_mode=mode, max_restarts=restarts, **options)
 
     def reset(self, seeds):
@@ -117,6 +124,19 @@ class VectorFront(Front):
         with contextlib.suppress(multiprocessing.TimeoutError):
             return _rows(actions, *self.envs.step_wait(0))
         return _rows(actions, *self.envs.step_wait())
+
+    def rollout(self, actions, batch_size):
+        """`actions` are time by env. Returns the first observations, and the rows of each step."""
+        done = self.envs.rollout(
+            lambda _, rows: actions[rows.steps, rows.env_ids], len(actions), batch_size=batch_size
+        )
+        assert done.actions.tolist() == actions.tolist()
+        steps = []
+        for t, observations in enumerate(done.observations[1:]):
+            columns = done.rewards[t], done.terminations[t], done.truncations[t]
+            steps.append(_rows(range(ENVS), observations, *columns, _at(done.infos, t)))
+            assert [row.restarted for row in steps[-1].values()] == done.restarted[t].tolist()
+        return done.observations[0], steps
 
     def set_gain(self, gain):
         self.envs.set_attr("gain", gain)
@@ -271,6 +291,7 @@ class Walk:
         kinds |= {self.set_gain: 1, self.get_gain: 1} if self.front.calls else {}
         kinds |= {self.overlap: 3} if self.front.overlap_faults else {}
         kinds |= {self.fail_after_last_step: 1} if self.restarts else {}
+        kinds |= {self.rollout: 4} if self.front.rolls else {}
         for move in range(moves):
             self.may_block = self.blocks <= move // 500
             self.random.choices(list(kinds), list(kinds.values()))[0]()
@@ -385,6 +406,23 @@ class Walk:
         else:
             raise AssertionError("the env's exception was not raised")
 
+    def draw_rollout(self):
+        first = self.draw_actions()
+        faulty = self.plan_fault(first) if self.restarts and self.random.random() < 0.4 else None
+        later = [self.draw_actions() for _ in range(self.random.randrange(4))]
+        actions = np.array([list(each.values()) for each in (first, *later)])
+        return faulty, actions, self.random.choice([None, None, 1, 3])
+
+    def rollout(self):
+        faulty, actions, batch_size = self.draw_rollout()
+        self.lost |= {faulty} - {None}
+        first, steps = self.front.rollout(actions, batch_size)
+        for env in range(ENVS):
+            self.see(env, first[env], self.last[env])
+        for t, rows in enumerate(steps):
+            for env, row in rows.items():
+                self.check(env, actions[t, env], row)
+
     def fail_after_last_step(self):
         """The episode's last step arrives as it was, though the reset after it fails."""
         env = self.random.choice(list(actions := self.draw_actions()))
@@ -454,12 +492,15 @@ class Walk:
         moves = [partial(self.front.step, actions, False)] * 3
         moves += [partial(self.front.reset, dict.fromkeys(range(ENVS), 1))]
         moves += [self.front.gains] if self.front.calls else []
+        twice = np.array([list(actions.values()), [1] * len(actions)])
+        rollouts = [partial(self.front.rollout, twice, None)] * 2 if self.front.rolls else []
+        move = self.random.choice(moves + rollouts)
         try:
             with ctrl_c_after(int(400 ** self.random.random())):
-                self.random.choice(moves)()
+                move()
         except KeyboardInterrupt:
             self.done["ctrl-c"] += 1
-        self.reset(range(ENVS), unknown_steps=1)
+        self.reset(range(ENVS), unknown_steps=2 if move in rollouts else 1)
         self.maybe_lost.clear()
 
 

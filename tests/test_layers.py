@@ -38,11 +38,11 @@ BELOW = {
         "integrations",
     },
     "__main__": {"cli"},
-    "__init__": {"system", "spaces", "legacy", "fronts", "wrappers"},
+    "__init__": {"system", "spaces", "legacy", "engine", "fronts", "wrappers"},
 }
 ABOVE_ENGINE = {"fronts", "recording", "integrations", "cli"}
 ENGINE_MEMBERS = {
-    "step", "send", "wait", "take", "take_each", "cancel", "find", "close",
+    "step", "send", "wait", "take", "take_each", "cancel", "find", "rollout", "close",
     "stats", "worker_pids", "processes",
 }  # fmt: skip
 # Code that knows of forks, signals or descriptors. Python's own check for Ctrl-C is no such code.

@@ -15,7 +15,7 @@ cdef extern from *:
 cpdef enum Op:
     STEP    # with an action
     RESET   # with the keyword arguments
-    REPEAT  # write the last observation again, for an env that a masked reset leaves out
+    REPEAT  # write the last observation again; with None, or with the rest of a step's result
     CALL    # with a function of the HostedEnv
 
 cpdef enum Phase:
@@ -37,6 +37,7 @@ cdef enum Lead:
 cdef enum:
     MAILBOX_BYTES = 32896  # not a power of two, or all mailboxes would share a few cache sets
     NOT_CALLED = -1
+    IN_AREA = 255  # in place of a slot: the area of the rollout that is under way
 
 # A command on its way to an env, or the reply on its way back. The message follows directly.
 cdef struct Mailbox:
@@ -58,6 +59,11 @@ cdef struct SpillHeader:
     int64_t end      # of the last stretch that was handed out
     uint32_t wasted  # some stretches will not be used again
 
+# The caller changes this only while no command has its observation go there.
+cdef struct AreaHeader:
+    int64_t offset, size  # in the file of the areas
+    int64_t rows
+
 # The positions in a worker's queue, which wrap around.
 cdef struct QueueCounters:
     uint32_t posted     # by the caller: commands so far
@@ -76,6 +82,9 @@ cdef class ControlBlock:
     cdef SparseFile spill
     cdef readonly Py_ssize_t envs
     cdef SpillHeader* spill_header
+    cdef SparseFile areas
+    cdef AreaHeader* area
+    cdef uint32_t* eager_in_area  # the rollout wants each reply at once, not a worker's all together
     cdef QueueCounters* counters
     cdef uint32_t* queues  # of env numbers; each worker's is a ring
     cdef Py_ssize_t queue_length

@@ -38,21 +38,24 @@ cdef class ControlBlock:
     def nbytes(envs, workers):
         return measure(envs, workers)[3]
 
-    def __init__(self, segment, SparseFile spill not None, envs, ProcessTable processes not None):
+    def __init__(self, segment, SparseFile spill not None, SparseFile areas not None, envs,
+                 ProcessTable processes not None):
         cdef Py_ssize_t queues, mailboxes
         self.queue_length, queues, mailboxes, size = measure(envs, processes.workers)
         self.segment = segment
         self.memory = memory = <Memory?>segment.map(size)
-        self.spill = spill
+        self.spill, self.areas = spill, areas
         self.envs = envs
         self.processes = processes
         self.spill_header = <SpillHeader*>memory.start
+        self.area = <AreaHeader*>(memory.start + LINE // 2)
+        self.eager_in_area = <uint32_t*>(self.area + 1)
         self.counters = <QueueCounters*>(memory.start + LINE)
         self.queues = <uint32_t*>(memory.start + queues)
         self.mailboxes = memory.start + mailboxes
 
     def __reduce__(self):
-        return ControlBlock, (self.segment, self.spill, self.envs, self.processes)
+        return ControlBlock, (self.segment, self.spill, self.areas, self.envs, self.processes)
 
     cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1:
         cdef int lead = mailbox.lead

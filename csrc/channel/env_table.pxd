@@ -1,6 +1,8 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 
 from shmvec.native.actions cimport ActionSplitter
+from shmvec.native.areas cimport AreaLease, AreaPool
+from shmvec.native.codec cimport Codec
 from shmvec.native.message cimport MessageWriter
 from shmvec.native.queues cimport CommandQueues
 from shmvec.native.replies cimport ReplyReader
@@ -17,6 +19,10 @@ from shmvec.native.worker_loop cimport WorkerLoop
 cdef enum State:
     IDLE, BUSY, READY, FAILED, GIVEN_UP, CANCELLED, STATES
 
+# Of an env's episode.
+cdef enum Age:
+    NEVER_RESET, AT_START, UNDER_WAY
+
 cdef struct EnvRecord:
     uint8_t state
     uint8_t op
@@ -24,6 +30,8 @@ cdef struct EnvRecord:
     uint8_t broken      # a step or reset of it has failed or was dropped, and no reset has followed
     uint8_t restarting  # it has been restarted, and not been reset since
     uint8_t refused     # its steps fail until it is reset; and all its commands, unless restarting
+    uint8_t age
+    uint8_t in_area     # its command's observation goes into the rollout
     uint8_t has_plan    # its command carries a plan
     uint8_t backup      # the slot with its last good observation; 0 if there is none
     uint32_t row        # for the observation of its command
@@ -68,9 +76,17 @@ cdef class EnvTable:
     cdef ReplyReader reader
     cdef WorkerLoop local      # the worker that runs in this process, if any
     cdef public object recovery
+    cdef AreaPool areas
+    cdef Codec area_codec      # while a rollout is under way
     cdef MessageWriter writer
     cdef ActionSplitter splitter
     cdef object autoreset
     cdef bint lockstep, keep_backups
     cdef int slot
     cdef int64_t next_check
+
+    # For a rollout.
+    cdef AreaLease begin_rollout(self, Codec codec)
+    cdef ReplyReader open_reader(self)
+    cdef int finish(self, Py_ssize_t env) except -1
+    cdef int end_rollout(self) except -1

@@ -16,15 +16,17 @@ from shmvec.errors import blame
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint32_t
 
 from shmvec.native.actions cimport ActionSplitter
+from shmvec.native.areas cimport AreaLease, AreaPool
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport (CALL, ENDING, ERROR, FLAGGED, NO_LEAD, NOT_CALLED, PLAN,
-                                          REPEAT, RESET, STEP, ControlBlock, Mailbox, Op, Phase,
-                                          begin_message, end_message, open_message, open_reply,
-                                          prefetch_mailbox)
+from shmvec.native.control_block cimport (CALL, ENDING, ERROR, FLAGGED, IN_AREA, NO_LEAD,
+                                          NOT_CALLED, PLAN, REPEAT, RESET, STEP, AreaHeader,
+                                          ControlBlock, Mailbox, Op, Phase, begin_message,
+                                          end_message, open_message, open_reply, prefetch_mailbox)
 from shmvec.native.message cimport Cell, MessageWriter, after, unpack
 from shmvec.native.placement cimport note_cpu
 from shmvec.native.queues cimport CommandQueues, Cursor, enqueue
@@ -45,11 +47,13 @@ cdef object NEXT_STEP = AutoresetMode.NEXT_STEP
 cdef int64_t FOREVER = 1_000_000_000_000_000_000  # nanoseconds, with room to add the time
 
 cdef enum Condition:
-    IS_PENDING, IS_STEP, IS_RESET, IS_CALL, IS_READY, IS_ERROR, IS_ENDED, IS_BROKEN, IS_STEPPABLE
+    IS_PENDING, IS_STEP, IS_RESET, IS_CALL, IS_READY, IS_ERROR, IS_ENDED, IS_BROKEN,
+    IS_RESTARTING, IS_STEPPABLE
 
 cdef dict CONDITIONS = {
     "pending": IS_PENDING, "step": IS_STEP, "reset": IS_RESET, "call": IS_CALL, "ready": IS_READY,
-    "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "steppable": IS_STEPPABLE}
+    "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "restarting": IS_RESTARTING,
+    "steppable": IS_STEPPABLE}
 
 # `op` is that of a command that has no outcome yet, or None. `in_a_row` counts the failures of that
 # kind of command. `new_seed` is 0, or the number of the new seed that the next reset needs.
@@ -65,6 +69,7 @@ cdef class EnvTable:
         self.envs = self.counts[<int>IDLE] = block.envs
         self.queues = CommandQueues(block, concurrency)
         self.local = local
+        self.areas = AreaPool(block.areas)
         self.totals = Totals(self.envs)
         self.writer = MessageWriter(dumps)
         self.commands, self.held, self.reports, self.endings, self.sent_seeds = {}, {}, {}, {}, {}
@@ -99,6 +104,7 @@ cdef class EnvTable:
             if self.local is not None:
                 self.local.closed = True
             self.closed_because = reason
+            self.areas.close()
             self.queues = self.reader = self.local = self.recovery = None
 
     @property
@@ -107,25 +113,36 @@ cdef class EnvTable:
 
     # The engine's verbs. `step` and `send` send to all the given envs, or to none if they raise.
     # They first wait for a cancelled command that one of these envs is still running. An env's
-    # observation goes into its own row of the batch, unless `rows` has another for each env.
+    # observation goes into its own row of the batch, unless `rows` has another for each env. While
+    # a rollout is under way, `rows` are rows of that.
 
-    def step(self, actions, list envs=None, list rows=None):
-        """Sends each of `envs`, or of all, its row of the batch `actions`."""
+    def step(self, actions, list envs=None, list rows=None, set skipped=None):
+        """Sends each of `envs`, or of all, its row of the batch `actions`, unless it is `skipped`.
+
+        Returns the batch's leaves, each as an array or a list.
+        """
         cdef CommandQueues queues = open_queues(self)
         cdef Py_ssize_t place, env, count = self.envs if envs is None else len(envs)
+        cdef bint skips = skipped is not None and len(skipped)
         cdef Mailbox* mailbox
         await_idle(self, queues.block, envs, rows)
         self.splitter.load(actions, count, envs)
         for place in range(count):
             env = place if envs is None else envs[place]
+            if skips and env in skipped:
+                continue
             if self.records[env].ended and self.autoreset is not NEXT_STEP:
                 refuse_ended(self, env)
             mailbox = queues.block.mailbox(env)
             begin_command(self, env, mailbox, STEP)
             self.splitter.put_row(self.writer, place)
             end_message(queues.block, mailbox, self.writer)
-        self.splitter.columns = None
+        columns, self.splitter.columns = self.splitter.columns, None
+        if skips:
+            rows = rows and [rows[place] for place in range(count) if envs[place] not in skipped]
+            envs = [envs[place] for place in range(count) if envs[place] not in skipped]
         post(self, queues, envs, rows)
+        return columns
 
     def send(self, dict commands, list rows=None):
         """Sends {env: Command}."""
@@ -209,6 +226,8 @@ cdef class EnvTable:
         What a worker has been sent still runs, and runs once. Failures in a row are forgotten.
         """
         cdef Py_ssize_t env
+        if self.lockstep:
+            self.refuse_in_rollout()
         drop(self, checked_envs(self, envs))
         for env in range(self.envs) if envs is None else envs:
             self.histories[env].failed_steps = self.histories[env].failed_resets = 0
@@ -223,7 +242,8 @@ cdef class EnvTable:
         "error": it has an outcome that is no result.
         "ended": its episode is over.
         "broken": a step or reset of it has failed or was dropped, and no reset has followed.
-        "steppable": it is none of the above.
+        "restarting": it has been restarted, and not been reset since.
+        "steppable": it is idle in the middle of an episode.
         """
         cdef Condition wanted = CONDITIONS[condition]
         cdef list found = [], among = checked_envs(self, which) if type(which) is list else None
@@ -245,6 +265,48 @@ cdef class EnvTable:
             return found[:most]
         chosen = set(among)
         return [each for each in found if each in chosen]
+
+    def await_cancelled(self, list envs):
+        """Waits until `envs`, or with None all, have finished the commands that were dropped."""
+        if self.counts[<int>CANCELLED] and lacking(self, CANCELLED, 0, checked_envs(self, envs)):
+            wait_for(self, CANCELLED, 0, envs, FOREVER)
+
+    # For a rollout.
+
+    def refuse_in_rollout(self):
+        if self.area_codec is not None:
+            raise AlreadyPendingCallError(
+                "a rollout is under way, and until it returns the envs take no other call",
+                "rollout")
+
+    cdef AreaLease begin_rollout(self, Codec codec):
+        """It first waits for dropped commands, which may still write into an earlier area."""
+        cdef ControlBlock block = open_queues(self).block
+        self.refuse_in_rollout()
+        await_idle(self, block, [], None)
+        self.await_cancelled(None)
+        cdef AreaLease lease = self.areas.lease(codec.nbytes)
+        cdef ReplyReader reader = self.open_reader()
+        block.area[0] = AreaHeader(lease.area.offset, lease.area.memory.size, codec.n)
+        self.area_codec = reader.area_codec = codec
+        reader.area = lease.area.memory.start
+        return lease
+
+    cdef ReplyReader open_reader(self):
+        open_queues(self)
+        return self.reader
+
+    cdef int finish(self, Py_ssize_t env) except -1:
+        """The rollout has read the reply of a READY env."""
+        return mark_taken(self, open_queues(self).block, env)
+
+    cdef int end_rollout(self) except -1:
+        """Drops what is still due for it."""
+        cdef Py_ssize_t env
+        self.area_codec = None
+        if self.queues is None:
+            return 0
+        return drop(self, [env for env in range(self.envs) if self.records[env].in_area])
 
     # For the recovery.
 
@@ -344,8 +406,9 @@ cdef inline int64_t in_ns(double seconds) noexcept:
 
 
 cdef list checked_envs(EnvTable self, list envs):
+    cdef int overflow
     for env in envs or ():
-        if not 0 <= env < self.envs:
+        if not 0 <= PyLong_AsLongLongAndOverflow(env, &overflow) < self.envs:  # it gives -1 then
             raise ValueError(f"there is no env {env}: the ids are 0 to {self.envs - 1}")
     return envs
 
@@ -363,6 +426,8 @@ cdef inline bint meets(const EnvRecord* record, Condition condition) noexcept:
         return record.ended
     if condition == IS_BROKEN:
         return record.broken
+    if condition == IS_RESTARTING:
+        return record.restarting
     if condition == IS_STEPPABLE:
         return not (is_pending(record) or record.ended or record.broken)
     return is_pending(record) and (
@@ -391,15 +456,17 @@ cdef inline void move(EnvTable self, Py_ssize_t env, State state) noexcept:
 
 cdef int await_idle(EnvTable self, ControlBlock block, list envs, list rows) except -1:
     cdef Py_ssize_t env, count = self.envs if envs is None else len(envs)
-    if self.lockstep and outstanding(self):
+    cdef bint free_running = self.area_codec is not None and rows is not None
+    if self.lockstep and not free_running and (outstanding(self) or self.area_codec is not None):
+        self.refuse_in_rollout()
         name = next(name for name in ("step", "reset", "call") if self.find(name, 1))
         raise AlreadyPendingCallError(
             f"a call to {name} is still pending. After Ctrl-C, reset() drops it. A signal "
             "handler runs in the middle of it, and should only set a flag", name)
-    if envs is not None and len(set(checked_envs(self, envs))) != len(envs):
+    if not ascend(checked_envs(self, envs)) and len(set(envs)) != len(envs):
         raise ValueError(f"env {next(e for e in envs if envs.count(e) > 1)} is named twice")
-    if rows is not None and len(checked_envs(self, rows)) != count:
-        raise ValueError("there must be a row for each env")
+    if rows is not None:
+        check_rows(rows, count, self.area_codec.n if free_running else self.envs)
     if outstanding(self):
         for env in range(self.envs) if envs is None else envs:
             if is_pending(self.records + env):
@@ -419,6 +486,26 @@ cdef int refuse_ended(EnvTable self, Py_ssize_t env) except -1:
         raise AssertionError(f"env {env} has ended and autoreset is disabled: reset it")
     if not self.records[env].restarting:
         raise ResetNeeded(f"env {env} has ended, and its autoreset has failed: reset it")
+    return 0
+
+
+cdef bint ascend(list envs) except -1:
+    """Then none is named twice, and that takes no hashing to see."""
+    cdef Py_ssize_t env, last = -1
+    for env in envs or ():
+        if env <= last:
+            return False
+        last = env
+    return True
+
+
+cdef int check_rows(list rows, Py_ssize_t count, Py_ssize_t limit) except -1:
+    cdef Py_ssize_t row
+    if len(rows) != count:
+        raise ValueError("there must be a row for each env")
+    for row in rows:
+        if not 0 <= row < limit:
+            raise ValueError(f"there is no row {row}")
     return 0
 
 
@@ -445,6 +532,7 @@ cdef int post(EnvTable self, CommandQueues queues, list envs, list rows) except 
     """Hands the filled mailboxes over."""
     cdef Py_ssize_t place, env, count = self.envs if envs is None else len(envs)
     cdef EnvRecord* record
+    cdef bint in_area = rows is not None and self.area_codec is not None
     if self.reader is not None and self.counts[<int>IDLE] == self.envs:
         self.slot = self.reader.ring.choose()
     for place in range(count):
@@ -452,6 +540,7 @@ cdef int post(EnvTable self, CommandQueues queues, list envs, list rows) except 
         record = self.records + env
         record.op = queues.block.mailbox(env).op
         record.row = env if rows is None else rows[place]
+        record.in_area = in_area
         move(self, env, BUSY)
         if not ((record.refused or record.restarting) and is_kept_back(self, env)):
             hand_over(self, queues, env)
@@ -477,7 +566,7 @@ cdef inline void hand_over(EnvTable self, CommandQueues queues, Py_ssize_t env) 
     cdef Mailbox* mailbox = queues.block.mailbox(env)
     cdef EnvRecord* record = self.records + env
     mailbox.row = record.row
-    mailbox.slot = self.slot
+    mailbox.slot = IN_AREA if record.in_area else self.slot
     mailbox.backup = FIRST_BACKUP + (record.backup == FIRST_BACKUP) if self.keep_backups else 0
     mailbox.ended = record.ended
     record.has_plan = mailbox.lead == PLAN
@@ -593,6 +682,10 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     cdef bint failed = mailbox.kind >= FLAGGED
     record.ended = mailbox.ended
     self.totals.add(env, mailbox)
+    if mailbox.reset_seconds != NOT_CALLED:
+        record.age = AT_START
+    elif record.op == STEP and record.age == AT_START:
+        record.age = UNDER_WAY
     if record.has_plan and mailbox.lead != PLAN:
         self.histories[env].needs_recipe = False
     if failed:

@@ -4,21 +4,29 @@ from shmvec.native.message cimport Cell
 from shmvec.native.slots cimport SlotRing
 
 
+cdef class Restart:
+    cdef readonly str cause
+    cdef readonly bint lost
+
+
 cdef class Outcome:
     cdef readonly Py_ssize_t env
     cdef readonly int op, kind
     cdef readonly object value
-    cdef readonly double reward
+    cdef readonly object reward
     cdef readonly bint terminated, truncated
     cdef readonly dict info
+    cdef readonly Restart restart  # or None
 
 
 cdef class ReplyReader:
     cdef ControlBlock block
     cdef Codec codec
     cdef SlotRing ring
+    cdef Codec area_codec  # of the rollout that is under way, or None
+    cdef char* area
     cdef bint merging
-    cdef tuple reward_shape  # None for scalars, which are all that `read_one` takes
+    cdef tuple reward_shape  # None for scalars
     cdef Py_ssize_t* envs     # whose replies are being read
     cdef Py_ssize_t* rows     # of the slot, where their observations are
     cdef const Cell** infos
@@ -26,7 +34,9 @@ cdef class ReplyReader:
 
     cdef tuple read_batch(self, list envs, int slot, dict causes)
     cdef Outcome read_one(self, Py_ssize_t env, str cause)
+    cdef bytes keep_packed(self, Py_ssize_t env, const Cell* cell)
     cdef read_backup(self, Py_ssize_t env, int backup)
 
 
 cdef Outcome read_result(ControlBlock block, Py_ssize_t env, str name)
+cdef unpacked(Py_ssize_t env, const Cell* cell, str what)

@@ -14,7 +14,8 @@ from libc.string cimport memcpy
 
 from shmvec.native.arrays cimport new_array
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport CALL, LOST, RESULT, ControlBlock, Mailbox, open_reply
+from shmvec.native.control_block cimport (CALL, IN_AREA, LOST, RESULT, ControlBlock, Mailbox,
+                                          open_reply)
 from shmvec.native.infos cimport merge_infos
 from shmvec.native.message cimport Cell, after, body_of, unpack
 from shmvec.native.slots cimport SlotRing
@@ -40,8 +41,6 @@ cdef class Outcome:
 @cython.final
 cdef class Restart:
     """An env was restarted before this reply. If `lost`, the reply is no step that it took."""
-    cdef readonly str cause
-    cdef readonly bint lost
 
     def __init__(self, cause, lost):
         self.cause, self.lost = cause, lost
@@ -49,6 +48,8 @@ cdef class Restart:
     def tell(self, dict info):
         """Adds what users are told of it to an info."""
         info.update(restarted=True, restart_cause=self.cause)
+        if self.lost and type(info.get("final_info")) is dict:
+            info["final_info"].update(restarted=True, restart_cause=self.cause)
 
 
 @cython.final
@@ -112,8 +113,6 @@ cdef class ReplyReader:
         if restarts is not NO_RESTARTS:
             for place, restart in restarts.items():
                 restart.tell(each[place])
-                if restart.lost and "final_info" in each[place]:
-                    restart.tell(each[place]["final_info"])
         infos = merge_dicts(each) if self.merging else each
         return observations, rewards, terminations, truncations, infos, restarts
 
@@ -121,16 +120,32 @@ cdef class ReplyReader:
         cdef list keep = []
         cdef Mailbox* mailbox = open_row(self, 0, env, keep)
         cdef Outcome outcome = Outcome.__new__(Outcome)
+        cdef const Cell* reward = self.infos[0]
+        if self.reward_shape is None:
+            outcome.reward = mailbox.reward
+        else:
+            outcome.reward = rewards = np.empty(self.reward_shape, np.float32)
+            memcpy(cnp.PyArray_DATA(rewards), body_of(reward), reward.size)
+            self.infos[0] = after(reward)
         packed = packed_leaves(self, 0) if self.codec.packed_paths else None
         outcome.env, outcome.op, outcome.kind = env, mailbox.op, mailbox.kind
-        outcome.value = self.codec.read_row(self.ring.address(mailbox.slot), mailbox.row, packed)
-        outcome.reward = mailbox.reward
+        outcome.value = (
+            self.area_codec.read_row(self.area, mailbox.row, packed) if mailbox.slot == IN_AREA
+            else self.codec.read_row(self.ring.address(mailbox.slot), mailbox.row, packed))
         outcome.terminated = mailbox.terminated
         outcome.truncated = mailbox.truncated
         outcome.info = unpacked(env, self.infos[0], "info")
         if cause is not None:
-            Restart(cause, mailbox.kind == LOST).tell(outcome.info)
+            outcome.restart = Restart(cause, mailbox.kind == LOST)
+            outcome.restart.tell(outcome.info)
         return outcome
+
+    cdef bytes keep_packed(self, Py_ssize_t env, const Cell* cell):
+        """A copy of an observation's packed leaves, which also becomes part of its backup."""
+        cdef bytes packed = (<char*>cell)[:<char*>after(cell) - <char*>cell]
+        if self.block.mailbox(env).backup:
+            self.packed_backups[env, self.block.mailbox(env).backup] = packed
+        return packed
 
     cdef read_backup(self, Py_ssize_t env, int backup):
         cdef bytes raw = self.packed_backups.get((env, backup))
@@ -167,9 +182,8 @@ cdef inline Mailbox* open_row(ReplyReader self, Py_ssize_t row, Py_ssize_t env,
 cdef packed_leaves(ReplyReader self, Py_ssize_t row):
     cdef Py_ssize_t env = self.envs[row]
     cdef const Cell* cell = after(self.infos[row])
-    cdef int backup = self.block.mailbox(env).backup
-    if backup:
-        self.packed_backups[env, backup] = (<char*>cell)[:<char*>after(cell) - <char*>cell]
+    if self.block.mailbox(env).backup:
+        self.keep_packed(env, cell)
     return unpacked(env, cell, "observation")
 
 

@@ -1,8 +1,9 @@
 from libc.stdint cimport uint32_t
 
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport ControlBlock, QueueCounters
+from shmvec.native.control_block cimport AreaHeader, ControlBlock, QueueCounters
 from shmvec.native.leaf cimport Leaf
+from shmvec.native.memory cimport Memory
 from shmvec.native.message cimport MessageWriter
 from shmvec.native.placement cimport placement_t
 from shmvec.native.slots cimport SlotRing
@@ -17,6 +18,11 @@ cpdef enum Autoreset:
 cdef class Output:
     cdef Codec codec
     cdef SlotRing ring
+    cdef object layout
+    cdef AreaHeader area  # the one that the next two are for
+    cdef Memory area_memory
+    cdef Codec area_codec
+    cdef dict areas       # the memory and codec of the latest few, by their header
     cdef Autoreset autoreset
     cdef Leaf reward  # None for a scalar
     cdef object failure_key  # None, or the key with which an info says that its result is no good

@@ -10,13 +10,14 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport int32_t, uint32_t
-from libc.string cimport memset
+from libc.string cimport memcmp, memset
 
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, ENDING, ERROR, FLAGGED,
-                                          LOST, NO_LEAD, NOT_CALLED, PLAN, RESET, RESETTING, RESULT,
-                                          STEP, STEPPING, WAITING, ControlBlock, Mailbox, Phase,
-                                          QueueCounters, begin_message, end_message, open_message,
+                                          IN_AREA, LOST, NO_LEAD, NOT_CALLED, PLAN, RESET,
+                                          RESETTING, RESULT, STEP, STEPPING, WAITING, AreaHeader,
+                                          ControlBlock, Mailbox, Phase, QueueCounters,
+                                          begin_message, end_message, open_message,
                                           prefetch_mailbox)
 from shmvec.native.copies cimport copy_array
 from shmvec.native.leaf cimport Leaf
@@ -30,6 +31,9 @@ from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquir
 
 cnp.import_array()
 
+cdef enum:
+    KEPT_AREAS = 3
+
 cdef Leaf REWARD = Leaf("reward", np.float64, ())
 cdef Leaf TERMINATED = Leaf("terminated", np.float64, ())
 cdef Leaf TRUNCATED = Leaf("truncated", np.float64, ())
@@ -39,11 +43,12 @@ cdef Leaf TRUNCATED = Leaf("truncated", np.float64, ())
 cdef class Output:
     """Where and how a worker's envs write. It is opened once the caller has seen their spaces."""
 
-    def open(self, Codec codec, SlotRing ring, Autoreset autoreset, bint eager, reward_shape,
-             failure_key):
+    def open(self, layout, bint stream, SlotRing ring, Autoreset autoreset, bint eager,
+             reward_shape, failure_key):
         self.reward = None if reward_shape is None else Leaf("reward", np.float32, reward_shape)
         self.failure_key = failure_key
-        self.codec = codec
+        self.codec = Codec(layout, stream)
+        self.layout, self.areas = layout, {}
         self.ring = ring
         self.autoreset = autoreset
         self.eager = eager
@@ -123,7 +128,7 @@ cdef class WorkerLoop:
                     raise  # the caller's Ctrl-C or sys.exit()
             else:
                 finish(self, position, self.output.eager or position == posted
-                       or is_worth_keeping(self.block.mailbox(env)))
+                       or is_urgent(self, self.block.mailbox(env)))
         return 0
 
 
@@ -183,8 +188,7 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
         return close_info(self, env, mailbox, opened, holder.observation)
 
     # The step's results are checked and packed before the reset, which may reuse their memory.
-    self.output.codec.write_row(
-        self.output.ring.address(mailbox.slot), mailbox.row, holder.observation, [])
+    write_row(self, mailbox, holder.observation, [])
     if mailbox.backup and mailbox.step_seconds != NOT_CALLED:
         keep_ending(self, mailbox, holder.observation, rewards, info)
     opened = open_info(self, rewards)
@@ -200,16 +204,24 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
 cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, keywords,
                       plan) except -1:
     """Also for a step that is a next-step autoreset, and for REPEAT."""
+    rewards = None
     if mailbox.op == STEP:
         result = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
     elif mailbox.op == RESET:
         result = reset(self, holder, mailbox, RESETTING, keywords, plan)
-    else:
+    elif keywords is None:
         result = holder.observation, {}
+    else:
+        reward, mailbox.terminated, mailbox.truncated, info, lost = keywords
+        result, mailbox.kind = (holder.observation, info), LOST if lost else RESULT
+        if self.output.reward is not None:
+            rewards = reward
+        elif reward is not None:
+            mailbox.reward = reward
     if self.output.failure_key is not None and is_flagged(self, mailbox, result):
         return 0
     holder.observation, info = result
-    opened = open_info(self, None)
+    opened = open_info(self, rewards)
     self.writer.put_entries(info, "info")
     return close_info(self, env, mailbox, opened, holder.observation)
 
@@ -268,9 +280,10 @@ cdef int keep_ending(WorkerLoop self, Mailbox* mailbox, observation, rewards, in
     return 0
 
 
-cdef inline bint is_worth_keeping(const Mailbox* reply) noexcept:
+cdef inline bint is_urgent(WorkerLoop self, const Mailbox* reply) noexcept:
     """With restarts, an episode's end is handed back at once, before a neighbour can crash."""
-    return reply.backup and reply.ended
+    return (reply.backup and reply.ended) or (
+        reply.slot == IN_AREA and load_acquire(self.block.eager_in_area))
 
 
 cdef inline int make_context_current(renderer) except -1:
@@ -302,18 +315,19 @@ cdef inline Py_ssize_t open_info(WorkerLoop self, rewards) except -1:
 cdef inline int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py_ssize_t opened,
                            observation) except -1:
     """Also writes the observation."""
-    cdef char* batch = self.output.ring.address(mailbox.slot)
     self.writer.close(opened)
-    if mailbox.backup or PyTuple_GET_SIZE(self.output.codec.packed_paths):
+    if (mailbox.backup or mailbox.slot == IN_AREA
+            or PyTuple_GET_SIZE(self.output.codec.packed_paths)):
         return write_in_full(self, env, mailbox, observation)
-    return self.output.codec.write_row(batch, mailbox.row, observation, None)
+    return self.output.codec.write_row(
+        self.output.ring.address(mailbox.slot), mailbox.row, observation, None)
 
 
 cdef int write_in_full(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, observation) except -1:
     """With the leaves that have no column, and with the backup."""
     cdef Codec codec = self.output.codec
     cdef list packed = [] if codec.packed_paths else None
-    codec.write_row(self.output.ring.address(mailbox.slot), mailbox.row, observation, packed)
+    write_row(self, mailbox, observation, packed)
     if packed is not None:
         opened = self.writer.open(TUPLE_OF)
         for leaf, path in zip(packed, codec.packed_paths):
@@ -324,13 +338,37 @@ cdef int write_in_full(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, observ
     return 0
 
 
+cdef int write_row(WorkerLoop self, const Mailbox* mailbox, observation, list packed) except -1:
+    """Into the row that the command names."""
+    cdef Output output = self.output
+    if mailbox.slot != IN_AREA:
+        return output.codec.write_row(
+            output.ring.address(mailbox.slot), mailbox.row, observation, packed)
+    if memcmp(&output.area, self.block.area, sizeof(AreaHeader)):
+        open_area(output, self.block)
+    return output.area_codec.write_row(output.area_memory.start, mailbox.row, observation, packed)
+
+
+cdef int open_area(Output output, ControlBlock block) except -1:
+    """Rollouts mostly take turns in two areas, and a mapping that is kept has no page faults."""
+    cdef AreaHeader area = block.area[0]
+    if (key := (area.offset, area.size, area.rows)) not in output.areas:
+        if len(output.areas) == KEPT_AREAS:
+            del output.areas[next(iter(output.areas))]
+        codec = Codec(output.layout.resized(area.rows), output.codec.stream)
+        output.areas[key] = block.areas.map(area.offset, area.size), codec
+    output.area_memory, output.area_codec = output.areas[key]
+    output.area = area
+    return 0
+
+
 cdef int put_rewards(MessageWriter writer, Py_ssize_t nbytes, rewards) except -1:
     """None stands for zeros."""
     cdef char* target = writer.add(NONE, 0, 0, nbytes)
     if rewards is None:
         memset(target, 0, nbytes)
     else:
-        copy_array(target, rewards, False)
+        copy_array(target, <cnp.ndarray?>rewards, False)
     return 0
 
 

@@ -4,8 +4,21 @@ import os
 cimport cython
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport errno
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+
+
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_REMOVE
+    #define remove_pages(start, size) madvise(start, size, MADV_REMOVE)
+    #else
+    #define remove_pages(start, size) (-1)
+    #endif
+    """
+    int remove_pages(void* start, size_t size)
 
 
 @cython.final
@@ -17,9 +30,9 @@ cdef class Memory:
     """
 
     @staticmethod
-    def map(int descriptor, Py_ssize_t size):
+    def map(int descriptor, Py_ssize_t size, int64_t offset=0):
         cdef Memory memory = Memory.__new__(Memory)
-        cdef void* start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0)
+        cdef void* start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, offset)
         cdef int code = errno
         if start == MAP_FAILED:
             raise OSError(code, f"cannot map {size} bytes: {os.strerror(code)}")
@@ -36,6 +49,10 @@ cdef class Memory:
         memory.start = <char*>memory.borrowed.buf
         memory.size = memory.borrowed.len
         return memory
+
+    cdef void discard(self) noexcept:
+        """Frees the pages of a mapping in every process, where the system can."""
+        remove_pages(self.start, self.size)
 
     def read(self):
         return self.start[:self.size]

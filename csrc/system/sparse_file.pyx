@@ -6,6 +6,8 @@ from libc.errno cimport errno
 from libc.stdint cimport int64_t
 from posix.unistd cimport ftruncate, pread, pwrite
 
+from shmvec.native.memory cimport Memory
+
 
 cdef extern from *:
     """
@@ -55,6 +57,15 @@ cdef class SparseFile:
     cdef void free(self, int64_t offset, int64_t size) noexcept:
         """Gives back the memory behind a part of the file, where the system can."""
         punch_hole(self.descriptor.number, offset, size)
+
+    cdef int extend(self, int64_t size) except -1:
+        """Makes the file at least this long."""
+        if os.fstat(self.descriptor.number).st_size < size:
+            checked(ftruncate(self.descriptor.number, size))
+        return 0
+
+    cdef Memory map(self, int64_t offset, Py_ssize_t size):
+        return Memory.map(self.descriptor.number, size, offset)
 
     cdef int clear(self) except -1:
         return checked(ftruncate(self.descriptor.number, 0))

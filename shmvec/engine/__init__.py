@@ -15,8 +15,11 @@ from shmvec.engine.options import (
     checked_shape,
 )
 from shmvec.engine.recovery import Retries
+from shmvec.engine.rollouts import Request, Rollout
 from shmvec.engine.setup import Setup
+from shmvec.engine.twins import open_engine
 from shmvec.native.control_block import Kind, Op
 from shmvec.native.replies import Outcome, Restart
+from shmvec.native.rollout import Rows
 from shmvec.processes.starting import WithoutMain
 from shmvec.worker.calls import Description

@@ -10,6 +10,7 @@ import numpy as np
 from shmvec.engine.commands import Call, Command, Reset
 from shmvec.engine.options import Options, checked_seed, checked_shape
 from shmvec.engine.recovery import Recovery, Retries
+from shmvec.engine.rollouts import Request, Rollout, Rollouts
 from shmvec.engine.setup import Setup, count_slots
 from shmvec.engine.workers import Workers
 from shmvec.errors import TransportError
@@ -85,6 +86,10 @@ class Engine:
             if isinstance(command, Reset):
                 self._recovery.note_seed(env, command.seed)
 
+    def rollout(self, request: Request) -> tuple[Rollout, Any]:
+        """Lets each env take its steps at its own pace. Also returns the last observations."""
+        return self._rollouts.run(self, list(range(len(self._workers.worker_of))), request)
+
     @property
     def worker_pids(self) -> tuple[int, ...]:
         return tuple(map(self._workers.pid, self._workers.worker_of))
@@ -109,7 +114,7 @@ class Engine:
 
     def _attach(self, setup: Setup, envs: int, options: Options) -> None:
         layout = BatchLayout(setup.observations, envs, "observation", packed=True)
-        splitter = ActionSplitter(action_layout(setup.actions, envs, setup.keyless), setup.keyless)
+        actions = action_layout(setup.actions, envs, setup.keyless)
         stride = round_up(max(layout.nbytes, 1), PAGE_BYTES)
         viewed = setup.lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes)
         # An env that shares a worker can lose its episode without being charged.
@@ -122,7 +127,12 @@ class Engine:
         attach = Attach(layout, stride, slots, *output, setup.seeds_globals)
         self._run({share[0]: attach for share in self._workers.shares})
         codec = Codec(layout, smallest_view=SMALLEST_VIEW)
+        splitter = ActionSplitter(actions, setup.keyless)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
+        processes = len(self.processes)
+        self._rollouts = Rollouts(
+            self._table, layout, actions, shape, processes, options.has_caller
+        )
         self._recovery.attach, self._recovery.cut_short = attach, setup.cut_short
 
     def _packed(self, env: int, command: Command | Reset | Call) -> Command:

@@ -3,9 +3,11 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import count, islice, pairwise
 from typing import Any, Literal
+
+import numpy as np
 
 from shmvec.system.resources import usable_cpus
 
@@ -31,6 +33,7 @@ class Options:
     max_restarts: int = 0
     max_concurrency: int | None = None
     reward_shape: Shape = None
+    reset_ahead: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **renamed: Any) -> "Options":
@@ -51,6 +54,13 @@ class Options:
         checked_shape("reward_shape", self.reward_shape)
         if self.num_workers == 0 and (self.step_timeout or self.reset_timeout):
             raise ValueError("timeouts need worker processes, and num_workers is 0")
+        if self.reset_ahead and self.has_caller:
+            raise ValueError("reset_ahead needs all envs in workers, and some are in the caller")
+
+    @property
+    def has_caller(self) -> bool:
+        """Whether the caller holds envs too."""
+        return bool(self.caller_steps or self.num_workers == 0)
 
     @property
     def _auto(self) -> bool:
@@ -60,7 +70,10 @@ class Options:
         """Each worker's envs, and how many workers are processes. One more is the caller."""
         if not 1 <= envs <= MAX_ENVS:
             raise ValueError(f"the number of envs must be from 1 to {MAX_ENVS}, not {envs}")
-        local = bool(self.caller_steps or self.num_workers == 0)
+        if self.reset_ahead:  # the second half of the envs has workers of its own
+            shares, _ = replace(self, reset_ahead=False).share_out(envs // 2)
+            return shares + [[envs // 2 + env for env in each] for each in shares], 2 * len(shares)
+        local = self.has_caller
         if self.num_workers is None:
             workers = envs
         else:
@@ -113,3 +126,9 @@ def checked_seed(env: int, seed: Any) -> int | None:
     if not hasattr(seed, "__index__") or seed < 0:
         raise ValueError(f"env {env}: a seed must be None or an integer from 0 up, not {seed!r}")
     return int(seed)
+
+
+def derived_seed(seed: int, number: int) -> int:
+    """Number 0 is that of the second env under `reset_ahead`, and the others are for restarts."""
+    sequence = np.random.SeedSequence(int(seed), spawn_key=[number])
+    return int(sequence.generate_state(1)[0] >> 1)  # some simulators want an int32

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec.engine.options import Options
+from shmvec.engine.options import Options, derived_seed
 from shmvec.engine.supervisor import Failure, failures
 from shmvec.engine.watchdog import Watchdog
 from shmvec.engine.workers import Workers, list_envs
@@ -125,8 +125,7 @@ class Recovery:
             return self._table.seeds[env][0]
         if not (status.new_seed and env in self._first_seeds):
             return None
-        sequence = np.random.SeedSequence(int(self._first_seeds[env]), spawn_key=[status.new_seed])
-        return int(sequence.generate_state(1)[0] >> 1)  # some simulators want an int32
+        return derived_seed(self._first_seeds[env], status.new_seed)
 
 
 def _is_spent(status: EnvStatus, failure: Failure, retries: Retries) -> bool:

@@ -46,6 +46,7 @@ class Workers:
         self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
         self._adapter = adapter
+        self._rows = len(env_fns) // 2 if options.reset_ahead else len(env_fns)
         self._entropy = Entropy()
         self._caller = os.getpid()
         self._warned = False
@@ -58,7 +59,8 @@ class Workers:
         process_table = ProcessTable(segment, workers, bell_pipes(1 + workers))
         process_table.limit_closing(options.close_timeout, math.inf)
         segment = Segment.create(ControlBlock.nbytes(envs, workers))
-        block = ControlBlock(segment, sparse_file(), envs, process_table)
+        files = sparse_file(b"shmvec-spill"), sparse_file(b"shmvec-rollouts")
+        block = ControlBlock(segment, *files, envs, process_table)
         config = WorkerConfig(block, self.slots, self.shares, env_fns, self._entropy.words, None)
         self._local = WorkerProgram(config, count, in_caller=True) if count < workers else None
         if self._distant:
@@ -111,7 +113,7 @@ class Workers:
                 factory = self.snapshots[key].for_one_use()
         except Exception as error:
             raise TransportError(f"env {env}: its factory cannot be pickled: {error}") from error
-        return Recipe(factory, self._adapter, replays or [], again=replays is not None)
+        return Recipe(factory, self._adapter, replays or [], replays is not None, env >= self._rows)
 
     def close(self) -> None:
         """The workers close side by side. Ctrl-C kills them at once."""

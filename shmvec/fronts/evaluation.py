@@ -82,7 +82,7 @@ def evaluate(
         raise TypeError(f"policy must be a function of a batch of observations, not {policy!r}")
     if not callable(env_fn):
         raise TypeError(f"env_fn must be a function that makes an env, not {env_fn!r}")
-    for name in options.keys() - vars(Options()).keys():
+    for name in options.keys() - (vars(Options()).keys() - {"reset_ahead"}):
         raise TypeError(f"evaluate() has no option {name!r}. Set up the env in env_fn")
     chosen = Options(**options)
     result = _blank(seeds, checked_shape("reward_shape", chosen.reward_shape) or ())

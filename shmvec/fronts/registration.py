@@ -51,6 +51,8 @@ def make_vec(
     spec.kwargs = {}
     check_single(spec)
     default = _WORKERS[mode] if mode else default_workers(spec, kwargs, wrappers)
+    if vector_kwargs.get("reset_ahead") and not mode:  # a reset would hold up the envs beside it
+        default = None
     options: dict[str, Any] = {"num_workers": default} | vector_kwargs
     if mode and (mode == "sync") != (options["num_workers"] == 0):
         raise ValueError(

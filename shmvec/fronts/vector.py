@@ -1,5 +1,7 @@
 """ShmVectorEnv: Gymnasium's AsyncVectorEnv interface on the engine."""
 
+import contextlib
+import inspect
 import multiprocessing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -10,7 +12,19 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from shmvec.engine import Batch, Description, Engine, NumWorkers, Options, Setup, Shape
+from shmvec.engine import (
+    Batch,
+    Description,
+    NumWorkers,
+    Options,
+    Request,
+    Rollout,
+    Rows,
+    Setup,
+    Shape,
+    check_count,
+    open_engine,
+)
 from shmvec.fronts import conventions
 from shmvec.fronts.front import closing_on_error
 from shmvec.fronts.lockstep import Lockstep
@@ -39,6 +53,9 @@ class ShmVectorEnv(Lockstep, VectorEnv):
             Its episode is then truncated, with `infos["restarted"]`.
         reward_shape: That of one env's reward, if it is a vector. Rewards are then float32, as in
             MO-Gymnasium, and there is a `reward_space`.
+        reset_ahead: Whether each row has two envs, so that one resets while the other plays. They
+            swap at an episode's end. `set_attr` and a persistent `apply` reach both, and other
+            calls the one that is playing.
 
     With no restart left, any method raises an env's own exception, WorkerDiedError or
     EnvTimeoutError. A result that does not fit its space is a ValueError, and a value that cannot
@@ -66,6 +83,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         close_timeout: float = Options.close_timeout,
         max_restarts: int = Options.max_restarts,
         reward_shape: Shape = Options.reward_shape,
+        reset_ahead: bool = Options.reset_ahead,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -86,7 +104,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         self.error_queue = None
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
-        self._engine = Engine(self.env_fns, options, conventions.single_agent, self._set_up)
+        self._engine = open_engine(self.env_fns, options, conventions.single_agent, self._set_up)
         self.processes = self._engine.processes
         self.closed = False
         if reward_shape is not None:
@@ -161,6 +179,36 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         self._observations, self._restarts = batch[0], batch[5]
         return batch[:5]
 
+    def rollout(
+        self, policy: Callable[[Any, Rows], Any], steps: int, *, batch_size: int | None = None
+    ) -> Rollout:
+        """Each env takes `steps` steps at its own pace, while `policy` runs on the ready ones.
+
+        The call is `policy(observations, rows)`, and it returns an action for each row, as arrays
+        or tensors. See `Rows`. If it treats each row alone, the results are those of `steps` calls
+        of `step`. The rollout starts where the last `reset`, `step` or `rollout` has ended.
+
+        The size of the batches adapts, so that neither the envs nor the policy wait for long. With
+        `batch_size`, each has exactly that many rows while that many envs have steps left.
+
+        It raises what `step` would, what the policy raises, and MemoryError at once if the rollout
+        cannot fit. Steps that were taken before an error are not returned.
+        """
+        return self._rollout(policy, steps, batch_size, None)
+
+    def _rollout(self, policy: Any, steps: int, batch_size: int | None, listener: Any) -> Rollout:
+        _check_policy(policy)
+        check_count("steps", steps, 1)
+        if batch_size is not None:
+            check_count("batch_size", batch_size, 1, " or None")
+            if batch_size > self.num_envs:
+                raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs")
+        if self.autoreset_mode == AutoresetMode.DISABLED:
+            raise ValueError("a rollout goes on past an episode's end, and autoreset is disabled")
+        request = Request(policy, conventions.policy_actions, int(steps), batch_size, listener)
+        rollout, self._observations = self._engine.rollout(request)
+        return rollout
+
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Starts a `call`. Raises AlreadyPendingCallError if another call is pending."""
         self._send_call(name, args, kwargs)
@@ -192,3 +240,11 @@ class ShmVectorEnv(Lockstep, VectorEnv):
             raise multiprocessing.TimeoutError(
                 f"{name}_wait() timed out after {timeout} s; the call is still pending"
             )
+
+
+def _check_policy(policy: Any) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # some compiled functions have no signature
+            inspect.signature(policy).bind("observations", "rows")
+    except TypeError as error:
+        raise TypeError(f"a rollout calls policy(observations, rows), but: {error}") from None

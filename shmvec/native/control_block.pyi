@@ -30,5 +30,10 @@ class ControlBlock:
     @staticmethod
     def nbytes(envs: int, workers: int) -> int: ...
     def __init__(
-        self, segment: Segment, spill: SparseFile, envs: int, processes: ProcessTable
+        self,
+        segment: Segment,
+        spill: SparseFile,
+        areas: SparseFile,
+        envs: int,
+        processes: ProcessTable,
     ) -> None: ...

@@ -55,8 +55,12 @@ class EnvTable:
     @property
     def closed(self) -> bool: ...
     def step(
-        self, actions: Any, envs: list[int] | None = None, rows: list[int] | None = None
-    ) -> None: ...
+        self,
+        actions: Any,
+        envs: list[int] | None = None,
+        rows: list[int] | None = None,
+        skipped: set[int] | None = None,
+    ) -> list[Any]: ...
     def send(self, commands: dict[int, Any], rows: list[int] | None = None) -> None: ...
     def wait(self, which: int | list[int] | None = None, timeout: float | None = None) -> bool: ...
     def take(
@@ -67,10 +71,21 @@ class EnvTable:
     def find(
         self,
         condition: Literal[
-            "pending", "step", "reset", "call", "ready", "error", "ended", "broken", "steppable"
+            "pending",
+            "step",
+            "reset",
+            "call",
+            "ready",
+            "error",
+            "ended",
+            "broken",
+            "restarting",
+            "steppable",
         ],
         which: int | list[int] | None = None,
     ) -> list[int]: ...
+    def await_cancelled(self, envs: list[int] | None) -> None: ...
+    def refuse_in_rollout(self) -> None: ...
     def failed_envs(self) -> list[int]: ...
     def report_of(self, env: int) -> tuple[int, Any]: ...
     def status(self, env: int) -> EnvStatus: ...

@@ -10,10 +10,11 @@ class Outcome:
     op: int
     kind: int
     value: Any
-    reward: float
+    reward: Any
     terminated: bool
     truncated: bool
     info: dict[str, Any]
+    restart: Restart | None
     def __init__(self, env: int, op: int, kind: int, value: Any) -> None: ...
 
 @final

@@ -2,9 +2,9 @@ from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any, final
 
-from shmvec.native.codec import Codec
 from shmvec.native.control_block import ControlBlock, Phase
 from shmvec.native.slots import SlotRing
+from shmvec.spaces.layout import BatchLayout
 
 class Autoreset(IntEnum):
     NEXT_STEP = 0
@@ -16,7 +16,8 @@ class Output:
     on_seed: Callable[[int], None] | None
     def open(
         self,
-        codec: Codec,
+        layout: BatchLayout,
+        stream: bool,
         ring: SlotRing,
         autoreset: Autoreset,
         eager: bool,

@@ -5,14 +5,16 @@ import os
 import secrets
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec.engine import check_count
+from shmvec.engine import Rollout, check_count
 from shmvec.fronts import conventions
 from shmvec.fronts.lockstep import lost_rows
+from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.recording.chunks import NOTHING, START, STEP
 from shmvec.recording.files import FileSeries, new_run_folder
 from shmvec.recording.flattening import flattener
@@ -109,10 +111,47 @@ class Recorder(VectorWrapper):
         notes = self._notes.take_extras(extras)
         action_leaves = [leaf.copy() for leaf in self._actions(actions)]  # an env may edit them
         starting, self._starting = self._starting, self._all
-        result = observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        done = np.logical_or(terminated, truncated)
-        stepped = ~starting
-        if lost := lost_rows(self.env):
+        result = self.env.step(actions)
+        self._record(action_leaves, notes, result, starting, lost_rows(self.env), None)
+        return result
+
+    def rollout(self, policy: Any, steps: int, *, batch_size: int | None = None) -> Rollout:
+        """Runs the vector env's `rollout`, and records its transitions while it runs.
+
+        The recorder must lie directly on a ShmVectorEnv. After an error or Ctrl-C, the steps that
+        had arrived are recorded.
+        """
+        self._check_open()
+        if not isinstance(self.env, ShmVectorEnv):
+            raise TypeError(f"a rollout needs a ShmVectorEnv, not a {type(self.env).__name__}")
+        self._notes.take_extras(None)
+        listener = partial(self._record_cells, np.zeros(self.num_envs, np.int64))
+        try:
+            return self.env._rollout(policy, steps, batch_size, listener)
+        except BaseException:
+            self._starting = self._all
+            raise
+
+    def _record_cells(self, recorded: np.ndarray, done: np.ndarray, batch_at: Any) -> None:
+        """Catches up with a rollout. A frame has the next step of each env that has taken one."""
+        self._writer.check()
+        while (moved := recorded < done).any():
+            cells = recorded * self.num_envs + np.arange(self.num_envs)
+            actions, result, lost = batch_at(np.where(moved, cells, cells[moved][0]))
+            starting, self._starting = self._starting, self._all
+            recorded += moved
+            self._record(self._actions(actions), [], result, starting, np.flatnonzero(lost), moved)
+
+    def _record(
+        self, action_leaves: Leaves, notes: Any, result: Any, starting: Any, lost: Any, moved: Any
+    ) -> None:
+        """`lost` are the rows that a restart has lost. `moved` is None, or the rows that count."""
+        observations, rewards, terminated, truncated, infos = result
+        done, stepped, resting = np.logical_or(terminated, truncated), ~starting, None
+        if moved is not None:
+            resting = starting & ~moved
+            done, stepped, starting = done & moved, stepped & moved, starting & moved
+        if len(lost):
             stepped[lost] = False
         if self._notes.names:
             notes += self._notes.take_infos(infos, stepped, done if self._same_step else self._none)
@@ -142,8 +181,8 @@ class Recorder(VectorWrapper):
         chunk.size += 1
         if restarts:
             self._add_starts(done, leaves)
-        self._starting = self._none if self._same_step else done
-        return result
+        ended = self._none if self._same_step else done
+        self._starting = ended if resting is None else ended | resting
 
     def flush(self) -> None:
         """Returns when every episode that has ended is on disk. Each call finishes a file."""
@@ -151,7 +190,7 @@ class Recorder(VectorWrapper):
         self._writer.flush()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """That of the vector env."""
+        """Calls the method `name` of every env, and returns the results. Nothing is recorded."""
         return self._inner.call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:

@@ -1,9 +1,10 @@
 """Where each leaf of a space lies in a batch. docs/buffers.md describes the result."""
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
@@ -104,6 +105,19 @@ class BatchLayout:
         for part, node in nodes.items():
             node.children = {key: nodes[child] for key, child in (part.children or {}).items()}
         self.root, *_ = self.nodes = list(nodes.values())
+
+    def resized(self, n: int, stack: Callable[[list[Any]], Any] | None = None) -> "BatchLayout":
+        """For `n` values. `stack` replaces that of every node."""
+        layout, twins = copy.copy(self), {id(node): replace(node) for node in self.nodes}
+        layout.n, layout.nbytes = n, 0
+        layout.root, *_ = layout.nodes = list(twins.values())
+        for node in layout.nodes:
+            node.children = {key: twins[id(child)] for key, child in node.children.items()}
+            node.stack = stack or node.stack
+            if node.dtype is not None:
+                node.offset = layout.nbytes
+                layout.nbytes += round_up(n * node.row_nbytes, ALIGNMENT)
+        return layout
 
     def _place(self, part: Part, packed: bool) -> LayoutNode:
         space, path, kind = part.space, part.path, _kind(part, packed)

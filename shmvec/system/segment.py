@@ -154,8 +154,8 @@ def check_sendable(segment: Segment | None, name: str) -> Segment:
     return segment
 
 
-def sparse_file() -> SparseFile:
-    if number := _memfd(b"shmvec-spill"):
+def sparse_file(name: bytes) -> SparseFile:
+    if number := _memfd(name):
         return SparseFile(Descriptor(number))
     with tempfile.TemporaryFile() as file:
         return SparseFile(Descriptor(os.dup(file.fileno())))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from shmvec.native.codec import Codec
 from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset
 from shmvec.spaces.layout import BatchLayout
@@ -56,8 +55,11 @@ class Attach:
     def __call__(self, hosted: HostedEnv) -> bytes:
         slots, output, is_caller, _ = hosted.host
         ring = SlotRing(slots.map(self.stride * self.slots), self.stride)
-        codec = Codec(self.layout, stream=self.layout.nbytes >= STREAMED_BATCH_BYTES)
-        output.open(codec, ring, self.autoreset, self.eager, self.reward_shape, self.failure_key)
+        stream, rest = (
+            self.layout.nbytes >= STREAMED_BATCH_BYTES,
+            (self.reward_shape, self.failure_key),
+        )
+        output.open(self.layout, stream, ring, self.autoreset, self.eager, *rest)
         if self.seeds_globals and not is_caller:  # the caller's generators are the user's
             output.on_seed = seed_globals
         return dumps_reply(None)

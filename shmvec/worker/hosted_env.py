@@ -14,7 +14,7 @@ from shmvec.native.control_block import Phase
 from shmvec.native.worker_loop import EnvHolder, Output
 from shmvec.processes.snapshot import SentCopy
 from shmvec.system.segment import Segment
-from shmvec.worker.monitors import monitor_files_continued
+from shmvec.worker.monitors import monitor_files_kept
 from shmvec.worker.pickling import dumps_reply
 
 EnvFn = Callable[[], Any]
@@ -58,6 +58,7 @@ class Recipe(NamedTuple):
     adapter: Adapter
     replays: list[Apply]  # the calls that persist
     again: bool  # the env takes the place of one that has failed
+    second: bool  # of the two envs in its row, under reset_ahead
 
 
 class HostedEnv(EnvHolder):
@@ -82,10 +83,10 @@ class HostedEnv(EnvHolder):
         """The env, which is built if need be."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
-            sent, adapter, replays, again = self._recipe
+            sent, adapter, replays, again, second = self._recipe
             if sent:  # it can be loaded only once
                 self._env_fn, self._recipe = sent.load(), self._recipe._replace(factory=None)
-            with monitor_files_continued() if again else contextlib.nullcontext():
+            with monitor_files_kept(again, second):
                 made = self._env_fn()
             self._check_unshared(innermost := getattr(made, "unwrapped", made))
             with contextlib.ExitStack() as on_error:

@@ -1,24 +1,33 @@
-"""Keeps the rows of a Stable-Baselines3 Monitor's file when its env is built anew."""
+"""Keeps the rows of a Stable-Baselines3 Monitor's file when a factory runs more than once."""
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 
 @contextlib.contextmanager
-def monitor_files_continued() -> Iterator[None]:
-    """A Monitor that is made in this block appends to its file, where it would start it anew."""
+def monitor_files_kept(again: bool, second: bool) -> Iterator[None]:
+    """For a Monitor that is made in this block.
+
+    If its env is built `again`, it appends to its file, where it would start it anew. That of a
+    row's `second` env gets a file of its own, whose name ends in "ahead.monitor.csv".
+    """
     module: Any = sys.modules.get("stable_baselines3.common.monitor")
-    if module is None:
+    if module is None or not (again or second):
         yield
         return
     plain = module.ResultsWriter
 
     class Continuing(plain):  # type: ignore[misc, valid-type]
         def __init__(self, filename: str, header: dict[str, Any], **options: Any) -> None:
-            super().__init__(filename, header, **options | {"override_existing": False})
+            if second:
+                stem = os.path.join(filename, "") if os.path.isdir(filename) else f"{filename}."
+                filename = stem.removesuffix("monitor.csv.") + "ahead.monitor.csv"
+            continued = options | {"override_existing": False}
+            super().__init__(filename, header, **continued if again else options)
             self._offset = 0.0  # a row's time counts from the start that the file's header has
             try:
                 with open(self.file_handler.name, encoding="utf-8") as file:

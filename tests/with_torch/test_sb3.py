@@ -11,6 +11,7 @@ import torch
 from envs import SPACES, Counter, Sampler, action_for, counters, push_right
 from gymnasium import spaces
 from model import Front, Row, walk
+from rolling import TakingTurns
 from stable_baselines3 import A2C, DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
@@ -244,3 +245,26 @@ def test_evaluate_refuses_single_lives():
 
     with pytest.raises(ValueError, match="EpisodicLifeEnv"):
         shmvec.evaluate(make, push_right, range(48), num_envs=3)
+
+
+def test_reset_ahead_equals_two_plain_envs_taking_turns():
+    env_fn = partial(gymnasium.make, "CartPole-v1")
+    ours = ShmVecEnv([env_fn] * 3, reset_ahead=True)
+    theirs = vec_env.DummyVecEnv([partial(TakingTurns, env_fn)] * 3)
+    with closing(ours), closing(theirs):
+        ours.seed(5), theirs.seed(5)
+        assert_same(ours.reset(), theirs.reset())
+        for _ in range(60):
+            assert_same(ours.step(np.ones(3, int)), theirs.step(np.ones(3, int)))
+        ours.set_attr("level", 2, indices=1)
+        assert ours.get_attr("level", 1) == [2] and ours.stats()["episodes"].min() > 3
+
+
+def test_under_reset_ahead_each_monitor_has_a_file_of_its_own(tmp_path):
+    options = {"vec_env_cls": ShmVecEnv, "vec_env_kwargs": {"reset_ahead": True}}
+    with make_vec_env("CartPole-v1", 2, monitor_dir=str(tmp_path), **options) as envs:
+        envs.reset()
+        infos = [info for _ in range(60) for info in envs.step(np.ones(2, int))[3]]
+    lengths = [info["episode"]["l"] for info in infos if "episode" in info]
+    assert sorted(load_results(str(tmp_path))["l"]) == sorted(lengths) and len(lengths) > 8
+    assert (tmp_path / "1.ahead.monitor.csv").exists()

@@ -39,3 +39,12 @@ def test_the_recorder_takes_tensors_from_a_policy(tmp_path):
     with Recorder(shmvec.make_vec("CartPole-v1", 2), tmp_path / "b") as envs:
         envs.step([0, 0], extras={"value": push(envs.reset()[0]).bfloat16()})
     assert Dataset(tmp_path / "b")[0].extras["value"].tolist() == [[1]]
+
+
+def test_a_rollouts_policy_may_return_tensors_that_need_a_gradient():
+    layer = torch.nn.Linear(3, 1)
+    with shmvec.make_vec("Pendulum-v1", 3) as envs:
+        envs.reset(seed=0)
+        rollout = envs.rollout(lambda rows, _: layer(torch.from_numpy(rows)), 6)
+    expected = layer(torch.from_numpy(rollout.observations[:-1])).detach().numpy()
+    assert abs(rollout.actions - expected).max() < 1e-5

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from shmvec.engine import Batch, Call, Description, Engine, NumWorkers, Options, Reset, Setup
+from shmvec.engine import Batch, Call, Description, NumWorkers, Options, Reset, Setup, open_engine
 from shmvec.fronts import conventions
 from shmvec.fronts.front import Front, closing_on_error
 from shmvec.native.infos import set_unless
@@ -44,10 +44,11 @@ class ShmVecEnv(Front, VecEnv):
         reset_timeout: float | None = Options.reset_timeout,
         close_timeout: float = Options.close_timeout,
         max_restarts: int = Options.max_restarts,
+        reset_ahead: bool = Options.reset_ahead,
     ) -> None:
         options = Options.among(locals(), context=start_method)
         self.env_fns, self.closed = list(env_fns), False
-        self._engine = Engine(self.env_fns, options, self._adapter, self._set_up)
+        self._engine = open_engine(self.env_fns, options, self._adapter, self._set_up)
         with closing_on_error(self):
             super().__init__(*self._shape)
         self.metadata = self._metadata

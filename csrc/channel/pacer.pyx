@@ -1,0 +1,105 @@
+"""Decides how long a rollout waits for more rows before it calls the policy.
+
+Each call of the policy has a fixed cost, so more calls only pay where they fill idle time. There
+are two paces, and every rollout starts with the first, to time the envs and the policy:
+
+Together. It waits for all the envs that the last call has served, but not much longer than they
+usually take. An env that is resetting then misses some calls, and joins in again when it is back.
+
+Overlapping. It calls the policy once half of the envs are ready, so the other half steps meanwhile.
+That costs a second call for each round. So it must cost less than the envs' time, and if the policy
+computes, well below the time for which the other CPUs would otherwise idle. With only one other
+CPU, the gain was as often a loss, so there a policy that computes never overlaps.
+"""
+from time import process_time
+
+cimport cython
+
+from shmvec.native.wait cimport now_ns
+
+cdef double SLACK = 1.25      # a time must be this many times another to count as longer
+cdef double JITTER = 200e-6   # seconds by which the scheduler may delay any worker
+cdef double UNKNOWN = 1e9
+
+
+@cython.final
+cdef class Pacer:
+    def __init__(self, envs, workers, cpus, caller_steps):
+        self.envs, self.workers, self.cpus, self.caller_steps = envs, workers, cpus, caller_steps
+        for i in range(<int>SAMPLES):
+            self.calls[i] = self.extras[i] = self.rounds[i] = UNKNOWN
+
+    cdef void begin(self) noexcept:
+        """A caller that steps envs of its own cannot run the policy meanwhile."""
+        self.overlaps, self.probes = False, SAMPLES
+        self.will_split = not self.caller_steps and self.envs > 1
+
+    cdef Py_ssize_t portion(self, Py_ssize_t ready) noexcept:
+        """How many of the ready envs the next call gets."""
+        return (ready + 1) // 2 if self.will_split and not self.probes else ready
+
+    cdef call(self, policy, observations, rows):
+        cdef double used = process_time() if self.probes else 0, start = seconds()
+        actions = policy(observations, rows)
+        cdef double took = seconds() - start
+        if self.probes:
+            self.computes = process_time() - used > took / 2
+            if self.probes == 1 and self.computes and self.workers >= self.cpus <= 2:
+                self.will_split = False
+        elif self.will_split:
+            self.will_split, self.overlaps = False, overlapping_pays(self, took)
+        note(self.calls, took)
+        return actions
+
+    cdef int wait(self, engine, list sent, Py_ssize_t active, double longest) except -1:
+        """`sent` have just had their actions, and `active` envs will need more."""
+        cdef double start = seconds(), call = usual(self.calls), batch = usual(self.rounds)
+        cdef double patience
+        if not sent:
+            engine.wait(1, longest)
+        elif self.overlaps:
+            # Not so long that the other half runs out of work before this one has its actions.
+            patience = max(call / 4, min(call, batch / 2 - call))
+            if self.computes and self.envs > self.cpus:  # other envs keep the CPUs busy meanwhile
+                patience = max(call, batch / 4)
+            if engine.wait(1, longest):
+                engine.wait((active + 1) // 2, min(patience, longest))
+        else:
+            if batch == UNKNOWN:
+                engine.wait((len(sent) + 1) // 2, longest)
+                batch = 2 * (seconds() - start)
+            patience = start + SLACK * batch + call + JITTER - seconds()
+            awaited = None if len(sent) == self.envs else sent  # which is quicker to count
+            if not engine.wait(awaited, max(0, min(patience, longest))):
+                engine.wait(1, longest)
+            if 2 * len(sent) > self.envs or self.probes:
+                note(self.rounds, (seconds() - start) * self.envs / max(len(sent), self.envs / 2.0))
+                self.probes -= self.probes > 0
+        return 0
+
+
+cdef bint overlapping_pays(Pacer self, double half) noexcept:
+    """`half` is how long the policy has just taken on half of a batch."""
+    cdef double whole = max(usual(self.calls), 1e-9)
+    cdef double* extras = self.extras
+    note(extras, 2 * half / whole - 1)
+    if extras[1] == UNKNOWN:
+        extras[1] = extras[2] = extras[0]
+    # The median of the three.
+    cdef double extra = max(min(extras[0], extras[1]), min(max(extras[0], extras[1]), extras[2]))
+    if self.computes and self.workers >= self.cpus and extra > (self.cpus - 1) / 2.0:
+        return False
+    return SLACK * extra * whole < usual(self.rounds)
+
+
+cdef inline double seconds() noexcept:
+    return now_ns() * 1e-9
+
+
+cdef inline void note(double* samples, double sample) noexcept:
+    samples[2], samples[1], samples[0] = samples[1], samples[0], sample
+
+
+cdef inline double usual(const double* samples) noexcept:
+    """The least of the three, since a reset, a compilation or another program only ever adds time."""
+    return min(samples[0], samples[1], samples[2])

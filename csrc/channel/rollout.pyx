@@ -1,0 +1,312 @@
+"""One rollout: the loop that gives ready envs to the policy, and the columns that it fills.
+
+Env e's step t is cell `t * envs + e` of each column. The observation that its action was chosen on
+has the same number in the area, and the one that follows it has `envs` more.
+"""
+import copy
+import pickle
+
+import numpy as np
+from gymnasium.error import ResetNeeded
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+
+from shmvec.native.areas cimport AreaLease
+from shmvec.native.arrays cimport new_array
+from shmvec.native.codec cimport Codec
+from shmvec.native.control_block cimport LOST, ControlBlock, Mailbox, open_reply
+from shmvec.native.env_table cimport AT_START, NEVER_RESET, READY, EnvTable
+from shmvec.native.infos cimport merge_infos
+from shmvec.native.message cimport Cell, MessageWriter, after, body_of, unpack
+from shmvec.native.pacer cimport Pacer
+from shmvec.native.replies cimport ReplyReader, Restart, unpacked
+from shmvec.native.wait cimport now_ns, store_release
+
+
+cdef extern from "Python.h":
+    char* PyByteArray_AS_STRING(bytearray array)
+    int PyByteArray_Resize(bytearray array, Py_ssize_t size) except -1
+
+cnp.import_array()
+
+cdef cnp.dtype INT64 = np.dtype(np.int64), BOOL = np.dtype(np.bool_)
+cdef double REPORT_SECONDS = 1  # how often a listener hears of the steps so far
+cdef double FOREVER = 1e9
+
+
+@cython.final
+cdef class Rows:
+    """What a rollout tells its policy about the rows of a batch. Each is an array.
+
+    `env_ids` has each row's env, in ascending order, and `steps` the number of the step that its
+    action is for. `starts` says whether its observation is the first of an episode. `len(rows)`
+    is their number.
+    """
+    cdef readonly object env_ids, steps, starts
+
+    def __len__(self):
+        return len(self.env_ids)
+
+    def __repr__(self):
+        return f"Rows(env_ids={self.env_ids}, steps={self.steps}, starts={self.starts})"
+
+
+@cython.final
+cdef class RolloutRun:
+    """`engine` has the verbs, by row of the batch. `playing` has each row's env in `table`.
+
+    `codec` is for the observations of the whole rollout, and `action_leaves` are layout nodes.
+    """
+    cdef object engine
+    cdef EnvTable table
+    cdef list playing, action_leaves
+    cdef Codec codec
+    cdef AreaLease lease
+    cdef Py_ssize_t envs, steps
+    cdef Py_ssize_t active, unfinished  # envs that have actions to come, and results to come
+    cdef list queue                     # the envs that await an action, longest first
+    cdef char[::1] starts               # by env
+    cdef readonly cnp.ndarray done      # by env: its steps so far
+    # By cell.
+    cdef readonly list actions          # a column for each leaf
+    cdef readonly cnp.ndarray rewards, terminations, truncations, lost
+    cdef int64_t[::1] info_offsets      # in `infos`; -1 for an empty one
+    cdef bytearray infos                # as the workers have packed them
+    cdef Py_ssize_t infos_size
+    cdef list packed                    # by observation: its leaves that have no column, or None
+
+    def __init__(self, engine, EnvTable table, list playing, Codec codec, list action_leaves,
+                 Py_ssize_t steps, reward_shape):
+        self.engine, self.table, self.playing, self.codec = engine, table, playing, codec
+        self.envs = self.active = self.unfinished = len(playing)
+        self.steps, self.queue, self.infos = steps, [], bytearray()
+        self.action_leaves, self.actions = action_leaves, [None] * len(action_leaves)
+        cells = steps * self.envs
+        self.starts, self.done = np.zeros(self.envs, np.int8), np.zeros(self.envs, np.int64)
+        self.rewards = (np.zeros(cells) if reward_shape is None
+                        else np.zeros((cells, *reward_shape), np.float32))
+        self.terminations, self.truncations, self.lost = [np.zeros(cells, bool) for _ in range(3)]
+        self.info_offsets = np.full(cells, -1, np.int64)
+        self.packed = [None] * codec.n if codec.packed_paths else None
+
+    def run(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
+        """`first_commands` have each env repeat its observation. A `batch_size` of 0 adapts.
+
+        `listener` is None, or is called with this object every second, and at any end.
+        """
+        for row, env in enumerate(self.playing):
+            if self.table.records[<Py_ssize_t>env].age == NEVER_RESET:
+                raise ResetNeeded(f"env {row} has no episode: call reset() before rollout()")
+        self.lease = self.table.begin_rollout(self.codec)
+        try:
+            self.engine.send(first_commands, list(range(self.envs)))
+            self.engine.wait()
+            schedule(self, policy, to_arrays, pacer, batch_size, listener)
+        finally:
+            self.table.end_rollout()
+            if listener is not None:
+                listener(self)
+
+    def observations_at(self, cells):
+        """A batch of copies."""
+        cdef cnp.ndarray rows = np.ascontiguousarray(cells, np.intp)
+        return read_observations(self, <Py_ssize_t*>cnp.PyArray_DATA(rows), len(rows))
+
+    def all_observations(self, Codec codec not None):
+        """As one batch, in the form that `codec` gives it."""
+        packed = self.packed and [packed_leaves(self, row) for row in range(codec.n)]
+        return codec.read_batch(self.lease.area.memory.start, self.lease, packed)
+
+    def infos_at(self, cells):
+        """Gymnasium's columns and masks, with a row for each cell."""
+        cdef int64_t[::1] chosen = np.asarray(self.info_offsets)[cells]
+        cdef Py_ssize_t row, count = len(chosen)
+        cdef cnp.ndarray addresses = np.zeros(count, np.intp)
+        cdef cnp.ndarray envs = (cells % self.envs).astype(np.intp)
+        cdef const Cell** infos = <const Cell**>cnp.PyArray_DATA(addresses)
+        for row in range(count):
+            if chosen[row] >= 0:
+                infos[row] = <Cell*>(PyByteArray_AS_STRING(self.infos) + chosen[row])
+        return merge_infos(infos, count, <Py_ssize_t*>cnp.PyArray_DATA(envs), "info")
+
+
+cdef int schedule(RolloutRun self, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size,
+                  listener) except -1:
+    cdef double longest = FOREVER if listener is None else REPORT_SECONDS
+    cdef int64_t reported = now_ns()
+    cdef Py_ssize_t wanted
+    cdef list chosen, everyone = list(range(self.envs))
+    cdef list sent = None  # since the last wait
+    pacer.begin()
+    while True:
+        take_ready(self)
+        if not self.unfinished:
+            return 0
+        if listener is not None and now_ns() - reported > 1e9 * REPORT_SECONDS:
+            listener(self)
+            reported = now_ns()
+        wanted = min(batch_size, self.active) if batch_size else pacer.portion(len(self.queue))
+        if 0 < wanted <= len(self.queue):
+            chosen = everyone if wanted == self.envs else sorted(self.queue[:wanted])
+            del self.queue[:wanted]
+            set_eager(self, 0 < batch_size < self.envs or pacer.overlaps)
+            act(self, chosen, policy, to_arrays, pacer)
+            sent = sent + chosen if sent else chosen
+            if self.queue and not batch_size:
+                continue
+        if not self.active:
+            self.engine.wait(None, longest)
+        elif batch_size:
+            self.engine.wait(max(0, min(batch_size, self.active) - len(self.queue)), longest)
+        else:
+            pacer.wait(self.engine, sent, self.active, longest)
+        sent = None
+
+
+cdef inline int set_eager(RolloutRun self, bint eager) except -1:
+    """Handing replies back one by one costs the workers time, and only pays for partial batches."""
+    cdef uint32_t* word = self.table.open_reader().block.eager_in_area
+    if word[0] != <uint32_t>eager:
+        store_release(word, eager)
+    return 0
+
+
+cdef int act(RolloutRun self, list envs, policy, to_arrays, Pacer pacer) except -1:
+    """Calls the policy on `envs`, and sends them its actions."""
+    cdef cnp.npy_intp place, env, count = len(envs)
+    cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(self.done)
+    cdef cnp.ndarray cells = new_array(INT64, 1, &count), env_ids = new_array(INT64, 1, &count)
+    cdef cnp.ndarray steps = new_array(INT64, 1, &count), starts = new_array(BOOL, 1, &count)
+    cdef list targets = [None] * count
+    for place in range(count):
+        env = envs[place]
+        (<int64_t*>cnp.PyArray_DATA(cells))[place] = done[env] * self.envs + env
+        (<int64_t*>cnp.PyArray_DATA(env_ids))[place] = env
+        (<int64_t*>cnp.PyArray_DATA(steps))[place] = done[env]
+        cnp.PyArray_BYTES(starts)[place] = self.starts[env]
+        targets[place] = (done[env] + 1) * self.envs + env
+        self.active -= done[env] + 1 == self.steps
+    cdef Rows rows = Rows.__new__(Rows)
+    rows.env_ids, rows.steps, rows.starts = env_ids, steps, starts
+    observations = read_observations(self, <Py_ssize_t*>cnp.PyArray_DATA(cells), count)
+    actions = pacer.call(policy, observations, rows)
+    if not cnp.PyArray_CheckExact(actions):
+        actions = to_arrays(actions)
+    try:
+        columns = self.engine.step(actions, envs, targets)
+    except ValueError as error:
+        error.args = (f"the policy got {count} rows, and must return their actions and nothing "
+                      f"else. In the {type(actions).__name__} that it returned, {error}",)
+        raise
+    for place, column in enumerate(columns):
+        store_actions(self, place, cells, column)
+    return 0
+
+
+cdef read_observations(RolloutRun self, const Py_ssize_t* rows, Py_ssize_t count):
+    packed = self.packed and [packed_leaves(self, rows[place]) for place in range(count)]
+    return self.codec.read_rows(self.lease.area.memory.start, rows, count, packed)
+
+
+cdef packed_leaves(RolloutRun self, Py_ssize_t row):
+    """Unpacked anew each time, so that a policy which edits them changes nothing."""
+    return unpacked(row % self.envs, <Cell*><char*><bytes>self.packed[row], "observation")
+
+
+cdef int store_actions(RolloutRun self, Py_ssize_t leaf, cnp.ndarray cells, column) except -1:
+    """They keep the dtype that the policy gave. If that changes, the column is widened."""
+    stored = self.actions[leaf]
+    if stored is not None and cnp.PyArray_CheckExact(column) and copy_rows(stored, cells, column):
+        return 0
+    node = self.action_leaves[leaf]
+    if node.dtype is None:
+        column = np.fromiter(copy.deepcopy(column), object, len(cells))
+    elif not cnp.PyArray_CheckExact(column):
+        column = np.array([np.reshape(each, node.shape) for each in column])
+    elif cnp.PyArray_NDIM(<cnp.ndarray>column) != 1 + len(node.shape):
+        column = column.reshape(len(cells), *node.shape)
+    if stored is None:
+        stored = np.zeros((len(self.lost), *node.shape), column.dtype)
+    elif stored.dtype is not column.dtype:
+        stored = stored.astype(np.result_type(stored, column), copy=False)
+    stored[cells] = column
+    self.actions[leaf] = stored
+    return 0
+
+
+cdef inline bint copy_rows(cnp.ndarray target, cnp.ndarray cells, cnp.ndarray column) noexcept:
+    """False if the dtypes differ. The table has made `column` contiguous, and checked its size."""
+    cdef Py_ssize_t place, count = cnp.PyArray_DIM(cells, 0)
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(column) // count
+    if cnp.PyArray_DESCR(target) != cnp.PyArray_DESCR(column):
+        return False
+    for place in range(count):
+        memcpy(cnp.PyArray_BYTES(target) + (<int64_t*>cnp.PyArray_DATA(cells))[place] * size,
+               cnp.PyArray_BYTES(column) + place * size, size)
+    return True
+
+
+cdef int take_ready(RolloutRun self) except -1:
+    cdef EnvTable table = self.table
+    cdef Py_ssize_t row, env
+    cdef list ready = self.engine.find("ready")
+    cdef ReplyReader reader = table.open_reader()
+    for row in ready:
+        env = self.playing[row]
+        if table.records[env].state != READY:
+            self.engine.take([row])  # which raises its error
+        take_reply(self, reader, row, env)
+        table.finish(env)
+    return 0
+
+
+cdef int take_reply(RolloutRun self, ReplyReader reader, Py_ssize_t row, Py_ssize_t env) except -1:
+    cdef ControlBlock block = reader.block
+    cdef Mailbox* mailbox = block.mailbox(env)
+    cdef list keep = [] if mailbox.spilled else None
+    cdef const Cell* reward = open_reply(block, mailbox, keep)
+    cdef const Cell* info = reward if reader.reward_shape is None else after(reward)
+    cdef Py_ssize_t cell = <Py_ssize_t>mailbox.row - self.envs
+    cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(self.done) + row
+    if self.packed is not None:
+        self.packed[mailbox.row] = reader.keep_packed(env, after(info))
+    if cell >= 0:
+        if reader.reward_shape is None:
+            (<double*>cnp.PyArray_DATA(self.rewards))[cell] = mailbox.reward
+        else:
+            memcpy(cnp.PyArray_BYTES(self.rewards) + cell * reward.size, body_of(reward),
+                   reward.size)
+        cnp.PyArray_BYTES(self.terminations)[cell] = mailbox.terminated
+        cnp.PyArray_BYTES(self.truncations)[cell] = mailbox.truncated
+        cnp.PyArray_BYTES(self.lost)[cell] = mailbox.kind == LOST
+        if self.table.news and (cause := self.table.news.get(env)) is not None:
+            store_with_restart(self, cell, info, Restart(cause, mailbox.kind == LOST))
+        elif info.size:
+            store_info(self, cell, info)
+        done[0] += 1
+    self.starts[row] = self.table.records[env].age == AT_START
+    if done[0] < self.steps:
+        self.queue.append(row)
+    else:
+        self.unfinished -= 1
+    return 0
+
+
+cdef int store_info(RolloutRun self, Py_ssize_t cell, const Cell* info) except -1:
+    cdef Py_ssize_t offset = self.infos_size, size = <char*>after(info) - <char*>info
+    if offset + size > len(self.infos):
+        PyByteArray_Resize(self.infos, 2 * (offset + size))
+    memcpy(PyByteArray_AS_STRING(self.infos) + offset, info, size)
+    self.info_offsets[cell], self.infos_size = offset, offset + size
+    return 0
+
+
+cdef int store_with_restart(RolloutRun self, Py_ssize_t cell, const Cell* info,
+                            Restart restart) except -1:
+    cdef MessageWriter writer = MessageWriter(pickle.dumps)
+    restart.tell(told := unpack(info))
+    writer.put(told, "info")
+    return store_info(self, cell, <Cell*>writer.start)

@@ -1,0 +1,47 @@
+from collections.abc import Callable
+from typing import Any, final
+
+import numpy as np
+
+from shmvec.native.codec import Codec
+from shmvec.native.env_table import EnvTable
+from shmvec.native.pacer import Pacer
+from shmvec.spaces.layout import LayoutNode
+
+@final
+class Rows:
+    env_ids: np.ndarray
+    steps: np.ndarray
+    starts: np.ndarray
+    def __len__(self) -> int: ...
+
+@final
+class RolloutRun:
+    done: np.ndarray
+    actions: list[np.ndarray]
+    rewards: np.ndarray
+    terminations: np.ndarray
+    truncations: np.ndarray
+    lost: np.ndarray
+    def __init__(
+        self,
+        engine: Any,
+        table: EnvTable,
+        playing: list[int],
+        codec: Codec,
+        action_leaves: list[LayoutNode],
+        steps: int,
+        reward_shape: tuple[int, ...] | None,
+    ) -> None: ...
+    def run(
+        self,
+        first_commands: dict[int, Any],
+        policy: Callable[..., Any],
+        to_arrays: Callable[[Any], Any],
+        pacer: Pacer,
+        batch_size: int,
+        listener: Callable[[RolloutRun], None] | None,
+    ) -> None: ...
+    def observations_at(self, cells: np.ndarray) -> Any: ...
+    def all_observations(self, codec: Codec) -> Any: ...
+    def infos_at(self, cells: np.ndarray) -> dict[str, Any]: ...
