@@ -13,8 +13,6 @@ import ray
 from gymnasium.vector import AutoresetMode
 
 from shmvec.engine import WithoutMain
-from shmvec.fronts import conventions
-from shmvec.fronts.lockstep import lost_rows
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.spaces.tree import SpaceTree
 
@@ -83,7 +81,7 @@ class Actor:
             seed = plan.seed + self._index * plan.envs
         self._envs.action_space.seed(seed)
         self._policy = plan.policy_fn() if plan.policy_fn else self._random_policy
-        self._observations, _ = self._envs.reset(seed=seed)
+        self._envs.reset(seed=seed)
 
     def _random_policy(self, observations: Any) -> Any:
         return self._envs.action_space.sample()
@@ -101,58 +99,25 @@ class Actor:
         length = -(-steps // envs.num_envs)
         if recording:
             envs.steps_left = steps
-        seen = _Rollout(envs.single_observation_space, length)
-        taken = _Rollout(envs.single_action_space, length)
-        outcomes, finals, restarted = [], {}, np.zeros((length, envs.num_envs), bool)
         context = ray.get_runtime_context()
-        for time in range(length):
+
+        def policy(observations: Any, rows: Any) -> Any:
             if context.is_canceled():  # close() is waiting, and has little time to save a recording
                 raise ray.exceptions.TaskCancelledError
-            if not recording:
-                seen.add(self._observations)
-            actions = conventions.policy_actions(self._policy(self._observations))
-            self._observations, *outcome, infos = envs.step(actions)
-            taken.add(actions)
-            outcomes.append(outcome)
-            restarted[time, lost_rows(envs)] = True
-            if "final_obs" in infos and not recording:
-                for env in np.flatnonzero(infos["_final_obs"]).tolist():
-                    finals[time, env] = infos["final_obs"][env]
-        columns = taken.stacked(), *map(np.stack, zip(*outcomes, strict=True)), restarted
+            return self._policy(observations)
+
+        done = envs.rollout(policy, length, batch_size=envs.num_envs)
+        columns = done.actions, done.rewards, done.terminations, done.truncations, done.restarted
         if recording:
             envs.flush()  # a fragment that the driver has seen is on disk
             return Fragment(self._index, version, steps, None, None, None, *columns)
+        tree = SpaceTree(envs.single_observation_space, "observation")
+        seen = tree.nest([leaf[:-1] for leaf in tree.flatten(done.observations)])
+        ends = np.argwhere(done.infos.get("_final_obs", [])).tolist()
+        finals = {(time, env): done.infos["final_obs"][time, env] for time, env in ends}
         size = length * envs.num_envs
-        return Fragment(
-            self._index, version, size, seen.stacked(), self._observations, finals, *columns
-        )
+        return Fragment(self._index, version, size, seen, envs.observations, finals, *columns)
 
     def close(self) -> None:
         if self._envs is not None:
             self._envs.close()
-
-
-class _Rollout:
-    """Stacks batches over time, copying each as it comes so that it holds no slot."""
-
-    def __init__(self, space: Any, length: int) -> None:
-        self._tree = SpaceTree(space, "batch")
-        self._length = length
-        self._time = 0
-        self._rows: list[Any] = [None] * len(self._tree.leaves)
-
-    def add(self, batch: Any) -> None:
-        for i, (leaf, row) in enumerate(
-            zip(self._tree.leaves, self._tree.flatten(batch), strict=True)
-        ):
-            # Text, Sequence and the like have no shape, and one object for each env.
-            row = np.fromiter(row, object) if leaf.space.shape is None else np.asarray(row)
-            if self._rows[i] is None:
-                self._rows[i] = np.empty((self._length, *row.shape), row.dtype)
-            elif row.dtype != self._rows[i].dtype:
-                self._rows[i] = self._rows[i].astype(np.result_type(self._rows[i], row), copy=False)
-            self._rows[i][self._time] = row
-        self._time += 1
-
-    def stacked(self) -> Any:
-        return self._tree.nest(self._rows)
