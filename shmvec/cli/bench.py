@@ -15,7 +15,7 @@ from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from rich.table import Table
 
-from shmvec.cli import common, layers, timing
+from shmvec.cli import common, layers, timing, waiting
 from shmvec.cli.independence import Independence, record_run
 from shmvec.cli.keywords import as_arguments
 from shmvec.fronts.vector import ShmVectorEnv
@@ -38,6 +38,7 @@ class _Contender:
     options: dict[str, Any] | None = None  # for ours
     rate: timing.Rate | None = None
     error: str | None = None
+    waits: waiting.Waiting | None = None  # for the fastest of ours with all envs in workers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -78,8 +79,9 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         raise common.UsageError(f"cannot step {target.name}: {cause}") from None
 
     rates = {each.name: each.rate.median for each in contenders if each.rate}
-    safe = [c for c in contenders if c.options and not (c.shares and independence.unknown)]
-    fastest = max(safe, key=lambda each: rates.get(each.name, 0))
+    fastest = _fastest(contenders, independence)
+    watched = next((each for each in contenders if each.waits), fastest)
+    waits = watched.waits
     report = {
         "env": target.name,
         "num_envs": n,
@@ -87,6 +89,9 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         "layers": [dataclasses.asdict(layer) for layer in profile.layers],
         "results": [_row(each, rates) for each in sorted(contenders, key=_place_in_table)],
         "sharing": independence.verdict,
+        "waiting": waits and dataclasses.asdict(waits),
+        "advice": waits
+        and f"With {_keywords(watched.options or {})}, {waits.summary}. {waits.advice}",
         "warning": _warning(contenders, taken, profile),
         "fastest": _call(target, n, fastest.options or {}),
     }
@@ -168,7 +173,7 @@ def _measure(
     One of ours that shares a process is only timed if it gives the results of the first.
     """
     chosen = [each for each in contenders if not each.error]
-    subjects = {}
+    subjects, opened = {}, {}
     with contextlib.ExitStack() as stack:
         report = stack.enter_context(progress_bar("timing", 2))  # half for starting the envs
         for started, each in enumerate(sorted(chosen, key=_place_at_start), 1):
@@ -183,16 +188,25 @@ def _measure(
                 if not each.error:
                     subject = timing.stepping(made, together=together)
                     made.step(made.action_space.sample())  # if it fails, the others still count
-                    subjects[each.name] = subject
+                    subjects[each.name], opened[each.name] = subject, made
             except Exception as error:
                 if each is chosen[0]:
                     raise
                 each.error = f"{type(error).__name__}: {error}"
             report(started / len(chosen))
-        seconds = max(deadline - time.monotonic(), least)
+        seconds = max(deadline - least / 2 - time.monotonic(), least)
         rates = timing.measure(subjects, seconds, lambda used: report(1 + used))
-    for each in chosen:
-        each.rate = rates.get(each.name)
+        for each in chosen:
+            each.rate = rates.get(each.name)
+        in_workers = [each for each in chosen if _place_at_start(each) == 0]
+        if (fastest := _fastest(in_workers, independence)).name in opened:
+            fastest.waits = waiting.measure(opened[fastest.name], together, least / 2)
+
+
+def _fastest(contenders: list[_Contender], independence: Independence) -> _Contender:
+    """Of ours that are known to be safe."""
+    safe = [c for c in contenders if c.options and not (c.shares and independence.unknown)]
+    return max(safe, key=lambda each: each.rate.median if each.rate else 0)
 
 
 def _place_at_start(contender: _Contender) -> int:
@@ -277,6 +291,8 @@ def _show(report: dict[str, Any], out: IO[str]) -> None:
         if row["error"]:
             print(f"{row['name']} is not measured: {row['error']}", file=out)
     print(f"{report['sharing'].rstrip('.')}.", file=out)
+    if report["advice"]:
+        print(f"{report['advice']}.", file=out)
     if report["warning"]:
         print(f"Warning: {report['warning']}.", file=out)
     print(f"The fastest of shmvec's settings that were measured:\n{report['fastest']}", file=out)
