@@ -127,10 +127,11 @@ def own_times(options: Options, envs: dict[str, Any], action: Any) -> dict[str, 
 def training(options: Options) -> Results:
     """Seconds for the PPO example's 51,200 steps of HalfCheetah-v5: the median of three."""
     train = runpy.run_path(str(EXAMPLE))["train"]
-    runs: dict[str, list[dict[str, Any]]] = {"sync": [], "async": [], "shmvec": []}
-    for stack in [*runs] * 3:
-        runs[stack].append(train(stack, "HalfCheetah-v5", 25))
-    if len({run["weights"] for each in runs.values() for run in each}) > 1:
+    runs: dict[str, list[dict[str, Any]]] = {"sync": [], "async": [], "shmvec": [], "whole": []}
+    for name in [*runs] * 3:  # "whole" is shmvec with whole batches
+        whole = name == "whole"
+        runs[name].append(train("shmvec" if whole else name, "HalfCheetah-v5", 25, whole))
+    if len({run["weights"] for name in ("sync", "async", "whole") for run in runs[name]}) > 1:
         raise AssertionError(f"the weights differ: {runs}")
     return {
         part: {stack: statistics.median(run[part] for run in each) for stack, each in runs.items()}

@@ -24,32 +24,31 @@ def main() -> None:
     torch.manual_seed(0)
     actor, critic = network(2), network(1)
     optimiser = torch.optim.Adam([*actor.parameters(), *critic.parameters()], 1e-3)
-    observations = torch.from_numpy(envs.reset(seed=0)[0])
+    envs.reset(seed=0)
     running, returns = np.zeros(ENVS), deque([0.0] * 100, maxlen=100)
+    log_probs = torch.zeros(HORIZON, ENVS)
+
+    def act(observations: np.ndarray, rows: shmvec.Rows) -> torch.Tensor:
+        """Gets whichever envs are ready, and `rows` says which step each of them is at."""
+        policy = torch.distributions.Categorical(logits=actor(torch.from_numpy(observations)))
+        actions = policy.sample()
+        log_probs[rows.steps, rows.env_ids] = policy.log_prob(actions)
+        return actions
 
     for update in range(1, 301):
-        rollout = []
         with torch.no_grad():
-            for _ in range(HORIZON):
-                policy = torch.distributions.Categorical(logits=actor(observations))
-                actions = policy.sample()
-                after, rewards, terminated, truncated, infos = envs.step(actions.numpy())
-                done = terminated | truncated
-                running += rewards
-                returns.extend(running[done])
-                running[done] = 0
-                rewards = torch.from_numpy(rewards).float() / 20
-                for env in np.flatnonzero(truncated & ~terminated):  # a time limit is no failure
-                    rewards[env] += GAMMA * critic(torch.from_numpy(infos["final_obs"][env]))[0]
-                going = torch.from_numpy(~done)
-                # Keeping a batch is safe: nothing that step() returns is ever overwritten.
-                rollout.append((observations, actions, policy.log_prob(actions), rewards, going))
-                observations = torch.from_numpy(after)
-
-            states, actions, log_probs, rewards, going = map(
-                torch.stack, zip(*rollout, strict=True)
-            )
-            values = critic(torch.cat([states, observations[None]]))[..., 0]
+            rollout = envs.rollout(act, HORIZON)
+            done = rollout.terminations | rollout.truncations
+            for t in range(HORIZON):
+                running += rollout.rewards[t]
+                returns.extend(running[done[t]])
+                running[done[t]] = 0
+            states, actions = map(torch.from_numpy, (rollout.observations, rollout.actions))
+            rewards, going = torch.from_numpy(rollout.rewards).float() / 20, torch.from_numpy(~done)
+            for t, env in np.argwhere(rollout.truncations & ~rollout.terminations):
+                final = torch.from_numpy(rollout.infos["final_obs"][t, env])
+                rewards[t, env] += GAMMA * critic(final)[0]  # a time limit is no failure
+            values = critic(states)[..., 0]
             advantages = torch.zeros(HORIZON + 1, ENVS)
             for t in reversed(range(HORIZON)):
                 future = values[t + 1] + LAMBDA * advantages[t + 1]
@@ -59,7 +58,8 @@ def main() -> None:
         if np.mean(returns) >= 475:
             print(f"solved in {update * HORIZON * ENVS} steps")
             break
-        batch = [x.flatten(0, 1) for x in (states, actions, log_probs, advantages[:-1], targets)]
+        columns = states[:-1], actions, log_probs, advantages[:-1], targets
+        batch = [x.flatten(0, 1) for x in columns]
         for _ in range(EPOCHS):
             for rows in torch.randperm(HORIZON * ENVS).split(MINIBATCH):
                 state, action, old, advantage, target = (x[rows] for x in batch)

@@ -1,14 +1,19 @@
-"""PPO for continuous control, on shmvec or on Gymnasium alone. All three end with equal weights.
+"""PPO for continuous control, on shmvec's rollouts or on Gymnasium alone.
 
 python examples/ppo_continuous.py [shmvec|sync|async] [--env HalfCheetah-v5] [--updates 50]
+
+With --whole-batches all three end with equal weights. Without it shmvec's batches vary in size, and
+torch then rounds differently in the last bit.
 """
 
 import argparse
 import hashlib
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -54,25 +59,47 @@ class Agent(nn.Module):
         return policy.log_prob(actions).sum(-1)
 
 
+class Stepped:
+    """Gives a vector env of Gymnasium's the part of `rollout` that is used here."""
+
+    def __init__(self, envs: VectorEnv, first: np.ndarray) -> None:
+        self.envs, self.last = envs, first
+
+    def rollout(self, policy: Callable, steps: int, batch_size: int | None) -> shmvec.Rollout:
+        states, results, finals, returns = [self.last], [], {}, np.zeros((steps, ENVS))
+        for t in range(steps):
+            rows = SimpleNamespace(steps=t, env_ids=slice(None))
+            actions = policy(self.last, rows).numpy()
+            self.last, *outcome, infos = self.envs.step(actions)
+            for env in np.flatnonzero(outcome[1] | outcome[2]):
+                finals[t, env] = infos["final_obs"][env]
+                returns[t, env] = infos["final_info"]["episode"]["r"][env]
+            states.append(self.last)
+            results.append((actions, *outcome))
+        infos = {"final_obs": finals, "final_info": {"episode": {"r": returns}}}
+        columns = map(np.stack, zip(*results, strict=True))
+        return shmvec.Rollout(np.stack(states), *columns, infos, np.zeros_like(returns, bool))
+
+
 @torch.no_grad()
-def roll_out(
-    envs: VectorEnv, agent: Agent, first: np.ndarray, returns: deque
-) -> list[torch.Tensor]:
+def roll_out(envs: Any, agent: Agent, returns: deque, batch_size: int | None) -> list[torch.Tensor]:
     """States, with the one after the last step; actions; rewards; and whether episodes go on."""
-    states, steps = [first], []
-    for noise in torch.randn(HORIZON, *envs.action_space.shape) * agent.log_std.exp():
-        actions = (agent.mean(torch.from_numpy(states[-1])) + noise).numpy()
-        after, rewards, terminated, truncated, infos = envs.step(actions)
-        if (done := terminated | truncated).any():
-            returns.extend(infos["final_info"]["episode"]["r"][done])
-            for env in np.flatnonzero(~terminated & truncated):  # a time limit is no failure
-                final = torch.from_numpy(infos["final_obs"][env])
-                rewards[env] += GAMMA * agent.critic(final).item()
-        states.append(after)
-        steps.append((actions, rewards, ~done))
-    return [
-        torch.from_numpy(np.stack(each)).float() for each in (states, *zip(*steps, strict=True))
-    ]
+    # The noise is drawn beforehand, so it does not depend on the order in which envs get ready.
+    noise = (torch.randn(HORIZON, ENVS, len(agent.log_std)) * agent.log_std.exp()).numpy()
+
+    def act(observations: np.ndarray, rows: shmvec.Rows) -> torch.Tensor:
+        mean = agent.mean(torch.from_numpy(observations))
+        return mean + torch.from_numpy(noise[rows.steps, rows.env_ids])
+
+    rollout = envs.rollout(act, HORIZON, batch_size=batch_size)
+    rewards, done = rollout.rewards, rollout.terminations | rollout.truncations
+    if done.any():
+        returns.extend(rollout.infos["final_info"]["episode"]["r"][done])
+    for t, env in np.argwhere(rollout.truncations & ~rollout.terminations):
+        final = torch.from_numpy(rollout.infos["final_obs"][t, env])
+        rewards[t, env] += GAMMA * agent.critic(final).item()  # a time limit is no failure
+    columns = rollout.observations, rollout.actions, rewards, ~done
+    return [torch.from_numpy(each).float() for each in columns]
 
 
 def learn(agent: Agent, optimiser: torch.optim.Optimizer, rollout: list[torch.Tensor]) -> None:
@@ -97,7 +124,7 @@ def learn(agent: Agent, optimiser: torch.optim.Optimizer, rollout: list[torch.Te
             optimiser.step()
 
 
-def train(stack: str, env_id: str, updates: int) -> dict:
+def train(stack: str, env_id: str, updates: int, whole_batches: bool = False) -> dict:
     """The seconds of the rollouts and of the whole, the recent return, and the weights' digest."""
     start, rolling, returns = time.perf_counter(), 0.0, deque(maxlen=ENVS)
     vector_env, wrappers = STACKS[stack]
@@ -107,12 +134,12 @@ def train(stack: str, env_id: str, updates: int) -> dict:
     torch.manual_seed(0)
     agent = Agent(envs.single_observation_space.shape[0], envs.single_action_space.shape[0])
     optimiser = torch.optim.Adam(agent.parameters(), 5e-4, fused=True)
-    observations = envs.reset(seed=0)[0]
+    first = envs.reset(seed=0)[0]
+    source = envs if stack == "shmvec" else Stepped(envs, first)
     for _ in range(updates):
         began = time.perf_counter()
-        rollout = roll_out(envs, agent, observations, returns)
+        rollout = roll_out(source, agent, returns, ENVS if whole_batches else None)
         rolling += time.perf_counter() - began
-        observations = rollout[0][-1].numpy()
         learn(agent, optimiser, rollout)
     envs.close()
     weights = nn.utils.parameters_to_vector(agent.parameters()).detach().numpy()
@@ -129,6 +156,8 @@ if __name__ == "__main__":
     parser.add_argument("stack", nargs="?", choices=STACKS, default="shmvec")
     parser.add_argument("--env", default="HalfCheetah-v5")
     parser.add_argument("--updates", type=int, default=50, help=f"of {HORIZON * ENVS} steps each")
+    parser.add_argument("--whole-batches", action="store_true", help="waits for all envs each time")
     options = parser.parse_args()
     line = "rollouts {rollouts:.1f} s, whole {whole:.1f} s, return {return:.0f}, weights {weights}"
-    print(line.format_map(train(options.stack, options.env, options.updates)))
+    result = train(options.stack, options.env, options.updates, options.whole_batches)
+    print(line.format_map(result))

@@ -30,7 +30,7 @@ def test_example(name, tmp_path):
 @pytest.mark.timeout(240)
 def test_ppo_ends_with_the_same_weights_on_either_stack():
     train = runpy.run_path(str(EXAMPLES / "ppo_continuous.py"))["train"]
-    ours, theirs = (train(stack, "Hopper-v5", 2) for stack in ("shmvec", "sync"))
+    ours, theirs = (train(stack, "Hopper-v5", 2, True) for stack in ("shmvec", "sync"))
     assert ours["weights"] == theirs["weights"] and ours["return"] == theirs["return"]
 
 
