@@ -18,6 +18,7 @@ from many_agents import agents, crowds
 from recorders import recording, recording_day, recording_many
 from rich.console import Console
 from rich.table import Table
+from rollouts import rollouts, sb3_crafter
 from subjects import SUBJECTS
 from suites import (
     Options,
@@ -59,6 +60,8 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         agents,
         sb3,
         sb3_training,
+        sb3_crafter,
+        rollouts,
         evaluation,
         training,
         wrappers,
@@ -66,6 +69,9 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         throughput,
     )
 }
+
+
+ROLLOUTS = "sleeping", "crafter", "breakout"  # workloads of that suite alone
 
 
 def show(title: str, results: Results) -> None:
@@ -82,7 +88,7 @@ def show(title: str, results: Results) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS | WRAPPED)
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *WRAPPED, *ROLLOUTS])
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS)
     parser.add_argument("--windows", type=int, default=9, help="per subject; default: 9")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
