@@ -5,7 +5,6 @@ import os
 import secrets
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -125,11 +124,18 @@ class Recorder(VectorWrapper):
         if not isinstance(self.env, ShmVectorEnv):
             raise TypeError(f"a rollout needs a ShmVectorEnv, not a {type(self.env).__name__}")
         self._notes.take_extras(None)
-        listener = partial(self._record_cells, np.zeros(self.num_envs, np.int64))
+        recorded, began = np.zeros(self.num_envs, np.int64), False
+
+        def listener(done: np.ndarray, batch_at: Any) -> None:
+            nonlocal began
+            began = True
+            self._record_cells(recorded, done, batch_at)
+
         try:
             return self.env._rollout(policy, steps, batch_size, listener)
         except BaseException:
-            self._starting = self._all
+            if began:  # steps under way were dropped. A refused rollout leaves the episodes whole.
+                self._starting = self._all
             raise
 
     def _record_cells(self, recorded: np.ndarray, done: np.ndarray, batch_at: Any) -> None:

@@ -331,6 +331,16 @@ def test_the_recorder_keeps_the_steps_before_an_error_and_no_lost_one(tmp_path):
     assert [each.rewards.tolist() for each in read_episodes(tmp_path)] == [[1, 2], [1, 2]]
 
 
+def test_a_refused_rollout_costs_the_recording_nothing(tmp_path):
+    with Recorder(vector([Counter]), tmp_path) as envs:
+        envs.reset()
+        envs.rollout(still, 2)
+        with pytest.raises(ValueError, match="steps"):
+            envs.rollout(still, 0)
+        envs.rollout(still, 2)
+    assert [each.rewards.tolist() for each in read_episodes(tmp_path)] == [[1, 2, 3, 4]]
+
+
 def test_the_recorder_needs_shmvecs_own_vector_env(tmp_path):
     wrapped = gymnasium.wrappers.vector.ClipReward(vector([Counter]), 0, 1)
     with Recorder(wrapped, tmp_path) as envs, pytest.raises(TypeError, match="not a ClipReward"):
