@@ -84,7 +84,7 @@ cdef class ControlBlock:
     cdef SpillHeader* spill_header
     cdef SparseFile areas
     cdef AreaHeader* area
-    cdef uint32_t* eager_in_area  # the rollout wants each reply at once, not a worker's all together
+    cdef uint32_t* eager_in_area  # whether the rollout wants each reply at once
     cdef QueueCounters* counters
     cdef uint32_t* queues  # of env numbers; each worker's is a ring
     cdef Py_ssize_t queue_length

@@ -101,5 +101,5 @@ cdef inline void note(double* samples, double sample) noexcept:
 
 
 cdef inline double usual(const double* samples) noexcept:
-    """The least of the three, since a reset, a compilation or another program only ever adds time."""
+    """The least, since a reset, a compilation or another program only ever adds time."""
     return min(samples[0], samples[1], samples[2])
