@@ -70,6 +70,7 @@ cdef class RolloutRun:
     cdef list queue                     # the envs that await an action, longest first
     cdef char[::1] starts               # by env
     cdef readonly cnp.ndarray done      # by env: its steps so far
+    cdef readonly cnp.ndarray sent      # and those that it may have been sent
     # By cell.
     cdef readonly list actions          # a column for each leaf
     cdef readonly cnp.ndarray rewards, terminations, truncations, lost
@@ -86,6 +87,7 @@ cdef class RolloutRun:
         self.action_leaves, self.actions = action_leaves, [None] * len(action_leaves)
         cells = steps * self.envs
         self.starts, self.done = np.zeros(self.envs, np.int8), np.zeros(self.envs, np.int64)
+        self.sent = self.done.copy()
         self.rewards = (np.zeros(cells) if reward_shape is None
                         else np.zeros((cells, *reward_shape), np.float32))
         self.terminations, self.truncations, self.lost = [np.zeros(cells, bool) for _ in range(3)]
@@ -195,9 +197,12 @@ cdef int act(RolloutRun self, list envs, policy, to_arrays, Pacer pacer) except 
     actions = pacer.call(policy, observations, rows)
     if not cnp.PyArray_CheckExact(actions):
         actions = to_arrays(actions)
+    for env in envs:
+        (<int64_t*>cnp.PyArray_DATA(self.sent))[env] += 1
     try:
         columns = self.engine.step(actions, envs, targets)
     except ValueError as error:
+        self.sent[envs] -= 1
         error.args = (f"the policy got {count} rows, and must return their actions and nothing "
                       f"else. In the {type(actions).__name__} that it returned, {error}",)
         raise

@@ -47,9 +47,9 @@ class Request:
     to_arrays: Callable[[Any], Any]  # for actions that are not a plain array
     steps: int
     batch_size: int | None
-    # Is called every second, and at any end, with each env's steps so far and a function that gives
-    # the actions and results of an array of cells, as a batch.
-    listener: Callable[[np.ndarray, Callable[[np.ndarray], Any]], None] | None = None
+    # Is called every second, and at any end. It gets each env's steps that are done, those that
+    # have been sent, and a function that gives the actions and results of cells, as a batch.
+    listener: Callable[[np.ndarray, np.ndarray, Callable[[np.ndarray], Any]], None] | None = None
 
 
 class Rollouts:
@@ -81,7 +81,7 @@ class Rollouts:
 
         def report(run: RolloutRun) -> None:
             assert listener is not None
-            listener(run.done, lambda cells: self._batch(run, cells, envs))
+            listener(run.done, run.sent, lambda cells: self._batch(run, cells, envs))
 
         first = dict.fromkeys(range(envs), REPEAT)
         run.run(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, listener and report)

@@ -18,6 +18,7 @@ class Rows:
 @final
 class RolloutRun:
     done: np.ndarray
+    sent: np.ndarray
     actions: list[np.ndarray]
     rewards: np.ndarray
     terminations: np.ndarray

@@ -124,19 +124,17 @@ class Recorder(VectorWrapper):
         if not isinstance(self.env, ShmVectorEnv):
             raise TypeError(f"a rollout needs a ShmVectorEnv, not a {type(self.env).__name__}")
         self._notes.take_extras(None)
-        recorded, began = np.zeros(self.num_envs, np.int64), False
+        recorded, taken = np.zeros((2, self.num_envs), np.int64)
 
-        def listener(done: np.ndarray, batch_at: Any) -> None:
-            nonlocal began
-            began = True
+        def listener(done: np.ndarray, sent: np.ndarray, batch_at: Any) -> None:
+            nonlocal taken
+            taken = sent
             self._record_cells(recorded, done, batch_at)
 
         try:
             return self.env._rollout(policy, steps, batch_size, listener)
-        except BaseException:
-            if began:  # steps under way were dropped. A refused rollout leaves the episodes whole.
-                self._starting = self._all
-            raise
+        finally:  # the episode of an env whose step was dropped cannot go on
+            self._starting = self._starting | (recorded < taken)
 
     def _record_cells(self, recorded: np.ndarray, done: np.ndarray, batch_at: Any) -> None:
         """Catches up with a rollout. A frame has the next step of each env that has taken one."""

@@ -331,14 +331,32 @@ def test_the_recorder_keeps_the_steps_before_an_error_and_no_lost_one(tmp_path):
     assert [each.rewards.tolist() for each in read_episodes(tmp_path)] == [[1, 2], [1, 2]]
 
 
-def test_a_refused_rollout_costs_the_recording_nothing(tmp_path):
+def test_a_rollout_that_ends_with_no_step_under_way_costs_the_recording_nothing(tmp_path):
     with Recorder(vector([Counter]), tmp_path) as envs:
         envs.reset()
         envs.rollout(still, 2)
         with pytest.raises(ValueError, match="steps"):
             envs.rollout(still, 0)
+        with pytest.raises(IndexError):
+            envs.rollout(lambda _, rows: [[0][rows.steps[0]]], 2)
+        with pytest.raises(ValueError, match="the policy got"):
+            envs.rollout(lambda *_: [], 2)
         envs.rollout(still, 2)
-    assert [each.rewards.tolist() for each in read_episodes(tmp_path)] == [[1, 2, 3, 4]]
+    assert [each.rewards.tolist() for each in read_episodes(tmp_path)] == [[1, 2, 3, 4, 5]]
+
+
+def test_a_dropped_step_leaves_no_gap_inside_a_recorded_episode(tmp_path):
+    def policy(observations, rows):
+        return np.where(rows.env_ids == 0, SLOW, 0) + [0, 0, 0][rows.steps.max()]
+
+    with Recorder(vector(counters(2)), tmp_path) as envs:
+        envs.reset()
+        with pytest.raises(IndexError):
+            envs.rollout(policy, 9, batch_size=1)
+        envs.rollout(still, 3)
+    episodes = list(read_episodes(tmp_path))
+    assert all((np.diff(each.observations[:, 1]) == 1).all() for each in episodes)
+    assert [1, 2, 3, 4, 5, 6] in [each.rewards.tolist() for each in episodes]
 
 
 def test_the_recorder_needs_shmvecs_own_vector_env(tmp_path):
