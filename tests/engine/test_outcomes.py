@@ -186,7 +186,8 @@ class Garbled(Counter):
     ],
 )
 def test_an_error_has_its_env_id_and_stays_out_of_other_envs_calls(env_fn, action, error):
-    with shmvec.AsyncPool([env_fn] * 3, 2, step_timeout=0.4) as pool:
+    timeout = 0.4 if error is shmvec.EnvTimeoutError else None
+    with shmvec.AsyncPool([env_fn] * 3, 2, step_timeout=timeout) as pool:
         pool.async_reset()
         pool.recv(count=3)
         pool.send([0, action], [0, 2])
