@@ -159,7 +159,8 @@ def _add(file: Path, runs: dict[str, Run]) -> None:
         if (run := runs.get(data["run"])) is None:
             run = runs[data["run"]] = Run(Header.from_json(data))
         twin = run.files.setdefault(part, file)
-        if twin.stat().st_size != file.stat().st_size:
+        # A file is never compared with itself: a recorder may replace it between the two looks.
+        if twin != file and twin.stat().st_size != file.stat().st_size:
             raise ValueError(f"it is the same part of the same run as {twin}, but differs from it")
         if json.loads(footer.get(LAST_KEY, "false")):
             run.status = Status(data["run"], part + 1, closed=True)
