@@ -78,6 +78,9 @@ class _Keeper:
         try:
             self._config.threads.apply()
             self._serve()
+        except Exception as error:  # now, since the caller asks why as soon as the shutdown starts
+            self._table.write_note(self._table.workers, cause_of_failure(error))
+            raise
         finally:
             self._shut_down()
 
