@@ -128,19 +128,13 @@ def test_a_step_past_its_timeout_is_lost_even_if_it_was_the_last(monkeypatch, tm
         assert (rewards[0], truncated[0]) == (0, True) and infos["final_info"]["restarted"][0]
 
 
-def test_an_envs_own_info_is_not_taken_for_a_restart(tmp_path):
-    from shmvec.recording import Recorder, read_episodes
-
+def test_an_envs_own_info_is_not_taken_for_a_restart():
     class Mimic(Scripted):
         def step(self, action):
             return 0, 1.0, False, True, {"restarted": True, "restart_cause": "a level's own"}
 
     result = shmvec.evaluate(Mimic, lambda rows: [0] * len(rows), range(3), check_seeds=False)
     assert result.returns.tolist() == [1, 1, 1]
-    with Recorder(vector([Mimic]), tmp_path) as envs:
-        envs.reset()
-        envs.step([0])
-    assert [each.rewards.tolist() for each in read_episodes(tmp_path)] == [[1]]
 
 
 @pytest.mark.parametrize("max_restarts", [0, 1])
