@@ -22,7 +22,7 @@ from shmvec.engine import (
 )
 from shmvec.errors import blame
 from shmvec.fronts import conventions
-from shmvec.fronts.seed_check import SeedCheck
+from shmvec.fronts.evaluation.seed_check import SeedCheck
 from shmvec.progress import progress_bar
 
 MAX_SEEDS = 1_000_000
