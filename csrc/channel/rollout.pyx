@@ -1,4 +1,4 @@
-"""One rollout: the loop that gives ready envs to the policy, and the columns that it fills.
+"""One rollout: the columns that it fills, while its Schedule gives ready envs to the policy.
 
 Env e's step t is cell `t * envs + e` of each column. The observation that its action was chosen on
 has the same number in the area, and the one that follows it has `envs` more.
@@ -23,7 +23,8 @@ from shmvec.native.infos cimport merge_infos
 from shmvec.native.message cimport Cell, MessageWriter, after, body_of, unpack
 from shmvec.native.pacer cimport Pacer
 from shmvec.native.replies cimport ReplyReader, Restart, unpacked
-from shmvec.native.wait cimport now_ns, store_release
+from shmvec.native.schedule cimport Rows, Schedule
+from shmvec.native.wait cimport store_release
 
 
 cdef extern from "Python.h":
@@ -33,41 +34,21 @@ cdef extern from "Python.h":
 cnp.import_array()
 
 cdef cnp.dtype INT64 = np.dtype(np.int64), BOOL = np.dtype(np.bool_)
-cdef double REPORT_SECONDS = 1  # how often a listener hears of the steps so far
-cdef double FOREVER = 1e9
 
 
 @cython.final
-cdef class Rows:
-    """What a rollout tells its policy about the rows of a batch. Each is an array.
-
-    `env_ids` has each row's env, in ascending order, and `steps` the number of the step that its
-    action is for. `starts` says whether its observation is the first of an episode. `len(rows)`
-    is their number.
-    """
-    cdef readonly object env_ids, steps, starts
-
-    def __len__(self):
-        return len(self.env_ids)
-
-    def __repr__(self):
-        return f"Rows(env_ids={self.env_ids}, steps={self.steps}, starts={self.starts})"
-
-
-@cython.final
-cdef class RolloutRun:
+cdef class RolloutRun(Schedule):
     """`engine` has the verbs, by row of the batch. `playing` has each row's env in `table`.
 
     `codec` is for the observations of the whole rollout, and `action_leaves` are layout nodes.
     """
-    cdef object engine
+    cdef object policy, to_arrays
     cdef EnvTable table
     cdef list playing, action_leaves
     cdef Codec codec
     cdef AreaLease lease
-    cdef Py_ssize_t envs, steps
-    cdef Py_ssize_t active, unfinished  # envs that have actions to come, and results to come
-    cdef list queue                     # the envs that await an action, longest first
+    cdef Py_ssize_t steps
+    cdef bint has_small_batches
     cdef char[::1] starts               # by env
     cdef readonly cnp.ndarray done      # by env: its steps so far
     cdef readonly cnp.ndarray sent      # and those that it may have been sent
@@ -81,9 +62,9 @@ cdef class RolloutRun:
 
     def __init__(self, engine, EnvTable table, list playing, Codec codec, list action_leaves,
                  Py_ssize_t steps, reward_shape):
-        self.engine, self.table, self.playing, self.codec = engine, table, playing, codec
-        self.envs = self.active = self.unfinished = len(playing)
-        self.steps, self.queue, self.infos = steps, [], bytearray()
+        Schedule.__init__(self, engine, len(playing))
+        self.table, self.playing, self.codec = table, playing, codec
+        self.steps, self.infos = steps, bytearray()
         self.action_leaves, self.actions = action_leaves, [None] * len(action_leaves)
         cells = steps * self.envs
         self.starts, self.done = np.zeros(self.envs, np.int8), np.zeros(self.envs, np.int64)
@@ -94,7 +75,7 @@ cdef class RolloutRun:
         self.info_offsets = np.full(cells, -1, np.int64)
         self.packed = [None] * codec.n if codec.packed_paths else None
 
-    def run(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
+    def fill(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
         """`first_commands` have each env repeat its observation. A `batch_size` of 0 adapts.
 
         `listener` is None, or is called with this object every second, and at any end.
@@ -102,15 +83,24 @@ cdef class RolloutRun:
         for row, env in enumerate(self.playing):
             if self.table.records[<Py_ssize_t>env].age == NEVER_RESET:
                 raise ResetNeeded(f"env {row} has no episode: call reset() before rollout()")
+        self.policy, self.to_arrays = policy, to_arrays
+        self.has_small_batches = 0 < batch_size < self.envs
         self.lease = self.table.begin_rollout(self.codec)
         try:
             self.engine.send(first_commands, list(range(self.envs)))
             self.engine.wait()
-            schedule(self, policy, to_arrays, pacer, batch_size, listener)
+            self.run(pacer, batch_size, False, listener)
         finally:
             self.table.end_rollout()
             if listener is not None:
                 listener(self)
+
+    cpdef int collect(self) except -1:
+        return take_ready(self)
+
+    cpdef int act(self, list envs) except -1:
+        set_eager(self, self.has_small_batches or self.pacer.overlaps)
+        return serve(self, envs)
 
     def observations_at(self, cells):
         """A batch of copies."""
@@ -135,39 +125,6 @@ cdef class RolloutRun:
         return merge_infos(infos, count, <Py_ssize_t*>cnp.PyArray_DATA(envs), "info")
 
 
-cdef int schedule(RolloutRun self, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size,
-                  listener) except -1:
-    cdef double longest = FOREVER if listener is None else REPORT_SECONDS
-    cdef int64_t reported = now_ns()
-    cdef Py_ssize_t wanted
-    cdef list chosen, everyone = list(range(self.envs))
-    cdef list sent = None  # since the last wait
-    pacer.begin()
-    while True:
-        take_ready(self)
-        if not self.unfinished:
-            return 0
-        if listener is not None and now_ns() - reported > 1e9 * REPORT_SECONDS:
-            listener(self)
-            reported = now_ns()
-        wanted = min(batch_size, self.active) if batch_size else pacer.portion(len(self.queue))
-        if 0 < wanted <= len(self.queue):
-            chosen = everyone if wanted == self.envs else sorted(self.queue[:wanted])
-            del self.queue[:wanted]
-            set_eager(self, 0 < batch_size < self.envs or pacer.overlaps)
-            act(self, chosen, policy, to_arrays, pacer)
-            sent = sent + chosen if sent else chosen
-            if self.queue and not batch_size:
-                continue
-        if not self.active:
-            self.engine.wait(None, longest)
-        elif batch_size:
-            self.engine.wait(max(0, min(batch_size, self.active) - len(self.queue)), longest)
-        else:
-            pacer.wait(self.engine, sent, self.active, longest)
-        sent = None
-
-
 cdef inline int set_eager(RolloutRun self, bint eager) except -1:
     """Handing replies back one by one costs the workers time, and only pays for partial batches."""
     cdef uint32_t* word = self.table.open_reader().block.eager_in_area
@@ -176,7 +133,7 @@ cdef inline int set_eager(RolloutRun self, bint eager) except -1:
     return 0
 
 
-cdef int act(RolloutRun self, list envs, policy, to_arrays, Pacer pacer) except -1:
+cdef int serve(RolloutRun self, list envs) except -1:
     """Calls the policy on `envs`, and sends them its actions."""
     cdef cnp.npy_intp place, env, count = len(envs)
     cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(self.done)
@@ -194,9 +151,9 @@ cdef int act(RolloutRun self, list envs, policy, to_arrays, Pacer pacer) except 
     cdef Rows rows = Rows.__new__(Rows)
     rows.env_ids, rows.steps, rows.starts = env_ids, steps, starts
     observations = read_observations(self, <Py_ssize_t*>cnp.PyArray_DATA(cells), count)
-    actions = pacer.call(policy, observations, rows)
+    actions = self.ask(self.policy, observations, rows)
     if not cnp.PyArray_CheckExact(actions):
-        actions = to_arrays(actions)
+        actions = self.to_arrays(actions)
     for env in envs:
         (<int64_t*>cnp.PyArray_DATA(self.sent))[env] += 1
     try:

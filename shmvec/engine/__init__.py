@@ -20,6 +20,6 @@ from shmvec.engine.setup import Setup
 from shmvec.engine.twins import open_engine
 from shmvec.native.control_block import Kind, Op
 from shmvec.native.replies import Outcome, Restart
-from shmvec.native.rollout import Rows
+from shmvec.native.schedule import Rows, Schedule
 from shmvec.processes.starting import WithoutMain
 from shmvec.worker.calls import Description

@@ -84,7 +84,7 @@ class Rollouts:
             listener(run.done, run.sent, lambda cells: self._batch(run, cells, envs))
 
         first = dict.fromkeys(range(envs), REPEAT)
-        run.run(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, listener and report)
+        run.fill(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, listener and report)
         columns = run.rewards, run.terminations, run.truncations
         actions = _nest(self._actions.root, iter(run.actions))
         infos = run.infos_at(np.arange(steps * envs))

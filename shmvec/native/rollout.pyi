@@ -6,17 +6,11 @@ import numpy as np
 from shmvec.native.codec import Codec
 from shmvec.native.env_table import EnvTable
 from shmvec.native.pacer import Pacer
+from shmvec.native.schedule import Schedule
 from shmvec.spaces.layout import LayoutNode
 
 @final
-class Rows:
-    env_ids: np.ndarray
-    steps: np.ndarray
-    starts: np.ndarray
-    def __len__(self) -> int: ...
-
-@final
-class RolloutRun:
+class RolloutRun(Schedule):
     done: np.ndarray
     sent: np.ndarray
     actions: list[np.ndarray]
@@ -34,7 +28,7 @@ class RolloutRun:
         steps: int,
         reward_shape: tuple[int, ...] | None,
     ) -> None: ...
-    def run(
+    def fill(
         self,
         first_commands: dict[int, Any],
         policy: Callable[..., Any],

@@ -1,0 +1,96 @@
+"""The loop under a rollout and under an evaluation: it gives the envs that are ready to the policy.
+
+The loop only decides when the policy is called, and on which envs. A subclass knows what a reply
+means, and what becomes of the actions.
+"""
+cimport cython
+from libc.stdint cimport int64_t
+
+from shmvec.native.pacer cimport Pacer
+from shmvec.native.wait cimport now_ns
+
+cdef double REPORT_SECONDS = 1  # how often a listener is called
+cdef double FOREVER = 1e9
+
+
+@cython.final
+cdef class Rows:
+    """What `rollout` and `evaluate_suite` tell the policy about a batch. Each is an array by row.
+
+    `env_ids` has each row's env, in ascending order. `starts` says whether its observation is the
+    first of an episode. `steps` has the number of the step that its action is for, counted from the
+    start of the rollout or of the trial. `trials` has the index of its trial, and is None in a
+    rollout. `len(rows)` is the number of rows.
+    """
+
+    def __init__(self, env_ids, steps, starts, trials=None):
+        self.env_ids, self.steps, self.starts, self.trials = env_ids, steps, starts, trials
+
+    def __len__(self):
+        return len(self.env_ids)
+
+    def __repr__(self):
+        trials = "" if self.trials is None else f", trials={self.trials}"
+        return f"Rows(env_ids={self.env_ids}, steps={self.steps}, starts={self.starts}{trials})"
+
+
+cdef class Schedule:
+    """A subclass has `collect` and `act`, and keeps `queue`, `active` and `unfinished` current."""
+
+    def __init__(self, engine, Py_ssize_t envs):
+        self.engine, self.queue = engine, []
+        self.envs = self.active = self.unfinished = envs
+
+    cpdef int run(self, Pacer pacer, Py_ssize_t batch_size, bint in_rounds=False,
+                  listener=None) except -1:
+        """Returns when no env is unfinished. With a `batch_size` of 0, the batches adapt.
+
+        `in_rounds` waits for all envs each time, so that the batches do not depend on timing.
+        `listener` is None, or is called with this object every second.
+        """
+        cdef double longest = FOREVER if listener is None else REPORT_SECONDS
+        cdef int64_t reported = now_ns()
+        cdef Py_ssize_t wanted
+        cdef list chosen, everyone = list(range(self.envs))
+        cdef list sent = None  # since the last wait
+        self.pacer = pacer
+        pacer.begin()
+        while True:
+            self.collect()
+            if not self.unfinished:
+                return 0
+            if listener is not None and now_ns() - reported > 1e9 * REPORT_SECONDS:
+                listener(self)
+                reported = now_ns()
+            wanted = min(batch_size, self.active) if batch_size else pacer.portion(len(self.queue))
+            if 0 < wanted <= len(self.queue):
+                chosen = everyone if wanted == self.envs else sorted(self.queue[:wanted])
+                del self.queue[:wanted]
+                self.act(chosen)
+                sent = sent + chosen if sent else chosen
+                if self.queue and not batch_size:
+                    continue
+            if in_rounds or not self.active:
+                self.engine.wait(None, longest)
+            elif batch_size:
+                self.wait_for_rows(max(0, min(batch_size, self.active) - len(self.queue)), longest)
+            else:
+                pacer.wait(self.engine, sent, self.active, longest)
+            sent = None
+
+    cpdef int collect(self) except -1:
+        """Deals with the outcomes that have come, and queues the envs that await an action."""
+        raise NotImplementedError
+
+    cpdef int act(self, list envs) except -1:
+        """Gets the actions of `envs` with `ask`, and sends them."""
+        raise NotImplementedError
+
+    cpdef ask(self, policy, observations, Rows rows):
+        """Calls the policy, and times it."""
+        return self.pacer.call(policy, observations, rows)
+
+    cpdef int wait_for_rows(self, Py_ssize_t count, double longest) except -1:
+        """The queue is `count` rows short of a batch. This may return before they have come."""
+        self.engine.wait(count, longest)
+        return 0

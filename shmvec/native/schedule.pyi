@@ -1,0 +1,39 @@
+from collections.abc import Callable
+from typing import Any, final
+
+import numpy as np
+
+from shmvec.native.pacer import Pacer
+
+@final
+class Rows:
+    env_ids: np.ndarray
+    steps: np.ndarray
+    starts: np.ndarray
+    trials: np.ndarray | None
+    def __init__(
+        self,
+        env_ids: np.ndarray,
+        steps: np.ndarray,
+        starts: np.ndarray,
+        trials: np.ndarray | None = None,
+    ) -> None: ...
+    def __len__(self) -> int: ...
+
+class Schedule:
+    engine: Any
+    queue: list[int]
+    active: int
+    unfinished: int
+    def __init__(self, engine: Any, envs: int) -> None: ...
+    def run(
+        self,
+        pacer: Pacer,
+        batch_size: int,
+        in_rounds: bool = False,
+        listener: Callable[[Any], None] | None = None,
+    ) -> int: ...
+    def collect(self) -> int: ...
+    def act(self, envs: list[int]) -> int: ...
+    def ask(self, policy: Callable[..., Any], observations: Any, rows: Rows) -> Any: ...
+    def wait_for_rows(self, count: int, longest: float) -> int: ...
