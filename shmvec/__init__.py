@@ -4,7 +4,7 @@ from shmvec import legacy, wrappers
 from shmvec.engine import Rollout, Rows
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
 from shmvec.fronts.episodes import EnvState, Timestep
-from shmvec.fronts.evaluation import Evaluation, evaluate
+from shmvec.fronts.evaluation import Evaluation, SuiteEvaluation, Trial, evaluate, evaluate_suite
 from shmvec.fronts.manager import EnvManager
 from shmvec.fronts.pool import AsyncPool
 from shmvec.fronts.registration import make_vec
@@ -31,11 +31,14 @@ __all__ = [
     "SharedBuffer",
     "ShmVectorEnv",
     "ShmvecError",
+    "SuiteEvaluation",
     "Timestep",
     "TransportError",
+    "Trial",
     "WorkerDiedError",
     "create_shared_memory",
     "evaluate",
+    "evaluate_suite",
     "legacy",
     "make_vec",
     "read_from_shared_memory",

@@ -24,7 +24,8 @@ BELOW = {
     "progress": set(),
     "fronts": {"spaces", "engine", "progress"},
     "recording": {"system", "values", "spaces", "engine", "fronts"},
-    "wrappers": {"values"},
+    "evaluation": {"system", "values", "spaces", "engine", "progress", "fronts", "wrappers"},
+    "wrappers": {"values", "spaces"},
     "integrations": {"system", "values", "spaces", "engine", "fronts", "recording", "wrappers"},
     "cli": {
         "system",
@@ -40,7 +41,7 @@ BELOW = {
     "__main__": {"cli"},
     "__init__": {"system", "spaces", "legacy", "engine", "fronts", "wrappers"},
 }
-ABOVE_ENGINE = {"fronts", "recording", "integrations", "cli"}
+ABOVE_ENGINE = {"fronts", "evaluation", "recording", "integrations", "cli"}
 ENGINE_MEMBERS = {
     "step", "send", "wait", "take", "take_each", "cancel", "find", "rollout", "close",
     "stats", "worker_pids", "processes",
@@ -88,7 +89,8 @@ def violations(layer, source):
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(ROOT)))
 def test_a_file_keeps_to_its_layer(file):
-    layer = file.relative_to(ROOT).with_suffix("").parts[1]
+    parts = file.relative_to(ROOT).with_suffix("").parts
+    layer = "evaluation" if "evaluation" in parts else parts[1]
     assert layer == "native" or list(violations(layer, file.read_text())) == []
 
 

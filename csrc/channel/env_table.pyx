@@ -365,6 +365,13 @@ cdef class EnvTable:
         """Ignores whatever the worker's present process answers from now on."""
         open_queues(self).cursors[worker].doomed = True
 
+    def revive(self, Py_ssize_t worker, list envs):
+        """The worker is getting a new process, so its `envs` take commands again if it had died."""
+        cdef Py_ssize_t env
+        open_queues(self).cursors[worker].abandoned = False
+        for env in envs:
+            self.records[env].refused = False
+
     def has_abandoned(self, Py_ssize_t worker):
         """Whether the worker's death is settled, and it gets no new process."""
         return open_queues(self).cursors[worker].abandoned

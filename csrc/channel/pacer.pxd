@@ -4,7 +4,9 @@ cdef enum:
 
 cdef class Pacer:
     cdef Py_ssize_t envs, workers, cpus
-    cdef bint caller_steps
+    cdef bint may_split  # a batch, so that one half steps while the policy runs on the other
+    cdef bint uneven
+    cdef Py_ssize_t calls_made
     cdef double calls[<int>SAMPLES]   # how long the policy took, in seconds
     cdef double rounds[<int>SAMPLES]  # how long the envs took to answer a whole batch
     cdef double extras[<int>SAMPLES]  # what a second call adds, as a share of one on a whole batch

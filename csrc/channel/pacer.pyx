@@ -1,4 +1,4 @@
-"""Decides how long a rollout waits for more rows before it calls the policy.
+"""Decides how long a Schedule waits for more rows before it calls the policy.
 
 Each call of the policy has a fixed cost, so more calls only pay where they fill idle time. There
 are two paces, and every rollout starts with the first, to time the envs and the policy:
@@ -10,6 +10,11 @@ Overlapping. It calls the policy once half of the envs are ready, so the other h
 That costs a second call for each round. So it must cost less than the envs' time, and if the policy
 computes, well below the time for which the other CPUs would otherwise idle. With only one other
 CPU, the gain was as often a loss, so there a policy that computes never overlaps.
+
+In a rollout every env takes the same number of steps, so a fast one loses nothing by waiting for a
+slow one. In an evaluation the work is `uneven`: a fast env goes on to the next trial. There an env
+waits for the others no longer than a few calls of the policy take, and the pace is chosen anew from
+time to time, since the tasks change.
 """
 from time import process_time
 
@@ -20,19 +25,23 @@ from shmvec.native.wait cimport now_ns
 cdef double SLACK = 1.25      # a time must be this many times another to count as longer
 cdef double JITTER = 200e-6   # seconds by which the scheduler may delay any worker
 cdef double UNKNOWN = 1e9
+cdef double PATIENT_CALLS = 4  # so that the calls which this adds take at most a fifth of the time
+cdef Py_ssize_t CALLS_PER_CHOICE = 64
 
 
 @cython.final
 cdef class Pacer:
-    def __init__(self, envs, workers, cpus, caller_steps):
-        self.envs, self.workers, self.cpus, self.caller_steps = envs, workers, cpus, caller_steps
+    """`may_split` is False if the caller steps envs itself, and so cannot overlap with them."""
+
+    def __init__(self, envs, workers, cpus, may_split, uneven=False):
+        self.envs, self.workers, self.cpus = envs, workers, cpus
+        self.may_split, self.uneven = may_split, uneven
         for i in range(<int>SAMPLES):
             self.calls[i] = self.extras[i] = self.rounds[i] = UNKNOWN
 
     cdef void begin(self) noexcept:
-        """A caller that steps envs of its own cannot run the policy meanwhile."""
         self.overlaps, self.probes = False, SAMPLES
-        self.will_split = not self.caller_steps and self.envs > 1
+        self.will_split = self.may_split and self.envs > 1
 
     cdef Py_ssize_t portion(self, Py_ssize_t ready) noexcept:
         """How many of the ready envs the next call gets."""
@@ -49,6 +58,9 @@ cdef class Pacer:
         elif self.will_split:
             self.will_split, self.overlaps = False, overlapping_pays(self, took)
         note(self.calls, took)
+        self.calls_made += 1
+        if self.uneven and self.calls_made % CALLS_PER_CHOICE == 0:
+            self.begin()
         return actions
 
     cdef int wait(self, engine, list sent, Py_ssize_t active, double longest) except -1:
@@ -65,10 +77,14 @@ cdef class Pacer:
             if engine.wait(1, longest):
                 engine.wait((active + 1) // 2, min(patience, longest))
         else:
-            if batch == UNKNOWN:
-                engine.wait((len(sent) + 1) // 2, longest)
-                batch = 2 * (seconds() - start)
-            patience = start + SLACK * batch + call + JITTER - seconds()
+            if self.uneven:
+                engine.wait(1, longest)
+                patience = PATIENT_CALLS * call + JITTER
+            else:
+                if batch == UNKNOWN:
+                    engine.wait((len(sent) + 1) // 2, longest)
+                    batch = 2 * (seconds() - start)
+                patience = start + SLACK * batch + call + JITTER - seconds()
             awaited = None if len(sent) == self.envs else sent  # which is quicker to count
             if not engine.wait(awaited, max(0, min(patience, longest))):
                 engine.wait(1, longest)

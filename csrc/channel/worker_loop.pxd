@@ -6,6 +6,7 @@ from shmvec.native.leaf cimport Leaf
 from shmvec.native.memory cimport Memory
 from shmvec.native.message cimport MessageWriter
 from shmvec.native.placement cimport placement_t
+from shmvec.native.process_table cimport ProcessRecord
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.stopwatch cimport stopwatch_t
 from shmvec.native.wait cimport patience_t
@@ -26,7 +27,6 @@ cdef class Output:
     cdef Autoreset autoreset
     cdef Leaf reward  # None for a scalar
     cdef object failure_key  # None, or the key with which an info says that its result is no good
-    cdef public object on_seed  # None, or what to call with the seed of each reset that has one
     cdef bint eager  # publish each reply at once, not just the last in the queue
 
 
@@ -43,6 +43,7 @@ cdef class WorkerLoop:
     cdef Py_ssize_t worker
     cdef QueueCounters* counters
     cdef uint32_t* stopping
+    cdef ProcessRecord* record
     cdef Py_ssize_t first_env
     cdef tuple holders  # from that env on, with None for those of other workers
     cdef Output output

@@ -24,6 +24,7 @@ from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, unpack
 from shmvec.native.ownership cimport process_stamp
 from shmvec.native.placement cimport spread_out
+from shmvec.native.process_table cimport is_retiring
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.stopwatch cimport stopwatch_start, stopwatch_stop
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
@@ -81,6 +82,7 @@ cdef class WorkerLoop:
         self.worker = worker
         self.counters = block.counters + worker
         self.stopping = &block.processes.header.stopping
+        self.record = block.processes.records + worker
         self.first_env = min(holders)
         self.holders = tuple([holders.get(env) for env in range(self.first_env, max(holders) + 1)])
         self.output = output
@@ -95,10 +97,10 @@ cdef class WorkerLoop:
             (<EnvHolder?>holder).phase = &self.counters.phase
 
     def serve(self):
-        """Runs commands until the process table says to stop."""
+        """Runs commands until the process table says to stop, or to retire."""
         cdef bint woken
         store_release(&self.counters.phase, WAITING)
-        while not load_acquire(self.stopping):
+        while not is_leaving(self):
             self.drain()
             with nogil:
                 woken = bell_wait(self.block.processes.worker_bells + self.worker // BELL_SEATS,
@@ -114,6 +116,8 @@ cdef class WorkerLoop:
         cdef uint32_t position = self.counters.finished
         cdef uint32_t posted = load_acquire(&self.counters.posted)
         cdef Py_ssize_t env
+        if is_retiring(self.record):  # read after `posted`, since that may count its successor's
+            return 0
         while position != posted and not load_acquire(self.stopping):
             self.current = env = self.block.queue_entry(self.worker, position)[0]
             position += 1
@@ -243,8 +247,6 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
         keywords["seed"] = plan.seed
     enter_env(self, phase)
     env = holder.built() if holder.env is None else holder.env
-    if self.output.on_seed is not None and (seed := keywords.get("seed")) is not None:
-        self.output.on_seed(seed)
     stopwatch_start(&holder.resets)
     result = env.reset(**keywords)
     leave_env(self)
@@ -429,8 +431,11 @@ cdef inline bint is_stale(WorkerLoop self) noexcept:
 
 cdef int32_t lacking_commands(void* loop) noexcept nogil:
     cdef QueueCounters* counters = (<WorkerLoop>loop).counters
-    return (load_acquire(&counters.posted) == counters.finished
-            and not load_acquire((<WorkerLoop>loop).stopping))
+    return load_acquire(&counters.posted) == counters.finished and not is_leaving(<WorkerLoop>loop)
+
+
+cdef inline bint is_leaving(WorkerLoop self) noexcept nogil:
+    return load_acquire(self.stopping) or is_retiring(self.record)
 
 
 cdef inline void prefetch_mailboxes(WorkerLoop self, uint32_t position, uint32_t posted) noexcept:
@@ -448,7 +453,8 @@ cdef inline tuple checked(result, Py_ssize_t length, str rule):
     return tuple(result)
 
 
-cdef inline double as_reward(value) except? -1:
+cpdef inline double as_reward(value) except? -1:
+    """A scalar reward of any type or shape, as a float."""
     if PyFloat_Check(value):
         return PyFloat_AS_DOUBLE(value)
     try:

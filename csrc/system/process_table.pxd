@@ -2,7 +2,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from shmvec.native.memory cimport Memory
 from shmvec.native.signals cimport signal_words
-from shmvec.native.wait cimport LINE, bell_t
+from shmvec.native.wait cimport LINE, bell_t, load_acquire
 
 
 cdef struct TableHeader:
@@ -28,7 +28,8 @@ cdef struct ProcessRecord:
     int32_t task       # by the worker: see shmvec.processes.closing
     float overran      # by the keeper: the seconds that it had when its time ran out
     int32_t overran_in  # that task
-    char padding[LINE - 36]
+    uint32_t retired   # by the caller: this one is to close what it holds, and make way for another
+    char padding[LINE - 40]
 
 
 cdef class ProcessTable:
@@ -45,3 +46,7 @@ cdef class ProcessTable:
     cdef bell_t* worker_bells    # one for every BELL_SEATS workers
 
     cdef void raise_alarm(self) noexcept
+
+
+cdef inline bint is_retiring(const ProcessRecord* record) noexcept nogil:
+    return load_acquire(<uint32_t*>&record.retired) > record.restarts

@@ -8,7 +8,8 @@ from shmvec.native.memory cimport Memory
 from shmvec.native.signals cimport (become_worker, die_unless_shared, handle_crash,
                                     handle_job_signal, signal_words)
 from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, LINE, bell_ring, bell_t, bell_words,
-                                 increment, load_acquire, now_ns, open_bell, store_release)
+                                 increment, load_acquire, now_ns, open_bell, seat_of,
+                                 store_release)
 
 
 cdef extern from "observer.h":
@@ -87,6 +88,10 @@ cdef class ProcessTable:
             record.note_size = record.task = record.overran = 0
             memset(self.signals + worker, 0, sizeof(signal_words))
             store_release(&record.restarts, record.ended)
+
+    def request_retirement(self, Py_ssize_t worker):
+        store_release(&self.records[worker].retired, self.records[worker].restarts + 1)
+        bell_ring(self.worker_bells + worker // BELL_SEATS, seat_of(worker))
 
     def request_stack(self, Py_ssize_t worker):
         call_observer(self.signals + worker)
@@ -182,6 +187,10 @@ cdef class ProcessTable:
         return {worker: self.records[worker].task for worker in range(self.workers)
                 if self.records[worker].task
                 and self.records[worker].ended != self.records[worker].started}
+
+    def is_leaving(self, Py_ssize_t worker):
+        """Whether the worker's present process has been told to exit, alone or with all."""
+        return self.stopping or is_retiring(self.records + worker)
 
     def is_paused(self, Py_ssize_t worker):
         return (load_acquire(&self.signals[worker].at_terminal) != 0

@@ -5,11 +5,17 @@ import sys
 from collections.abc import Sequence
 from typing import IO, NoReturn
 
-from shmvec.cli import bench, check, inspect, record
+from shmvec.cli import bench, check, evaluate, inspect, record
 from shmvec.cli.common import UsageError
 from shmvec.system.segment import take_standard_output
 
-_COMMANDS = {"bench": bench, "check": check, "record": record, "inspect": inspect}
+_COMMANDS = {
+    "bench": bench,
+    "check": check,
+    "evaluate": evaluate,
+    "record": record,
+    "inspect": inspect,
+}
 
 
 def command() -> int:

@@ -21,7 +21,7 @@ from rich.console import Console
 
 from shmvec.cli.keywords import keywords
 from shmvec.engine import NumWorkers
-from shmvec.errors import RemoteTraceback
+from shmvec.errors import RemoteTraceback, ShmvecError
 from shmvec.fronts.conventions import single_agent
 from shmvec.fronts.registration import check_single
 from shmvec.fronts.sharing import default_workers
@@ -58,8 +58,10 @@ class Target:
     num_workers: NumWorkers = None  # the default for this env
 
 
-def add_env_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("env", metavar="ENV_ID", help="an id, package:id or module:factory")
+def add_env_arguments(parser: argparse.ArgumentParser, nargs: Any = None) -> None:
+    parser.add_argument(
+        "env", metavar="ENV_ID", nargs=nargs, help="an id, package:id or module:factory"
+    )
     parser.add_argument(
         "--env-kwargs",
         type=keywords,
@@ -116,6 +118,26 @@ def find_callable(name: str) -> Callable[..., Any]:
     if not module or not callable(found := _attribute(module, attribute)):
         raise UsageError(f"{name} is not a module:callable")
     return found
+
+
+def call_policy(policy: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return policy(*arguments)
+    except Exception as error:
+        raise blaming_user_code("the policy raised an exception", error) from None
+
+
+def explained(error: Exception, doing: str) -> Exception:
+    """A UsageError, unless the cause is a bug in shmvec."""
+    if isinstance(error, UsageError):
+        return error
+    if raised_by_env(error):
+        cause = env_traceback(error)
+    elif isinstance(error, ImportError | OSError | TypeError | ValueError | ShmvecError):
+        cause = str(error)
+    else:
+        return error
+    return UsageError(f"cannot {doing}: {cause}")
 
 
 def _attribute(module: str, name: str) -> Any:

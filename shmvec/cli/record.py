@@ -11,7 +11,6 @@ import numpy as np
 from rich import filesize
 
 from shmvec.cli import common
-from shmvec.errors import ShmvecError
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
@@ -60,7 +59,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     target = common.find_env(arguments.env, arguments.env_kwargs)
     target.num_workers = getattr(arguments, "num_workers", target.num_workers)
-    policy = arguments.policy and partial(_act, common.find_callable(arguments.policy))
+    policy = arguments.policy and partial(
+        common.call_policy, common.find_callable(arguments.policy)
+    )
     if arguments.ray_actors and arguments.episodes:
         raise common.UsageError("--ray-actors works with --steps, not --episodes")
     options = {"layout": arguments.layout, "compression": arguments.compression}
@@ -71,29 +72,10 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         try:
             summary, code = record(target, policy, arguments, options, report)
         except Exception as error:
-            raise _explained(getattr(error, "cause", error), target) from None  # Ray wraps it
+            cause = getattr(error, "cause", error)  # Ray wraps it
+            raise common.explained(cause, f"record {target.name}") from None
     print(f"Recorded {summary} in {time.monotonic() - start:.1f} s", file=out)
     return code
-
-
-def _act(policy: Callable[[Any], Any], observations: Any) -> Any:
-    try:
-        return policy(observations)
-    except Exception as error:
-        raise common.blaming_user_code("the policy raised an exception", error) from None
-
-
-def _explained(error: Exception, target: common.Target) -> Exception:
-    """A UsageError, unless the cause is a bug in shmvec."""
-    if isinstance(error, common.UsageError):
-        return error
-    if common.raised_by_env(error):
-        cause = common.env_traceback(error)
-    elif isinstance(error, ImportError | OSError | TypeError | ValueError | ShmvecError):
-        cause = str(error)
-    else:
-        return error
-    return common.UsageError(f"cannot record {target.name}: {cause}")
 
 
 def _record_here(

@@ -3,7 +3,7 @@
 These names are all that a front may use.
 """
 
-from shmvec.engine.commands import REPEAT, Call, Reset, Step
+from shmvec.engine.commands import REPEAT, Call, Make, Open, Reset, Step
 from shmvec.engine.engine import Batch, Engine, results_of_calls
 from shmvec.engine.options import (
     NumWorkers,
@@ -16,10 +16,14 @@ from shmvec.engine.options import (
 )
 from shmvec.engine.recovery import Retries
 from shmvec.engine.rollouts import Request, Rollout
-from shmvec.engine.setup import Setup
+from shmvec.engine.setup import Setup, Vacancies
 from shmvec.engine.twins import open_engine
 from shmvec.native.control_block import Kind, Op
+from shmvec.native.pacer import Pacer
 from shmvec.native.replies import Outcome, Restart
 from shmvec.native.schedule import Rows, Schedule
+from shmvec.native.worker_loop import as_reward
 from shmvec.processes.starting import WithoutMain
 from shmvec.worker.calls import Description
+from shmvec.worker.generators import seed_globals
+from shmvec.worker.hosted_env import check_is_env

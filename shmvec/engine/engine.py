@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.engine.commands import Call, Command, Reset
+from shmvec.engine.commands import Call, Command, Make, Open, Reset
 from shmvec.engine.options import Options, checked_seed, checked_shape
 from shmvec.engine.recovery import Recovery, Retries
 from shmvec.engine.rollouts import Request, Rollout, Rollouts
-from shmvec.engine.setup import Setup, count_slots
+from shmvec.engine.setup import Setup, Vacancies, count_slots
 from shmvec.engine.workers import Workers
 from shmvec.errors import TransportError
 from shmvec.native.actions import ActionSplitter
@@ -28,6 +28,7 @@ from shmvec.worker.calls import Attach, Build, Description
 from shmvec.worker.hosted_env import Adapter, Apply, EnvFn
 
 Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
+AnyCommand = Command | Reset | Call | Make | Open
 
 
 class Engine:
@@ -38,6 +39,9 @@ class Engine:
 
     Each env is `adapter(env_fn(), index)`, and `set_up` gets the descriptions of all. `seeds` has
     [the seed] for an env's next reset, and a front may add to it. Any error here closes the envs.
+
+    With a Vacancies in place of `set_up`, no env is built yet. The front sends Make and Open when
+    it wants one, and deals with failures itself, so `retries` must allow none.
     """
 
     def __init__(
@@ -45,15 +49,18 @@ class Engine:
         env_fns: Iterable[EnvFn],
         options: Options,
         adapter: Adapter,
-        set_up: Callable[[list[Description]], Setup],
+        set_up: Callable[[list[Description]], Setup] | Vacancies,
         retries: Retries | None = None,
         seeds: dict[int, list[int]] | None = None,
     ) -> None:
-        retries = retries or Retries(options.max_restarts)
+        retries, env_fns = retries or Retries(options.max_restarts), list(env_fns)
+        envs = set_up.envs if isinstance(set_up, Vacancies) else len(env_fns)
         with naming_limits("start the workers"):
-            self._workers = Workers(list(env_fns), adapter, options, {} if seeds is None else seeds)
+            self._workers = Workers(env_fns, envs, adapter, options, {} if seeds is None else seeds)
+        self._options = options
         self._table = table = self._workers.table
         self._recovery = table.recovery = Recovery(self._workers, options, retries)
+        self._attach: Attach | None = None
         self._finalize = finalizer(self, self._workers.close, priority=10)
         self.processes = self._workers.handles
         self.stats = table.totals.columns
@@ -61,19 +68,19 @@ class Engine:
         self.step, self.wait, self.find = table.step, table.wait, table.find
         self.take, self.take_each, self.cancel = table.take, table.take_each, table.cancel
         try:
-            descriptions = self._build()
-            setup = set_up(descriptions)
-            for env, each in enumerate(descriptions):
-                if each.render_mode and not setup.may_not_render:
-                    self._workers.warn_of_rendering(env)
-            self._attach(setup, len(descriptions), options)
+            started = time.monotonic()
+            with naming_limits("start the workers"):
+                self._workers.processes.start()
+            if isinstance(set_up, Vacancies):
+                for factory, name in enumerate(set_up.names):
+                    self._workers.take_snapshot(factory, name)
+            else:
+                self._build_all(set_up, started)
         except BaseException:
             self.close()
             raise
 
-    def send(
-        self, commands: Mapping[int, Command | Reset | Call], rows: list[int] | None = None
-    ) -> None:
+    def send(self, commands: Mapping[int, AnyCommand], rows: list[int] | None = None) -> None:
         """Sends each env its command, or on an error sends nothing. `rows` are as in `step`."""
         packed: dict[int, Command] = {}  # by id, so that a call for many envs is pickled once
         for env, command in commands.items():
@@ -100,19 +107,27 @@ class Engine:
             self._workers.close_within = None if timeout is None else max(0.0, timeout)
             self._finalize()
 
-    def _build(self) -> list[Description]:
-        workers, started = self._workers, time.monotonic()
-        with naming_limits("start the workers"):
-            workers.processes.start()
-        envs = range(len(workers.worker_of))
-        pickled = self._run({env: Build(workers.recipe_for(env)) for env in envs})
+    def _build_all(self, set_up: Callable[[list[Description]], Setup], started: float) -> None:
+        workers, envs = self._workers, range(len(self._workers.worker_of))
+        for env in envs:
+            if workers.worker_of[env] in workers.processes.workers:
+                workers.take_snapshot(env, f"env {env}")
+        pickled = self._run({env: Make(env) for env in envs})
         if not self._recovery.retries.restarts:
             workers.snapshots.clear()
-        self._recovery.watchdog.note_first_start(time.monotonic() - started)
+        took = time.monotonic() - started
         unique = {each: pickle.loads(each) for each in set(pickled)}
-        return [unique[each] for each in pickled]
+        setup = set_up(descriptions := [unique[each] for each in pickled])
+        for env, description in enumerate(descriptions):
+            self._recovery.watchdog.limit_building(env, took)
+            if description.render_mode and not setup.may_not_render:
+                workers.warn_of_rendering(env)
+        self._run(dict.fromkeys((share[0] for share in workers.shares), Open(setup)))
+        self._recovery.attach, self._recovery.cut_short = self._attach, setup.cut_short
 
-    def _attach(self, setup: Setup, envs: int, options: Options) -> None:
+    def _allocate(self, setup: Setup) -> Attach:
+        """Readies the caller's side for steps. Returns what does that in a worker."""
+        envs, options = len(self._workers.worker_of), self._options
         layout = BatchLayout(setup.observations, envs, "observation", packed=True)
         actions = action_layout(setup.actions, envs, setup.keyless)
         stride = round_up(max(layout.nbytes, 1), PAGE_BYTES)
@@ -124,8 +139,6 @@ class Engine:
         ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
         shape = checked_shape("reward_shape", options.reward_shape)
         output = Autoreset[setup.autoreset.name], not setup.lockstep, shape, setup.failure_key
-        attach = Attach(layout, stride, slots, *output, setup.seeds_globals)
-        self._run({share[0]: attach for share in self._workers.shares})
         codec = Codec(layout, smallest_view=SMALLEST_VIEW)
         splitter = ActionSplitter(actions, setup.keyless)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
@@ -133,11 +146,18 @@ class Engine:
         self._rollouts = Rollouts(
             self._table, layout, actions, shape, processes, options.has_caller
         )
-        self._recovery.attach, self._recovery.cut_short = attach, setup.cut_short
+        return Attach(layout, stride, slots, *output)
 
-    def _packed(self, env: int, command: Command | Reset | Call) -> Command:
+    def _packed(self, env: int, command: AnyCommand) -> Command:
         if isinstance(command, Command):
             return command
+        if isinstance(command, Make):
+            return self._prepare_to_make(env, command)
+        if isinstance(command, Open):
+            if command.renders:
+                self._workers.warn_of_rendering(env)
+            self._attach = self._attach or self._allocate(command.setup)
+            return Command(Op.CALL, self._attach, "the layout")
         if isinstance(command, Reset):
             keywords = {**command.keywords, "seed": checked_seed(env, command.seed)}
             return Command(Op.RESET, keywords, "the argument")
@@ -148,10 +168,17 @@ class Engine:
         except Exception as error:
             raise TransportError(f"the value for {name} cannot be pickled: {error}") from error
         key = command.replay_key if self._recovery.retries.restarts else None
-        return Command(Op.CALL, Apply(name, pickled, command.is_users), name, key)
+        return Command(Op.CALL, Apply(name, pickled, command.is_users, command.resets), name, key)
 
-    def _run(self, calls: Mapping[int, Build | Attach]) -> tuple[Any, ...]:
-        self.send({env: Command(Op.CALL, call, "the layout") for env, call in calls.items()})
+    def _prepare_to_make(self, env: int, make: Make) -> Command:
+        recipe = self._workers.recipe_for(env, make.factory, [] if make.again else None)
+        self._recovery.watchdog.limit_building(env, make.took)
+        if make.new_process:
+            self._workers.renew(self._workers.worker_of[env])
+        return Command(Op.CALL, Build(recipe), "the spaces")
+
+    def _run(self, calls: Mapping[int, Make | Open]) -> tuple[Any, ...]:
+        self.send(calls)
         return results_of_calls(self, list(calls))
 
 

@@ -104,7 +104,7 @@ class Recovery:
         plan = Plan(self._next_seed(env, status))
         if status.needs_recipe:
             replays = list(table.replays.get(env, {}).values())
-            plan.recipe, plan.attach = self._workers.recipe_for(env, replays), self.attach
+            plan.recipe, plan.attach = self._workers.recipe_for(env, env, replays), self.attach
         if status.restarting and status.has_backup:
             plan.observation = last = table.last_good(env)
             plan.step = table.ending_of(env)

@@ -67,7 +67,7 @@ class Rollouts:
         self._actions = actions
         self._action_leaves = list(_leaves(actions.root))
         self._reward_shape = rewards
-        self._new_pacer = partial(Pacer, workers=workers, caller_steps=caller_steps)
+        self._new_pacer = partial(Pacer, workers=workers, may_split=not caller_steps)
         self._pacer: Pacer | None = None
         self._codecs: tuple[Codec, Codec] | None = None  # for batches, and for the whole
 

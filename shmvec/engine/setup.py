@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
@@ -21,10 +21,16 @@ class Setup:
     lockstep: bool = False  # one call is pending at a time, it fails as a whole, and gives views
     merge_infos: bool = True  # or a batch has a list of them
     keyless: bool = False  # envs with a Dict of actions get a tuple, in the space's order
-    seeds_globals: bool = False  # a reset's seed also seeds its worker's global generators
     may_not_render: bool = False  # a trainer gives every env a render mode, just in case
     failure_key: str | None = None  # a result whose info has this is FLAGGED
     cut_short: Callable[[Any], Any] | None = None  # a LOST step's observation, from the last one
+
+
+class Vacancies(NamedTuple):
+    """Room for envs that the front builds later, each with any of the engine's factories."""
+
+    envs: int
+    names: list[str]  # of the factories, for errors
 
 
 def count_slots(stride: int, envs: int, backups: bool, viewed: bool) -> int:

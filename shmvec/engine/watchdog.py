@@ -36,7 +36,7 @@ class Watchdog:
     """Time counts if the caller was watching, or if the keeper was running."""
 
     def __init__(self, workers: Workers, options: Options) -> None:
-        self._build_timeout = options.build_timeout
+        self._build_timeouts: dict[int, float] = {}  # by env, unless the options have one
         self._workers = workers
         self._processes = workers.processes
         self._options = options
@@ -45,11 +45,12 @@ class Watchdog:
         self._watched = 0.0
         self._last_check = self._next_look = time.monotonic()
 
-    def note_first_start(self, seconds: float) -> None:
-        """From how long that took, it limits the time for building an env again."""
+    def limit_building(self, env: int, took: float | None) -> None:
+        """Limits the time for building the env again, if it is known how long that `took`."""
         timeout = max(self._options.step_timeout or 0, self._options.reset_timeout or 0)
-        if timeout and self._build_timeout is None:
-            self._build_timeout = timeout + max(2, 3 * seconds)
+        self._build_timeouts.pop(env, None)
+        if timeout and took is not None:
+            self._build_timeouts[env] = timeout + max(2, 3 * took)
 
     def check(self) -> None:
         now = time.monotonic()
@@ -57,7 +58,8 @@ class Watchdog:
         self._last_check = now
         if now < self._next_look:
             return
-        if not (self._options.step_timeout or self._options.reset_timeout or self._build_timeout):
+        options = self._options
+        if not (options.step_timeout or options.reset_timeout or options.build_timeout):
             self._next_look = now + _IDLE_INTERVAL
         for worker in self._processes.workers:
             if not self.timeout_of(worker) and (activity := self._workers.table.activity(worker)):
@@ -112,9 +114,10 @@ class Watchdog:
     def _limit(self, activity: Activity) -> tuple[str, float | None]:
         step, reset = self._options.step_timeout, self._options.reset_timeout
         if activity.phase == Phase.BUILDING:
-            return "building it", self._build_timeout
+            derived = self._build_timeouts.get(activity.env)
+            return "building it", self._options.build_timeout or derived
         if activity.phase == Phase.AUTORESETTING:
             return "reset()", reset or step
-        if activity.op == Op.CALL:
+        if activity.op == Op.CALL and activity.phase != Phase.RESETTING:
             return "the call", None
         return ("step()", step) if activity.op == Op.STEP else ("reset()", reset)

@@ -14,7 +14,7 @@ from shmvec.native.process_table import ProcessTable
 from shmvec.processes.handle import WorkerProcess
 from shmvec.processes.inheritance import disowned_by_children
 from shmvec.processes.kept import KeptProcesses
-from shmvec.processes.snapshot import Snapshot
+from shmvec.processes.snapshot import SentCopy, Snapshot
 from shmvec.processes.starting import inherits
 from shmvec.system.segment import Segment, bell_pipes, sparse_file
 from shmvec.worker.generators import Entropy
@@ -30,23 +30,31 @@ def list_envs(envs: Sequence[int]) -> str:
 
 
 class Workers:
-    """The first ones are processes. If there is one more, it is the caller."""
+    """The first ones are processes. If there is one more, it is the caller.
+
+    They hold `envs` envs, and any of `env_fns` can make any of those.
+    """
 
     def __init__(
-        self, env_fns: list[EnvFn], adapter: Adapter, options: Options, seeds: dict[int, list[int]]
+        self,
+        env_fns: list[EnvFn],
+        envs: int,
+        adapter: Adapter,
+        options: Options,
+        seeds: dict[int, list[int]],
     ) -> None:
         for env, env_fn in enumerate(env_fns):
             if not callable(env_fn):
                 raise TypeError(f"env_fns[{env}] must be a function that makes an env: {env_fn!r}")
-        self.shares, count = options.share_out(len(env_fns))
+        self.shares, count = options.share_out(envs)
         owners = {env: worker for worker, share in enumerate(self.shares) for env in share}
-        self.worker_of = [owners[env] for env in range(len(env_fns))]
+        self.worker_of = [owners[env] for env in range(envs)]
         self.close_within: float | None = None  # seconds, in place of the option close_timeout
         self.slots = Segment.create()
         self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
         self._adapter = adapter
-        self._rows = len(env_fns) // 2 if options.reset_ahead else len(env_fns)
+        self._rows = envs // 2 if options.reset_ahead else envs
         self._entropy = Entropy()
         self._caller = os.getpid()
         self._warned = False
@@ -54,7 +62,7 @@ class Workers:
         self._distant = range(0 if inherits(options.context) else count)
         self.dumps, self.dumps_code = caller_dumps(shares_main=not self._distant)
 
-        envs, workers = len(env_fns), len(self.shares)
+        workers = len(self.shares)
         segment = Segment.create(ProcessTable.nbytes(workers))
         process_table = ProcessTable(segment, workers, bell_pipes(1 + workers))
         process_table.limit_closing(options.close_timeout, math.inf)
@@ -66,7 +74,7 @@ class Workers:
         if self._distant:
             config = config._replace(env_fns=None, registry=Segment.holding(pickled_registry()))
         program = partial(in_new_process, config)
-        self.processes = KeptProcesses(process_table, count, options.context, program)
+        self.processes = KeptProcesses(process_table, count, options.context, program, self)
         self.handles = [WorkerProcess(self.processes, worker) for worker in range(count)]
         loop = self._local.loop if self._local else None
         self.table = EnvTable(block, self.shares, loop, options.max_concurrency, self.dumps, seeds)
@@ -103,17 +111,27 @@ class Workers:
                 env,
             )
 
-    def recipe_for(self, env: int, replays: list[Apply] | None = None) -> Recipe:
+    def take_snapshot(self, factory: int, name: str) -> None:
+        """Of the factory as it is now, for workers that cannot inherit it. `name` is for errors."""
+        if self._distant and id(env_fn := self._env_fns[factory]) not in self.snapshots:
+            try:
+                self.snapshots[id(env_fn)] = Snapshot(env_fn)
+            except Exception as error:
+                raise TransportError(f"{name}: its factory cannot be pickled: {error}") from error
+
+    def recipe_for(self, env: int, factory: int, replays: list[Apply] | None = None) -> Recipe:
         """With the factory as it was at first. `replays` are given if the env is built anew."""
-        factory, key = None, id(self._env_fns[env])
-        try:
-            if self.worker_of[env] in self._distant:
-                if key not in self.snapshots:
-                    self.snapshots[key] = Snapshot(self._env_fns[env])
-                factory = self.snapshots[key].for_one_use()
-        except Exception as error:
-            raise TransportError(f"env {env}: its factory cannot be pickled: {error}") from error
-        return Recipe(factory, self._adapter, replays or [], replays is not None, env >= self._rows)
+        source: SentCopy | int = factory
+        if self.worker_of[env] in self._distant:
+            source = self.snapshots[id(self._env_fns[factory])].for_one_use()
+        return Recipe(source, self._adapter, replays or [], replays is not None, env >= self._rows)
+
+    def renew(self, worker: int) -> None:
+        """Gives a worker with no outcome due a new process, whether or not its last one lives."""
+        if worker in self.processes.workers:
+            self.table.await_cancelled(self.shares[worker])
+            self.processes.retire(worker)
+            self.table.revive(worker, self.shares[worker])
 
     def close(self) -> None:
         """The workers close side by side. Ctrl-C kills them at once."""
@@ -134,7 +152,7 @@ class Workers:
             for complaint in filter(None, map(local.close_part, local.open_parts())):
                 logger.warning("%s", complaint)
             local.let_go()
-        self.processes.join(self)
+        self.processes.join()
 
     def disown(self) -> None:
         """The caller's own envs stay, since freeing copies could remove the originals' files."""

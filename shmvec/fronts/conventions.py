@@ -1,5 +1,6 @@
 """Gymnasium's rules for a vector env's arguments, spaces and attributes, shared by the fronts."""
 
+import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -114,6 +115,14 @@ def split_reset_mask(options: Any, count: int) -> tuple[np.ndarray, Any]:
     if not mask.any():
         raise ValueError("reset_mask selects no env")
     return mask, options
+
+
+def check_policy(policy: Any, caller: str) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # some compiled functions have no signature
+            inspect.signature(policy).bind("observations", "rows")
+    except TypeError as error:
+        raise TypeError(f"{caller} calls policy(observations, rows), but: {error}") from None
 
 
 def policy_actions(result: Any) -> Any:

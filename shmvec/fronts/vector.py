@@ -1,7 +1,5 @@
 """ShmVectorEnv: Gymnasium's AsyncVectorEnv interface on the engine."""
 
-import contextlib
-import inspect
 import multiprocessing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -197,7 +195,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         return self._rollout(policy, steps, batch_size, None)
 
     def _rollout(self, policy: Any, steps: int, batch_size: int | None, listener: Any) -> Rollout:
-        _check_policy(policy)
+        conventions.check_policy(policy, "a rollout")
         check_count("steps", steps, 1)
         if batch_size is not None:
             check_count("batch_size", batch_size, 1, " or None")
@@ -240,11 +238,3 @@ class ShmVectorEnv(Lockstep, VectorEnv):
             raise multiprocessing.TimeoutError(
                 f"{name}_wait() timed out after {timeout} s; the call is still pending"
             )
-
-
-def _check_policy(policy: Any) -> None:
-    try:
-        with contextlib.suppress(ValueError):  # some compiled functions have no signature
-            inspect.signature(policy).bind("observations", "rows")
-    except TypeError as error:
-        raise TypeError(f"a rollout calls policy(observations, rows), but: {error}") from None

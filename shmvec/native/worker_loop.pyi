@@ -13,7 +13,6 @@ class Autoreset(IntEnum):
 
 @final
 class Output:
-    on_seed: Callable[[int], None] | None
     def open(
         self,
         layout: BatchLayout,
@@ -46,3 +45,5 @@ class WorkerLoop:
         report: Callable[[BaseException], Any] | None,
     ) -> None: ...
     def serve(self) -> None: ...
+
+def as_reward(value: Any) -> float: ...

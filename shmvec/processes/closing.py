@@ -34,7 +34,7 @@ class Program(Protocol):
     """What a worker's process runs. It holds numbered parts, which are closed at the end."""
 
     def run(self) -> None:
-        """Returns when the process table says to stop."""
+        """Returns when the process table says to leave."""
 
     def open_parts(self) -> list[int]:
         """Those that are neither closed nor being closed."""
@@ -65,7 +65,8 @@ class Shutdown:
         self._close_parts(spared=None)
         self._begin(FINALIZING)
         self._let_go()
-        if self._table.stopping:  # or an env has called sys.exit(), and its threads are not told
+        # Otherwise an env has called sys.exit(), and its threads have not been told to end.
+        if self._table.is_leaving(self._worker):
             self._begin(JOINING_THREADS)
             join_threads()
         self._finalize()
@@ -159,7 +160,7 @@ class Deadlines:
         table, limit, bound = self._table, self._table.close_timeout, self._table.close_bound
         process = worker, table.status(worker)[0]  # a pid may come again
         spent = self._spent[process, task] = self._spent.get((process, task), -elapsed) + elapsed
-        if task == RUNNING or not table.stopping:
+        if task == RUNNING or not table.is_leaving(worker):
             limit = min(limit, STUCK_SECONDS)
         late, allowed = max((spent - limit, limit), (self._total - bound, bound))
         if late >= 0:

@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, Protocol
@@ -59,10 +60,16 @@ class KeptProcesses:
     """
 
     def __init__(
-        self, table: ProcessTable, count: int, context: Any, program: Callable[[int], Program]
+        self,
+        table: ProcessTable,
+        count: int,
+        context: Any,
+        program: Callable[[int], Program],
+        names: Names,
     ) -> None:
         self.workers = range(count)
         self._table = table
+        self._names = weakref.proxy(names)  # which own this object
         self._method = method = start_method(context)
         self._hides_main = isinstance(context, WithoutMain) or not can_import_main()
         self._marker = f"SHMVEC_WORKER_{secrets.token_hex(8).upper()}"
@@ -79,7 +86,7 @@ class KeptProcesses:
         )
         self._guard: Any = None  # it has `pid` and `poll()`
         self._left_behind: list[str] = []  # what the caller had going, and a fork does not copy
-        self._running_at_stop: list[int] = []
+        self._awaited: set[int] = set()  # the workers that ran when they were last told to exit
         self._last_statuses: list[WorkerStatus] | None = None  # once it has let go
 
     def start(self) -> None:
@@ -120,12 +127,30 @@ class KeptProcesses:
     def ended_workers(self) -> list[int]:
         """Raises WorkerDiedError if all are gone, and none can be started again."""
         if not self.workers or (not self._table.stopping and self.has_keeper()):
-            return self._table.ended_workers()
+            return [each for each in self._table.ended_workers() if not self._succeed(each)]
         if cause := self._table.note(self._table.workers):
             raise WorkerDiedError(f"the process that starts the workers has ended. {cause}")
         if self._method != "fork" and not self.status(0).pid:
             raise _failed_start()
         raise WorkerDiedError("all workers are gone: a process that keeps them was killed")
+
+    def retire(self, worker: int) -> None:
+        """Has an idle worker close what it holds, and go on in a new process."""
+        runs = self.status(worker).exit_code is None
+        self._awaited = self._awaited | {worker} if runs else self._awaited - {worker}
+        self._table.request_retirement(worker)
+        self._succeed(worker)
+
+    def _succeed(self, worker: int) -> bool:
+        """If the worker's process has ended in retirement, starts the next and returns True."""
+        table = self._table
+        if self.status(worker).exit_code is None or table.stopping or not table.is_leaving(worker):
+            return False
+        if worker in self._awaited:
+            self._log_ending(worker)
+        table.request_restart(worker)
+        self.wake_keeper()
+        return True
 
     def has_keeper(self) -> bool:
         """Asks the pipe, since a caller that ignores SIGCHLD never hears of a child's end."""
@@ -191,17 +216,18 @@ class KeptProcesses:
         if self._last_statuses is not None:
             return
         if not self._table.stopping:
-            self._running_at_stop = [w for w in self.workers if self.status(w).exit_code is None]
+            self._awaited = {w for w in self.workers if self.status(w).exit_code is None}
         if timeout is not None:
             self._table.limit_closing(timeout, timeout)
         self._table.request_stop()
         self.wake_keeper()
 
-    def join(self, names: Names) -> None:
+    def join(self) -> None:
         """After `stop`, returns when nothing is left. Logs how each worker ended."""
         if self._last_statuses is None and self._guard is not None:
-            self._await_helpers(self._guard, names)
-            self._log_endings(names)
+            self._await_helpers(self._guard)
+            for worker in sorted(self._awaited):
+                self._log_ending(worker)
         self.disown()
 
     def disown(self) -> None:
@@ -214,13 +240,13 @@ class KeptProcesses:
             self._line.close()
             del self._table, self._config, self._guard
 
-    def _await_helpers(self, guard: Any, names: Names) -> None:
+    def _await_helpers(self, guard: Any) -> None:
         """The keeper holds the workers to their limits. This only gives up on the keeper itself."""
 
         def guard_runs() -> bool:
             return guard.poll() is None and psutil.pid_exists(guard.pid)
 
-        table, warned = self._table, False
+        table, names, warned = self._table, self._names, False
         patience = min(STUCK_SECONDS, table.close_timeout) + _KEEPER_GRACE
         ticks, last_tick = table.ticks, 0.0
         for waited in _polling(lambda: guard_runs() or self.has_keeper()):
@@ -243,23 +269,22 @@ class KeptProcesses:
         if not table.swept:
             sweep.sweep_marked(self._marker)
 
-    def _log_endings(self, names: Names) -> None:
-        for worker in self._running_at_stop:
-            _, pid, code = self.status(worker)
-            if not pid:
-                continue
-            if complaints := self._last_words(worker):
-                logger.warning("%s", complaints)
-            limit, task = self._table.overran(worker)
-            if code is None:
-                logger.warning("%s was ended along with its keeper", names.name(worker))
-            elif code == -signal.SIGKILL and limit:
-                message = "%s did not exit within %g s and was killed by SIGKILL%s"
-                closing = f", while closing {names.name_part(task - 1)}" if task > 0 else ""
-                logger.warning(message, names.name(worker), limit, closing)
-            else:
-                level = logging.WARNING if code else logging.INFO
-                logger.log(level, "%s %s", names.name(worker), _describe_exit(code))
+    def _log_ending(self, worker: int) -> None:
+        names, (_, pid, code) = self._names, self.status(worker)
+        if not pid:
+            return
+        if complaints := self._last_words(worker):
+            logger.warning("%s", complaints)
+        limit, task = self._table.overran(worker)
+        if code is None:
+            logger.warning("%s was ended along with its keeper", names.name(worker))
+        elif code == -signal.SIGKILL and limit:
+            message = "%s did not exit within %g s and was killed by SIGKILL%s"
+            closing = f", while closing {names.name_part(task - 1)}" if task > 0 else ""
+            logger.warning(message, names.name(worker), limit, closing)
+        else:
+            level = logging.WARNING if code else logging.INFO
+            logger.log(level, "%s %s", names.name(worker), _describe_exit(code))
 
 
 def _describe_exit(code: int) -> str:

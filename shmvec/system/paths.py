@@ -1,7 +1,11 @@
 """Paths as users write them, and making what is under one last."""
 
+import contextlib
+import errno
+import fcntl
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -25,3 +29,39 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def replace_whole(path: Path, data: bytes) -> None:
+    """Whenever this is cut short, the file has either its old contents or all of the new."""
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_bytes(data)
+    sync(draft)
+    draft.replace(path)
+
+
+def append_whole(path: Path, data: bytes) -> None:
+    """After an error, such as a full disk, none of `data` is in the file."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError as error:
+            file.truncate(size)
+            raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextlib.contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Raises BlockingIOError with `refusal` while another process holds the file.
+
+    A fork does not inherit this kind of lock, so it is free as soon as its holder is dead. On a
+    file system without locks, as on some clusters, the block runs unprotected.
+    """
+    with path.open("ab") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise BlockingIOError(refusal) from None
+        yield

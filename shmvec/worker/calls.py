@@ -8,7 +8,6 @@ import gymnasium
 from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset
 from shmvec.spaces.layout import BatchLayout
-from shmvec.worker.generators import seed_globals
 from shmvec.worker.hosted_env import HostedEnv, Recipe
 from shmvec.worker.pickling import dumps_description, dumps_reply
 
@@ -25,7 +24,7 @@ class Description(NamedTuple):
 
 @dataclass
 class Build:
-    """Builds the env for the first time. The result is its pickled Description."""
+    """Builds the env, in place of any that is there. The result is its pickled Description."""
 
     recipe: Recipe
 
@@ -50,18 +49,15 @@ class Attach:
     eager: bool  # replies are handed back one by one
     reward_shape: tuple[int, ...] | None
     failure_key: str | None
-    seeds_globals: bool  # a reset's seed is also that of the global generators
 
     def __call__(self, hosted: HostedEnv) -> bytes:
-        slots, output, is_caller, _ = hosted.host
+        slots, output = hosted.host.slots, hosted.host.output
         ring = SlotRing(slots.map(self.stride * self.slots), self.stride)
         stream, rest = (
             self.layout.nbytes >= STREAMED_BATCH_BYTES,
             (self.reward_shape, self.failure_key),
         )
         output.open(self.layout, stream, ring, self.autoreset, self.eager, *rest)
-        if self.seeds_globals and not is_caller:  # the caller's generators are the user's
-            output.on_seed = seed_globals
         return dumps_reply(None)
 
 

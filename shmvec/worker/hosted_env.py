@@ -5,7 +5,7 @@ import gc
 import pickle
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,8 +26,8 @@ class Host(NamedTuple):
 
     slots: Segment
     output: Output
-    is_caller: bool
     owners: dict[int, int]  # the index of each unwrapped env, by its id
+    env_fns: Sequence[EnvFn]  # those that it has inherited
 
 
 @dataclass
@@ -37,13 +37,17 @@ class Apply:
     name: str
     pickled: bytes
     is_users: bool  # it gets what the factory returned, and not the adapter around that
+    resets: bool = False  # it resets the env, and so has the time limit of a reset
 
     def run(self, env: Any, made: Any) -> Any:
         function, arguments = pickle.loads(self.pickled)
         return function(made if self.is_users else env, *arguments)
 
     def __call__(self, hosted: "HostedEnv") -> bytes:
-        result = self.run(hosted.built(), hosted.made)
+        env = hosted.built()
+        if self.resets:
+            hosted.enter(Phase.RESETTING)
+        result = self.run(env, hosted.made)
         try:
             return dumps_reply(result)
         except Exception as error:
@@ -54,7 +58,7 @@ class Apply:
 class Recipe(NamedTuple):
     """How to build an env."""
 
-    factory: SentCopy | None  # None if the worker has inherited it
+    factory: SentCopy | int | None  # or its index among the inherited; None once it is loaded
     adapter: Adapter
     replays: list[Apply]  # the calls that persist
     again: bool  # the env takes the place of one that has failed
@@ -62,20 +66,21 @@ class Recipe(NamedTuple):
 
 
 class HostedEnv(EnvHolder):
-    def __init__(self, index: int, env_fn: Any, host: Host) -> None:
+    def __init__(self, index: int, host: Host) -> None:
         self.index = index
         self.host = host
         self.made: Any = None  # what the factory returned
-        self._env_fn = env_fn
+        self._env_fn: Any = None
         self._innermost: Any = None
 
     def discard(self, recipe: Recipe) -> None:
         """Has the env built anew when it is next needed."""
         self._recipe = recipe
         phase = self.enter(Phase.BUILDING)
-        self.close()  # it is being replaced because it is broken, so it may well complain
+        had_env = recipe.again or self.env is not None
+        self.close()  # if it is being replaced because it is broken, it may well complain
         self.let_go()
-        if recipe.again:  # the old env's finalizers could destroy what the new one makes, in OpenGL
+        if had_env:  # the old env's finalizers could destroy what the new one makes, in OpenGL
             gc.collect()
         self.enter(phase)
 
@@ -83,17 +88,17 @@ class HostedEnv(EnvHolder):
         """The env, which is built if need be."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
-            sent, adapter, replays, again, second = self._recipe
-            if sent:  # it can be loaded only once
-                self._env_fn, self._recipe = sent.load(), self._recipe._replace(factory=None)
+            factory, adapter, replays, again, second = self._recipe
+            if isinstance(factory, int):
+                self._env_fn = self.host.env_fns[factory]
+            elif factory is not None:  # it can be loaded only once
+                self._env_fn, self._recipe = factory.load(), self._recipe._replace(factory=None)
             with monitor_files_kept(again, second):
                 made = self._env_fn()
             self._check_unshared(innermost := getattr(made, "unwrapped", made))
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_close, self.index, made)
-                env = adapter(made, self.index)
-                if not all(hasattr(env, name) for name in ("observation_space", "reset", "step")):
-                    raise TypeError(f"the factory returned a {type(env).__name__}, not an env")
+                check_is_env(env := adapter(made, self.index))
                 for replay in replays:
                     replay.run(env, made)
                 on_error.pop_all()
@@ -121,6 +126,11 @@ class HostedEnv(EnvHolder):
         if self.env is None:
             self.host.owners.pop(id(self._innermost), None)
             self.made = self.observation = self.renderer = self._innermost = None
+
+
+def check_is_env(made: Any) -> None:
+    if not all(hasattr(made, name) for name in ("observation_space", "reset", "step")):
+        raise TypeError(f"the factory returned a {type(made).__name__}, not an env")
 
 
 def _mujoco_renderer(env: Any) -> Any:

@@ -33,9 +33,9 @@ class WorkerProgram:
     """A Program whose parts are envs."""
 
     def __init__(self, config: WorkerConfig, worker: int, in_caller: bool = False) -> None:
-        share, output, env_fns = config.shares[worker], Output(), config.env_fns
-        host = Host(config.slots, output, in_caller, {})
-        self._hosted = {env: HostedEnv(env, env_fns and env_fns[env], host) for env in share}
+        share, output = config.shares[worker], Output()
+        host = Host(config.slots, output, {}, config.env_fns or ())
+        self._hosted = {env: HostedEnv(env, host) for env in share}
         reporter = None if in_caller else report
         self.loop = WorkerLoop(config.block, worker, self._hosted, output, dumps_reply, reporter)
 

@@ -1,8 +1,10 @@
 """Gymnasium's wrappers with compiled kernels, and the same results bit for bit.
 
 Each takes its parent's arguments, and hands to its parent whatever the kernel does not cover.
+ActionChunk is shmvec's own.
 """
 
+from shmvec.wrappers.chunks import ActionChunk
 from shmvec.wrappers.frames import (
     AtariPreprocessing,
     FrameStackObservation,
@@ -19,6 +21,7 @@ from shmvec.wrappers.numbers import (
 )
 
 __all__ = [
+    "ActionChunk",
     "AtariPreprocessing",
     "ClipAction",
     "ClipObservation",

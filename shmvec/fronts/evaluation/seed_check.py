@@ -1,15 +1,13 @@
-"""The check of `evaluate`'s premise: that an episode depends on its seed alone."""
+"""The check of an evaluation's premise: that an episode depends on its seed alone."""
 
 import copy
 import itertools
-import os
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
 from gymnasium.vector.utils import batch_space, iterate
 
-from shmvec.engine import REPEAT, Engine, Reset
+from shmvec.engine import Outcome
 from shmvec.fronts.comparing import FIELDS, differences, digest
 from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
@@ -27,73 +25,71 @@ reset() choose from the seed.
 _SHARING = "- The envs share a process, and its state. Leave num_workers at None.\n"
 
 
-class SeedCheck:
-    """Runs the first seed more than once, and raises ValueError if the results differ.
+class Unrepeatable(Exception):
+    """Two runs of one trial differ. The argument says where."""
 
-    First every env is reset with it, and env 1 then again, which finds most faults before any step.
-    Then env 0 *plays* that episode, as the new env of a plain loop would, and the check keeps its
-    actions and results. At last another env, which has played an episode of its own by then,
-    *repeats* those actions.
+
+class SeedCheck:
+    """Runs one trial of a task more than once, and raises Unrepeatable if the results differ.
+
+    One env *plays* that trial, and the check keeps its actions and results. Every other new env
+    *probes*: it is first reset as for that trial, and one of them twice, which finds most faults
+    before any step. At last an env that has played an episode by then *repeats* the actions.
     """
 
-    def __init__(self, seed: int, observations: Space, actions: Space) -> None:
-        self.seed = seed
-        self.playing = True
-        self._observations = SpaceTree(observations, "observation")
-        self._action_tree = SpaceTree(actions, "actions")
-        self._actions: list[Any] = []
+    def __init__(self, trial: int, chunk: int | None) -> None:
+        self.trial = trial
+        self.player: int | None = None
+        self.is_recorded = False
+        self.is_being_repeated = False
+        self.failures = 0  # of the envs that probe or repeat
+        self.actions: list[Any] = []
+        self._most_actions = -(-MAX_STEPS // (chunk or 1))
         self._results: list[Any] = []  # the reset's, and then one for each action
+        self._probes = ["in two envs", "when one env is reset twice"]
 
-    def start(self, engine: Engine) -> None:
-        """Leaves env 0 at the start of its episode, and the others idle."""
-        pids = engine.worker_pids
-        self._causes = _CAUSES + _SHARING * (len({*pids} - {os.getpid()}) < len(pids))
-        engine.send(dict.fromkeys(range(len(pids)), Reset(self.seed, {})))
-        engine.wait()
-        batch = engine.take()
-        self._results = [self._row(batch, 0)]
-        for env in range(1, len(pids)):
-            self._compare(0, self._row(batch, env), "in two envs")
-        if len(pids) > 1:
-            engine.send({1: Reset(self.seed, {})})
-            engine.wait()
-            self._compare(0, self._row(engine.take([1]), 0), "when one env is reset twice")
-        engine.send({0: REPEAT})  # it gives its first observation again, for the policy
+    def next_probes(self) -> list[str]:
+        """For a new env: what each of its extra resets tests, in words for an error."""
+        probes, self._probes = self._probes, self._probes[:1]
+        return probes
 
-    def note_result(self, step: int, batch: Any, last: bool) -> None:
-        """Of env 0, which has the first row. Step 0 is the reset, and follows a restart too."""
-        if step == 0:
-            self._compare(0, self._row(batch, 0), "after a restart")
-            del self._results[1:], self._actions[:]
+    def note_result(self, is_first: bool, result: tuple[Any, ...], is_last: bool) -> None:
+        """Of the player. It starts over if its trial is run again after a failure."""
+        if is_first:
+            self.compare(0, result, "in two envs")
+            del self._results[1:], self.actions[:]
         else:
-            self._results.append(self._row(batch, 0))
-        self.playing = not last and step < MAX_STEPS
+            self._results.append(digest(result))
+        self.is_recorded = is_last or len(self.actions) == self._most_actions
 
-    def note_action(self, actions: Any) -> None:
-        self._actions.append(copy.deepcopy(_row_of(self._action_tree, actions, 0)))
+    def note_action(self, action: Any) -> None:
+        self.actions.append(copy.deepcopy(action))
 
-    def next_actions(self, step: int, batch: Any) -> list[Any]:
-        """Checks a result of the env that repeats. Gives its next action, or none at the end."""
-        self._compare(step, self._row(batch, 0), "when its actions are repeated")
-        return self._actions[step : step + 1]
-
-    def _row(self, batch: Any, row: int) -> tuple[Any, ...]:
-        """Without the info, which may hold a clock's reading."""
-        observation = _row_of(self._observations, batch[0], row)
-        return digest((observation, *(column[row] for column in batch[1:4])))
-
-    def _compare(self, step: int, result: tuple[Any, ...], occasion: str) -> None:
-        for field, first, again in zip(FIELDS, self._results[step], result, strict=False):
+    def compare(self, step: int, result: tuple[Any, ...], occasion: str) -> None:
+        """Whichever env is reset first gives the result that the others must match."""
+        if not self._results:
+            self._results.append(digest(result))
+        for field, first, again in zip(FIELDS, self._results[step], digest(result), strict=False):
             for path in differences(first, again, field):
                 where = f"at step {step}" if step else "after the reset"
-                raise ValueError(
-                    "evaluate() needs an env whose episode depends on its seed alone, but with "
-                    f"seed {self.seed}, {path} differs {where} {occasion}. {self._causes}"
-                    "To evaluate the env as it is, pass check_seeds=False."
-                )
+                raise Unrepeatable(f"{path} differs {where} {occasion}")
 
 
-def _row_of(tree: SpaceTree, batch: Any, row: int) -> Any:
+def refusal(what: str, finding: Unrepeatable, shared: bool) -> ValueError:
+    """`what` names the episode."""
+    return ValueError(
+        f"an evaluation needs an env whose episode depends on its seed alone, but in {what}, "
+        f"{finding}. {_CAUSES}{_SHARING * shared}"
+        "To evaluate the env as it is, pass check_seeds=False."
+    )
+
+
+def result_of(outcome: Outcome) -> tuple[Any, ...]:
+    """Without the info, which may hold a clock's reading."""
+    return outcome.value, outcome.reward, outcome.terminated, outcome.truncated
+
+
+def row_of(tree: SpaceTree, batch: Any, row: int) -> Any:
     found = []
     for leaf, rows in zip(tree.leaves, tree.flatten(batch), strict=True):
         if not isinstance(leaf.space, ARRAY_SPACES) and type(rows) not in (tuple, list, np.ndarray):

@@ -1,0 +1,220 @@
+"""The two public functions. They check their arguments, and start the same Run."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from gymnasium import Env
+
+from shmvec.engine import (
+    Engine,
+    Options,
+    Pacer,
+    Retries,
+    Rows,
+    Vacancies,
+    check_count,
+    checked_shape,
+)
+from shmvec.fronts import conventions
+from shmvec.fronts.evaluation.assignment import Assignment, Task
+from shmvec.fronts.evaluation.folder import Folder
+from shmvec.fronts.evaluation.ledger import Ledger
+from shmvec.fronts.evaluation.player import Player, Rules
+from shmvec.fronts.evaluation.request import Request
+from shmvec.fronts.evaluation.results import Evaluation, SuiteEvaluation
+from shmvec.fronts.evaluation.run import Run
+from shmvec.fronts.evaluation.trials import (
+    Name,
+    Trial,
+    checked_tasks,
+    checked_trials,
+    trials_of_seeds,
+)
+from shmvec.fronts.evaluation.video import encoder_library
+from shmvec.progress import progress_bar
+from shmvec.system.resources import usable_cpus
+
+
+def evaluate(
+    env_fn: Callable[[], Env],
+    policy: Callable[..., Any],
+    seeds: Iterable[int],
+    *,
+    num_envs: int = 16,
+    max_steps: int | None = None,
+    recurrent: bool = False,
+    check_seeds: bool = True,
+    **options: Any,
+) -> Evaluation:
+    """Runs exactly one episode from each seed, with the results of a plain loop.
+
+    Each call of the policy waits for all envs, so a seeded stochastic policy repeats. Where resets
+    are slow, `evaluate_suite` is faster.
+
+    Args:
+        env_fn: Makes an env.
+        policy: Maps a batch of observations to a batch of actions. The batch's size varies.
+        seeds: Integers from 0 up, one for each episode.
+        num_envs: How many episodes may run at once.
+        max_steps: Where to cut an episode that has not ended.
+        recurrent: Calls `policy(observations, env_ids, starts)`. `env_ids` has each row's env,
+            below `num_envs`, and `starts` says whether the row is the first of an episode.
+        check_seeds: Whether to check that an episode depends on its seed alone. That costs about
+            one more reset of each env, and up to 1,000 steps of the first episode a second time.
+        options: ShmVectorEnv's keyword options. By default each env has a process of its own. An
+            episode that is lost runs again from its seed, up to `max_restarts` times.
+
+    An episode's seed also seeds the global `np.random`, `random` and torch of its env's worker.
+
+    Raises ValueError if the check fails, and what ShmVectorEnv would, after closing the envs. An
+    env's error has the seed of its episode as `seed`, and in a note.
+    """
+
+    def with_rows(observations: Any, rows: Rows) -> Any:
+        return (
+            policy(observations, rows.env_ids, rows.starts) if recurrent else policy(observations)
+        )
+
+    if not callable(policy):
+        raise TypeError(f"policy must be a function of a batch of observations, not {policy!r}")
+    if not callable(env_fn):
+        raise TypeError(f"env_fn must be a function that makes an env, not {env_fn!r}")
+    chosen = _checked_options("evaluate", options, num_envs=num_envs, max_steps=max_steps)
+    rules = Rules(max_steps, reward_shape=checked_shape("reward_shape", chosen.reward_shape))
+    trials = trials_of_seeds(seeds, 0)
+    request = Request({0: env_fn}, with_rows, trials, rules, chosen, num_envs, check_seeds, False)
+    _run(request, ledger := Ledger(trials, rules, None, False))
+    got = ledger.result()
+    return Evaluation(got.seeds, got.returns, got.lengths, got.terminated, got.final_infos)
+
+
+def evaluate_suite(
+    tasks: Mapping[Any, Callable[[], Env]],
+    policy: Callable[[Any, Rows], Any],
+    trials: Iterable[Trial],
+    *,
+    num_envs: int = 16,
+    max_steps: int | None = None,
+    success: str | Callable[[Env], Any] | None = None,
+    chunk: int | None = None,
+    observe: Callable[[Env, Any], Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    metadata: Any = None,
+    videos: str | None = None,
+    on_error: str = "raise",
+    batch_size: int | None = None,
+    check_seeds: bool = True,
+    **options: Any,
+) -> SuiteEvaluation:
+    """Runs one episode for each trial, with the results of a plain loop. No env waits for another.
+
+    Args:
+        tasks: By name, a function that makes the task's env. All need the same spaces.
+        policy: Is called as `policy(observations, rows)` on the envs that are ready, and returns an
+            action for each row. `rows.trials` has each row's index in `trials`: see `Rows`.
+        trials: A `Trial(task, seed, options)` for each episode.
+        num_envs: How many envs may exist at once. An env of another task gets a new process.
+        max_steps: Where to cut an episode that has not ended.
+        success: A key of the info, or a function of the env. An episode ends at its first success.
+        chunk: The policy returns this many actions for each row, in a second axis, and the worker
+            runs them in turn. Lengths, `max_steps` and `success` still go by single steps.
+        observe: Makes what the policy sees, as `observe(env, observation)` in the worker. It only
+            runs when the policy is about to look, so render cameras here.
+        out: A folder that keeps each finished trial at once, in trials.jsonl. The same call again
+            runs only those that are missing. Other trials or settings are a ValueError.
+        metadata: Counts as a setting of `out`. Name the policy's checkpoint here, or use a folder
+            for each: shmvec cannot see that a policy has changed.
+        videos: "failures" or "all", for an MP4 of each such trial under `out`. It needs the extra
+            shmvec[video], and calls `env.render()` after every step.
+        on_error: "raise", or "record" to count a trial that keeps failing as no success and go on.
+        batch_size: Each batch has exactly that many rows, while that many envs have trials. With
+            `num_envs`, timing changes no batch. By default the size adapts.
+        check_seeds: Whether to check each task as `evaluate` does.
+        options: ShmVectorEnv's keyword options, such as the timeouts. A trial that is lost to an
+            exception, a crash or a timeout runs again, up to `max_restarts` times.
+
+    An env's error is raised after closing the envs. It has its `task`, `seed` and `trial`, also in
+    a note. Any error or Ctrl-C has the trials that were finished by then as `partial`.
+    """
+    conventions.check_policy(policy, "evaluate_suite")
+    counts = {"max_steps": max_steps, "chunk": chunk, "batch_size": batch_size}
+    chosen = _checked_options("evaluate_suite", options, num_envs=num_envs, **counts)
+    if batch_size and batch_size > num_envs:
+        raise ValueError(f"batch_size is {batch_size}, but num_envs is {num_envs}")
+    if not (success is None or isinstance(success, str) or callable(success)):
+        raise TypeError(f"success must be a key of the info or a function of the env: {success!r}")
+    if not (observe is None or callable(observe)):
+        raise TypeError(f"observe must be a function of (env, observation), not {observe!r}")
+    records = _one_of("on_error", on_error, "raise", "record") == "record"
+    if videos is not None:
+        videos = _one_of("videos", videos, "failures", "all")
+        if out is None:
+            raise ValueError("videos need a folder: give out=")
+        if videos == "failures" and success is None:
+            raise ValueError('videos="failures" needs success=, to tell which trials have failed')
+        encoder_library()
+    shape = checked_shape("reward_shape", chosen.reward_shape)
+    rules = Rules(max_steps, success, chunk, observe, videos, shape)
+    listed = checked_trials(trials, named := checked_tasks(tasks))
+    request = Request(
+        named, policy, listed, rules, chosen, num_envs, check_seeds, True, batch_size, records
+    )
+    with (
+        contextlib.nullcontext() if out is None else Folder(out, listed, rules, metadata) as folder
+    ):
+        ledger = Ledger(listed, rules, folder, records)
+        try:
+            _run(request, ledger)
+            ledger.check_success_key()
+        except BaseException as error:
+            vars(error)["partial"] = ledger.result()
+            raise
+        return ledger.result()
+
+
+def _run(request: Request, ledger: Ledger) -> None:
+    """Runs the trials that the ledger lacks."""
+    tasks: dict[Name, Task] = {}
+    for trial, (name, _, _) in enumerate(request.trials):
+        if trial not in ledger.scores:
+            if name not in tasks:
+                tasks[name] = Task(name, len(tasks), request.check_seeds)
+            tasks[name].waiting.append(trial)
+    if not (envs := min(request.num_envs, len(request.trials) - len(ledger.scores))):
+        return
+    options, rules = request.options, request.rules
+    shares, processes = options.share_out(envs)
+    assignment = Assignment(list(tasks.values()), shares, rules.chunk, not request.in_rounds)
+    pacer = Pacer(
+        envs, processes, usable_cpus(), not (request.in_rounds or options.has_caller), uneven=True
+    )
+    players = [partial(Player, request.tasks[name], rules, os.getpid()) for name in tasks]
+    room = Vacancies(envs, [f"task {name!r}" if request.is_suite else "env_fn" for name in tasks])
+    with (
+        contextlib.closing(
+            Engine(players, options, conventions.single_agent, room, Retries(0))
+        ) as engine,
+        progress_bar("evaluating", len(request.trials)) as report,
+    ):
+        Run(engine, request, assignment, ledger, report).complete(pacer)
+
+
+def _checked_options(
+    function: str, options: dict[str, Any], num_envs: int, **counts: Any
+) -> Options:
+    check_count("num_envs", num_envs, 1)
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count, 1, " or None")
+    for name in options.keys() - (vars(Options()).keys() - {"reset_ahead"}):
+        raise TypeError(f"{function}() has no option {name!r}. Set up the env in its factory")
+    return Options(**options)
+
+
+def _one_of(name: str, value: Any, *words: str) -> str:
+    if not (isinstance(value, str) and value.lower() in words):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, words))}, not {value!r}")
+    return value.lower()

@@ -1,0 +1,142 @@
+"""In the worker: runs a trial's steps, keeps its score, and ends it at a success or a limit."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector.utils import batch_space, iterate
+
+from shmvec.engine import as_reward, check_is_env, seed_globals
+from shmvec.fronts.conventions import single_agent
+from shmvec.fronts.evaluation.video import Video
+from shmvec.native.leaf import Leaf
+from shmvec.spaces.inference import space_of
+from shmvec.wrappers.chunks import Observe, run_chunk
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How every trial is played. These are the arguments of `evaluate_suite`."""
+
+    max_steps: int | None = None
+    success: str | Callable[[Any], Any] | None = None
+    chunk: int | None = None
+    observe: Observe | None = None
+    videos: str | None = None
+    reward_shape: tuple[int, ...] | None = None
+
+
+class Score(NamedTuple):
+    """Of a finished trial."""
+
+    total: Any  # of the rewards
+    length: int
+    terminated: bool
+    success: bool
+    info: dict[str, Any]
+
+
+class Player:
+    """The env that the engine steps. The last step of a trial has the Score as info["score"].
+
+    Other infos stay here. A step's reward is the return so far, for the check of the seeds.
+    """
+
+    def __init__(self, env_fn: Callable[[], Any], rules: Rules, caller: int) -> None:
+        self._env = env = env_fn()
+        self._rules = rules
+        self._owns_process = os.getpid() != caller  # the caller's generators are the user's
+        shape = rules.reward_shape
+        self._as_reward = Leaf("reward", np.float32, shape).conform if shape else as_reward
+        self._video: Video | None = None
+        self._observation: Any = None  # the last that the policy was given
+        self._peeked = False
+        try:
+            check_is_env(single_agent(env))
+            self.unwrapped = getattr(env, "unwrapped", env)
+            self.metadata, self.render_mode = env.metadata, env.render_mode
+            self.observation_space, self.action_space = env.observation_space, env.action_space
+            if rules.chunk:
+                self.action_space = batch_space(env.action_space, rules.chunk)
+        except Exception:
+            with contextlib.suppress(Exception):
+                env.close()
+            raise
+
+    def peek(self, seed: int, keywords: Mapping[str, Any]) -> Space:
+        """Makes the next reset early, to find the space of what `observe` returns."""
+        observation, _ = self.reset(seed, **keywords)
+        self._peeked = True
+        return space_of(observation, "the result of observe")
+
+    def reset(self, seed: int, video: str | None = None, **options: Any) -> tuple[Any, dict]:
+        if self._peeked:
+            self._peeked = False
+            return self._observation, {}
+        if self._owns_process:
+            seed_globals(seed)
+        result = self._env.reset(seed=seed, **options)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ValueError("reset() must return (observation, info)")
+        self._length, self._succeeded = 0, False
+        self._total = np.zeros(shape) if (shape := self._rules.reward_shape) else 0.0
+        if video is not None:
+            self._video = Video(video, self._env.render(), (self.metadata or {}).get("render_fps"))
+        self._look(result[0])
+        return self._observation, {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        try:
+            if self._rules.chunk:
+                result = run_chunk(self._step_once, iterate(self.action_space, action))
+            else:
+                result = self._step_once(action)
+            observation, _, terminated, truncated, info = result
+            if not (terminated or truncated):
+                self._look(observation)
+                return self._observation, self._total, False, False, {}
+        except Exception:
+            with contextlib.suppress(Exception):  # the env's error is the one to report
+                self._end_video(keep=True)
+            raise
+        self._end_video(keep=self._rules.videos == "all" or not self._succeeded)
+        if self._rules.observe is None:  # the policy never sees this one, so it is worth no render
+            self._observation = observation
+        score = self._total, self._length, bool(terminated), self._succeeded, info
+        return self._observation, self._total, terminated, truncated, {"score": score}
+
+    def close(self) -> None:
+        try:
+            self._end_video(keep=False)
+        finally:
+            self._env.close()
+
+    def _step_once(self, action: Any) -> tuple[Any, ...]:
+        result = self._env.step(action)
+        if len(result) != 5:
+            raise ValueError(
+                "step() must return (observation, reward, terminated, truncated, info), not "
+                f"{len(result)} values"
+            )
+        observation, reward, terminated, truncated, info = result
+        self._total += self._as_reward(reward)
+        self._length += 1
+        if self._video is not None:
+            self._video.add(self._env.render())
+        if (success := self._rules.success) is not None:
+            self._succeeded = bool(success(self._env) if callable(success) else info.get(success))
+        cut = self._succeeded or self._length == self._rules.max_steps
+        return observation, 0.0, terminated, truncated or cut, info
+
+    def _look(self, observation: Any) -> None:
+        observe = self._rules.observe
+        self._observation = observation if observe is None else observe(self._env, observation)
+
+    def _end_video(self, keep: bool) -> None:
+        video, self._video = self._video, None
+        if video is not None:
+            video.finish(keep)
