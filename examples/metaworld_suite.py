@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+import mujoco
 import numpy as np
 from metaworld.env_dict import MT10_V3
 from metaworld.policies import ENV_POLICY_MAP
@@ -36,7 +37,9 @@ class StartFromSeed(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:
             self.env.np_random = np.random.default_rng(seed)
-        return self.env.reset()
+        result = self.env.reset()
+        mujoco.mj_forward(self.env.model, self.env.data)  # or the first frame shows the last goal
+        return result
 
 
 def make_env(task: str) -> gymnasium.Env:
@@ -62,8 +65,7 @@ def plan(task: str, state: np.ndarray) -> np.ndarray:
     return np.array(actions)
 
 
-def evaluate(episodes: int, **options: Any) -> shmvec.SuiteEvaluation:
-    tasks = {task: partial(make_env, task) for task in MT10_V3}
+def evaluate(episodes: int, tasks: dict[str, Any], **options: Any) -> shmvec.SuiteEvaluation:
     trials = [shmvec.Trial(task, seed) for task in tasks for seed in range(episodes)]
 
     def policy(observations: dict[str, np.ndarray], rows: shmvec.Rows) -> np.ndarray:
@@ -80,4 +82,5 @@ if __name__ == "__main__":
     parser.add_argument("--num-envs", type=int, default=8)
     parser.add_argument("--out")
     parser.add_argument("--videos", choices=["failures", "all"])
-    print(evaluate(**vars(parser.parse_args())))
+    tasks = {task: partial(make_env, task) for task in MT10_V3}
+    print(evaluate(tasks=tasks, **vars(parser.parse_args())))

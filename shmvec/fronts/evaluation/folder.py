@@ -1,4 +1,4 @@
-"""The folder `out`. docs/evaluation.md describes its files."""
+"""The folder `out`. docs/suites.md describes its files."""
 
 import contextlib
 import json

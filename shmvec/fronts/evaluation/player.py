@@ -111,7 +111,8 @@ class Player:
 
     def close(self) -> None:
         try:
-            self._end_video(keep=False)
+            if self._video is not None:
+                self._video.abandon()
         finally:
             self._env.close()
 

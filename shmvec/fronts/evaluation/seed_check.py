@@ -21,6 +21,7 @@ reset() choose from the seed.
 - The simulator's first reset differs from later ones. Call reset(seed=0) once in env_fn.
 - The simulator keeps some state over a reset. Have reset() build it anew.
 - MuJoCo's free camera is placed at the first frame. Give default_camera_config a "lookat".
+- A reset moves things in MuJoCo that the first frame does not show yet. Call mj_forward after it.
 """
 _SHARING = "- The envs share a process, and its state. Leave num_workers at None.\n"
 

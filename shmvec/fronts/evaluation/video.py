@@ -50,14 +50,21 @@ class Video:
 
     def finish(self, keep: bool) -> None:
         """Without `keep`, a video that an earlier attempt at the trial has left goes too."""
-        with self._writing(), contextlib.closing(self._file):
-            self._file.mux(self._stream.encode(None) if keep else [])
         with self._writing():
-            if keep:
-                self._draft.replace(self._path)
-            else:
-                self._draft.unlink(missing_ok=True)
-                self._path.unlink(missing_ok=True)
+            try:
+                if keep:
+                    self._file.mux(self._stream.encode(None))
+                    self._file.close()
+                    self._draft.replace(self._path)
+                else:
+                    self._path.unlink(missing_ok=True)
+            finally:
+                self.abandon()
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError, self._av.FFmpegError):
+            self._file.close()
+        self._draft.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
