@@ -106,6 +106,17 @@ def test_chunks_of_any_space(name):
     assert result.lengths.tolist() == [1] * 3
 
 
+def test_the_check_repeats_a_dict_of_actions_by_key():
+    def make():
+        space = spaces.Dict([("y", spaces.Box(-1, 1, ())), ("x", spaces.Box(-1, 1, ()))])
+        return gymnasium.wrappers.TransformAction(Reach(), lambda a: [a["x"], a["y"]], space)
+
+    def policy(observations, rows):
+        return dict(zip("xy", toward(observations).T, strict=True))
+
+    check_equal(suite({"door": make}, policy, TRIALS[:12:3]), trials=TRIALS[:12:3])
+
+
 @pytest.mark.parametrize(("num_envs", "num_workers"), [(1, None), (2, None), (4, 2), (2, 1)])
 def test_another_task_gets_a_new_process(num_envs, num_workers, tmp_path):
     named = tasks(partial(write_down, file := tmp_path / "diary"))

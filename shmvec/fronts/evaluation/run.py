@@ -83,12 +83,12 @@ class Run(Schedule):
             observation = row_of(self._spaces.observation_tree, batch[0], row)
             self._record(env, (observation, *(column[row] for column in batch[1:4])), False)
         rows = Rows(ids.copy(), steps, steps == 0, self._trials[ids])
-        actions = self.ask(self._request.policy, batch[0], rows)
-        columns = self._send_actions(policy_actions(actions), envs)
+        actions = policy_actions(self.ask(self._request.policy, batch[0], rows))
+        self._send_actions(actions, envs)
         self._steps[ids] += self._request.rules.chunk or 1
         for row, env in recorded:
             if check := self._recording.get(env):
-                check.note_action(self._spaces.action_tree.nest([each[row] for each in columns]))
+                check.note_action(row_of(self._spaces.action_tree, actions, row))
         return 0
 
     def wait_for_rows(self, count: int, longest: float) -> int:
@@ -167,9 +167,9 @@ class Run(Schedule):
         except Exception as error:  # such as options that cannot be pickled
             raise self._blamed(error, seat)  # noqa: B904
 
-    def _send_actions(self, actions: Any, envs: list[int]) -> list[Any]:
+    def _send_actions(self, actions: Any, envs: list[int]) -> None:
         try:
-            return self.engine.step(actions, envs)
+            self.engine.step(actions, envs)
         except ValueError as error:
             each = f"{chunk} actions" if (chunk := self._request.rules.chunk) else "an action"
             error.args = (
