@@ -37,6 +37,10 @@ class ResultError(ValueError):
     """An adapter has found fault with what an env returned. A restart would not cure that."""
 
 
+class ScoringError(ValueError):
+    """A trial's success cannot be read, or its video not be made. The trial is not to blame."""
+
+
 def blame(error: Exception, env: int, *notes: str) -> Exception:
     """Gives `error` its `env_id` and notes, also if its class forbids setting attributes."""
     vars(error)["env_id"] = env

@@ -117,12 +117,13 @@ def split_reset_mask(options: Any, count: int) -> tuple[np.ndarray, Any]:
     return mask, options
 
 
-def check_policy(policy: Any, caller: str) -> None:
+def check_call(caller: str, name: str, function: Any, *arguments: str) -> None:
+    """Raises TypeError unless the user's function can be called with that many arguments."""
     try:
         with contextlib.suppress(ValueError):  # some compiled functions have no signature
-            inspect.signature(policy).bind("observations", "rows")
+            inspect.signature(function).bind(*arguments)
     except TypeError as error:
-        raise TypeError(f"{caller} calls policy(observations, rows), but: {error}") from None
+        raise TypeError(f"{caller} calls {name}({', '.join(arguments)}), but: {error}") from None
 
 
 def policy_actions(result: Any) -> Any:

@@ -195,7 +195,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         return self._rollout(policy, steps, batch_size, None)
 
     def _rollout(self, policy: Any, steps: int, batch_size: int | None, listener: Any) -> Rollout:
-        conventions.check_policy(policy, "a rollout")
+        conventions.check_call("a rollout", "policy", policy, "observations", "rows")
         check_count("steps", steps, 1)
         if batch_size is not None:
             check_count("batch_size", batch_size, 1, " or None")

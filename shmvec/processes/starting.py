@@ -3,6 +3,8 @@
 import multiprocessing
 from typing import Any
 
+from shmvec.system.opengl import has_used_opengl
+
 
 class WithoutMain:
     """A context for forkserver whose workers skip the main module, so it needs no guard."""
@@ -22,3 +24,13 @@ def start_method(context: Any) -> str:
 def inherits(context: Any) -> bool:
     """Whether the workers start with a copy of the caller's objects, and need not be sent any."""
     return start_method(context) == "fork"
+
+
+def check_workers_can_render() -> None:
+    """For workers that are meant to render, and would be started in the default way."""
+    if inherits(None) and has_used_opengl():
+        raise RuntimeError(
+            "this process has used OpenGL, so workers that are forked from it would hang when they "
+            'render. Pass context="forkserver", with the script under `if __name__ == "__main__":`'
+            '. If the envs use no OpenGL, pass context="fork"'
+        )

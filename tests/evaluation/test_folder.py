@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import threading
+import types
 from functools import partial
 from pathlib import Path
 
@@ -135,6 +136,31 @@ def test_another_evaluation_is_refused(change, tmp_path):
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+SETTINGS, LIMITS = types.SimpleNamespace(limit=0.2, started=0), {"door": [np.array([0.2])]}
+
+
+def is_within(env):
+    return abs(env.gap).max() < SETTINGS.limit
+
+
+def test_a_function_counts_by_what_it_reads(monkeypatch):
+    def prints():
+        return [fingerprint(each) for each in functions]
+
+    functions = [
+        is_within,
+        lambda env: is_within(env),
+        lambda env: all(abs(each) < SETTINGS.limit for each in env.gap),
+        lambda env: env.gap < LIMITS.get("door")[0],
+    ]
+    before = prints()
+    monkeypatch.setattr(SETTINGS, "started", 1)
+    assert prints() == before
+    monkeypatch.setattr(SETTINGS, "limit", 0.3)
+    monkeypatch.setitem(LIMITS, "door", [np.array([0.3])])
+    assert not {*prints()} & {*before}
+
+
 def test_a_folder_without_results_takes_any_settings_and_foreign_files_stay(tmp_path):
     with pytest.raises(KeyError):
         suite(tasks(unbuildable), out=tmp_path, max_steps=1)
@@ -154,6 +180,7 @@ def test_recorded_errors_stay_until_a_call_that_would_raise_them(tmp_path):
     errors = suite(out=tmp_path, on_error="record").errors
     assert list(errors) == [1, 4, 7, 10] and type(errors[1]) is shmvec.EnvError
     assert str(errors[1]) == "KeyError: 'no env'"
+    assert (tmp_path / "trials.jsonl").read_text().count('"return": null, "length": null') == 4
     check_equal(suite(out=tmp_path))
     assert len(pandas.read_json(tmp_path / "trials.jsonl", lines=True)) == len(TRIALS)
 

@@ -227,6 +227,12 @@ def test_a_task_without_the_key_is_no_rate_of_zero(caplog):
         suite(tasks() | {"door": other})
 
 
+@pytest.mark.parametrize("value", [{"task": False}, (False, {}), np.nan, 0.3, None, "no"], ids=str)
+def test_a_success_that_is_no_boolean(value):
+    with pytest.raises(ValueError, match="a success must be True, False, 1 or 0"):
+        suite(success=lambda env: value, on_error="record")
+
+
 def test_a_key_that_only_comes_with_a_success():
     def sparse(success):
         return {"success": True} if success else {}
@@ -281,6 +287,7 @@ def test_no_trials_and_vector_rewards():
         ({"chunk": 4}, ValueError, "must return 4 actions for each"),
         ({"batch_size": 4}, ValueError, "num_envs is 3"),
         ({"success": 1}, TypeError, "success"),
+        ({"success": lambda env, info: 0}, TypeError, r"calls success\(env\)"),
         ({"observe": "camera"}, TypeError, "observe"),
         ({"observe": lambda env, observation: None}, TypeError, "observe, which is a NoneType"),
         ({"on_error": "skip"}, ValueError, "'raise' or 'record'"),

@@ -192,3 +192,21 @@ def test_gymnasiums_jax_envs_are_independent(tmp_path):
         print(True)
     """
     assert run(tmp_path, source) == "True"
+
+
+def test_a_suite_with_cameras_after_the_script_has_rendered(tmp_path):
+    source = """
+        import gymnasium, numpy as np, pytest, shmvec
+        def make():
+            return gymnasium.make("Reacher-v5", render_mode="rgb_array", width=32, height=32)
+        def run(**options):
+            policy = lambda images, rows: np.zeros((len(rows), 2))
+            options |= {"observe": lambda env, _: env.render(), "check_seeds": False}
+            return shmvec.evaluate_suite({0: make}, policy, [(0, 0)], max_steps=2, **options)
+        if __name__ == "__main__":
+            (env := make()).reset(), env.render(), env.close()
+            with pytest.raises(RuntimeError, match="forkserver"):
+                run()
+            print(run(context="forkserver").lengths)
+    """
+    assert run_script(tmp_path, source, env=os.environ | {"MUJOCO_GL": "osmesa"}) == "[2]\n"

@@ -16,6 +16,7 @@ from shmvec.engine import (
     Rows,
     Vacancies,
     check_count,
+    check_workers_can_render,
     checked_shape,
 )
 from shmvec.fronts import conventions
@@ -139,15 +140,15 @@ def evaluate_suite(
     An env's error is raised after closing the envs. It has its `task`, `seed` and `trial`, also in
     a note. Any error or Ctrl-C has the trials that were finished by then as `partial`.
     """
-    conventions.check_policy(policy, "evaluate_suite")
+    conventions.check_call("evaluate_suite", "policy", policy, "observations", "rows")
     counts = {"max_steps": max_steps, "chunk": chunk, "batch_size": batch_size}
     chosen = _checked_options("evaluate_suite", options, num_envs=num_envs, **counts)
     if batch_size and batch_size > num_envs:
         raise ValueError(f"batch_size is {batch_size}, but num_envs is {num_envs}")
-    if not (success is None or isinstance(success, str) or callable(success)):
-        raise TypeError(f"success must be a key of the info or a function of the env: {success!r}")
-    if not (observe is None or callable(observe)):
-        raise TypeError(f"observe must be a function of (env, observation), not {observe!r}")
+    if not (success is None or isinstance(success, str)):
+        conventions.check_call("evaluate_suite", "success", success, "env")
+    if observe is not None:
+        conventions.check_call("evaluate_suite", "observe", observe, "env", "observation")
     records = _one_of("on_error", on_error, "raise", "record") == "record"
     if videos is not None:
         videos = _one_of("videos", videos, "failures", "all")
@@ -187,6 +188,8 @@ def _run(request: Request, ledger: Ledger) -> None:
         return
     options, rules = request.options, request.rules
     shares, processes = options.share_out(envs)
+    if processes and (rules.observe or rules.videos) and options.context is None:
+        check_workers_can_render()
     assignment = Assignment(list(tasks.values()), shares, rules.chunk, not request.in_rounds)
     pacer = Pacer(
         envs, processes, usable_cpus(), not (request.in_rounds or options.has_caller), uneven=True

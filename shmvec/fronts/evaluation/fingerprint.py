@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 _MOST_AXES = 8
-_CONSTANTS = (numbers.Number, str, bytes, tuple, np.generic)
+_DATA = (numbers.Number, str, bytes, np.generic, np.ndarray, set, frozenset)
 
 
 def fingerprint(value: Any, outer: tuple[int, ...] = ()) -> str:
     """Equal numbers count as equal, whatever their type or dtype. So do lists and arrays.
 
-    A function counts by its code, its defaults and the numbers and strings that it reads. `outer`
-    has the ids of the values that hold this one.
+    A function counts by its code, its defaults and the data that it reads from outside. `outer` has
+    the ids of the values that hold this one.
     """
     digest = hashlib.sha256()
     for part in _parts(value, outer):
@@ -84,12 +84,12 @@ def _contents(value: Any) -> Any:
     if isinstance(value, functools.partial):
         return {"call": value.func, "with": (value.args, value.keywords)}
     if isinstance(value, CodeType):
-        return {"code": value.co_code, "names": value.co_names, "constants": value.co_consts}
+        return {"code": value.co_code, "with": (value.co_argcount, value.co_names, value.co_consts)}
     if inspect.ismethod(value):
-        return value.__func__
+        return {"call": value.__func__, "with": _data_in(getattr(value.__self__, "__dict__", {}))}
     if inspect.isfunction(value):
         defaults = value.__defaults__, value.__kwdefaults__
-        return {"call": value.__code__, "with": (*defaults, _constants_of(value))}
+        return {"call": value.__code__, "with": (*defaults, _read_by(value))}
     if name := getattr(value, "__qualname__", None):  # a class, or a compiled function
         return name
     try:
@@ -102,12 +102,44 @@ def _contents(value: Any) -> Any:
     return {"class": type(value).__qualname__, "state": (recipe[1:3], items)}
 
 
-def _constants_of(function: Any) -> dict[str, Any]:
-    """The variables of its module and of outer functions that it reads, if they cannot change."""
-    code = function.__code__
-    loaded = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    found = {name: function.__globals__.get(name) for name in loaded}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+def _read_by(function: Any) -> dict[str, Any]:
+    """The data that it reads from outside, as in `LIMIT` or `args.limit`, and its helpers.
+
+    A helper is a function of the same module. Any other object is left out, since it may well
+    differ from run to run, as a logger or a counter does.
+    """
+    outer = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it has no value yet
-            found[name] = cell.cell_contents
-    return {name: each for name, each in found.items() if isinstance(each, _CONSTANTS)}
+            outer[name] = cell.cell_contents
+    found = {}
+    for first, *attributes in _dotted_names(function.__code__):
+        with contextlib.suppress(Exception):  # it is a builtin, or a property that fails
+            value = functools.reduce(getattr, attributes, outer[first])
+            is_helper = inspect.isfunction(value) and value.__globals__ is function.__globals__
+            found[".".join([first, *attributes])] = value if is_helper else _data_in(value)
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _dotted_names(code: CodeType) -> list[list[str]]:
+    """Each variable from outside that the code loads, with the attributes that it takes of it."""
+    names: list[list[str]] = []
+    is_open = False
+    for each in dis.get_instructions(code):
+        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            names.append([each.argval])
+            is_open = True
+        elif is_open := is_open and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if each.argval != "get":  # `limits.get(task)` reads the dict
+                names[-1].append(each.argval)
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return names + [name for each in inner for name in _dotted_names(each)]
+
+
+def _data_in(value: Any) -> Any:
+    """The value with None for all that is no number, string, array or plain container."""
+    if type(value) is dict:
+        return {key: _data_in(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_data_in, value))
+    return value if isinstance(value, _DATA) else None

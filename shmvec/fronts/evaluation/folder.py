@@ -56,11 +56,10 @@ class Folder:
                 row = json.loads(line)
                 if not 0 <= row["trial"] < len(self._trials):
                     raise ValueError("there is no such trial")
-                total = np.array(row["return"], float)
-                total = total.reshape(self._rules.reward_shape or ())[()]
+                total = np.full(self._rules.reward_shape or (), row["return"], float)[()]
                 flags = bool(row["terminated"]), bool(row["success"])
-                info = from_json(row["final_info"], row["info_types"])
-                found = row["trial"], Score(total, row["length"], *flags, info), row["error"]
+                info = from_json(row["final_info"], json.loads(row["info_types"]))
+                found = row["trial"], Score(total, row["length"] or 0, *flags, info), row["error"]
             except (ValueError, LookupError, TypeError) as error:
                 raise ValueError(
                     f"line {number} of {self._results} is damaged ({error!r}). Delete that line, "
@@ -78,13 +77,13 @@ class Folder:
             "task": task,
             "seed": seed,
             "success": None if self._rules.success is None else score.success,
-            "return": np.asarray(score.total).tolist(),
-            "length": score.length,
+            "return": None if error else np.asarray(score.total).tolist(),
+            "length": None if error else score.length,
             "terminated": score.terminated,
             "error": error,
             "video": f"videos/{video.name}" if self._rules.videos and video.exists() else None,
             "final_info": info,
-            "info_types": types,
+            "info_types": json.dumps(types),
         }
         append_whole(self._results, json.dumps(row).encode() + b"\n")
 
@@ -116,9 +115,12 @@ class Folder:
             raise ValueError(f"{self._results} has no settings.json beside it. Use another `out`")
         for name, value in stored.items():
             if _as_text(value) != _as_text(self._settings.get(name)):
+                advice = f". If that is harmless, delete the entry from {path.name}"
                 raise ValueError(
                     f"{self._path} holds another evaluation: its {name} setting is {value!r}, and "
-                    f"this one's is {self._settings.get(name)!r}. Use another `out`, or delete it"
+                    f"this one's is {self._settings.get(name)!r}. Use another `out`"
+                    + advice
+                    * (name != "trials")
                 )
         if not lines[-1].endswith(b"\n"):  # a kill, a full disk or an editor has cut it short
             last = [lines[-1] + b"\n"] if _is_json(lines[-1]) else []

@@ -31,6 +31,11 @@ class Ledger:
             self._errors |= {} if error is None else {trial: EnvError(error)}
         if not records_errors:
             self._forget(list(self._errors))
+        elif self._errors:
+            message = (
+                'keeping %d error(s) recorded by an earlier call; on_error="raise" tries again'
+            )
+            logger.warning(message, len(self._errors))
         self._earlier = set(self.scores)
 
     def video_path(self, trial: int) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec.engine import as_reward, check_is_env, seed_globals
+from shmvec.errors import ScoringError
 from shmvec.fronts.conventions import single_agent
 from shmvec.fronts.evaluation.video import Video
 from shmvec.native.leaf import Leaf
@@ -129,7 +131,9 @@ class Player:
         if self._video is not None:
             self._video.add(self._env.render())
         if (success := self._rules.success) is not None:
-            self._succeeded = bool(success(self._env) if callable(success) else info.get(success))
+            self._succeeded = _as_success(
+                success(self._env) if callable(success) else info.get(success, False)
+            )
         cut = self._succeeded or self._length == self._rules.max_steps
         return observation, 0.0, terminated, truncated or cut, info
 
@@ -141,3 +145,13 @@ class Player:
         video, self._video = self._video, None
         if video is not None:
             video.finish(keep)
+
+
+def _as_success(value: Any) -> bool:
+    """By Python's own rule, a dict of flags, a distance and NaN would all be successes."""
+    if value is False or value is True:
+        return value
+    with contextlib.suppress(TypeError, ValueError):
+        if (number := np.asarray(value).item()) in (0, 1):
+            return bool(number)
+    raise ScoringError(f"a success must be True, False, 1 or 0, not {reprlib.repr(value)}")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.engine import Engine, Kind, Outcome, Pacer, Rows, Schedule
-from shmvec.errors import EnvTimeoutError, WorkerDiedError, blame
+from shmvec.errors import EnvTimeoutError, ScoringError, WorkerDiedError, blame
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.evaluation.assignment import Assignment
 from shmvec.fronts.evaluation.ledger import Ledger
@@ -23,7 +23,6 @@ from shmvec.fronts.evaluation.request import Request
 from shmvec.fronts.evaluation.scripts import Script, Scripts, Seat
 from shmvec.fronts.evaluation.seed_check import SeedCheck, Unrepeatable, refusal, result_of, row_of
 from shmvec.fronts.evaluation.trials import Name
-from shmvec.fronts.evaluation.video import VideoError
 
 logger = logging.getLogger("shmvec")
 
@@ -173,7 +172,7 @@ class Run(Schedule):
         except ValueError as error:
             each = f"{chunk} actions" if (chunk := self._request.rules.chunk) else "an action"
             error.args = (
-                f"the policy got {len(envs)} rows, and must return {each} for each. In the "
+                f"the policy got {len(envs)} row(s), and must return {each} for each. In the "
                 f"{type(actions).__name__} that it returned, {error}",
             )
             raise
@@ -214,7 +213,7 @@ class Run(Schedule):
         else:
             count = self._failures[trial] = self._failures[trial] + 1
         is_final = count > request.options.max_restarts
-        if isinstance(error, VideoError) or (is_final and not request.records_errors):
+        if isinstance(error, ScoringError) or (is_final and not request.records_errors):
             raise error
         fate = "gives up" if is_final else "starts again"
         what = "the check of the seeds with " * bool(check) + request.name_trial(trial)

@@ -9,14 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.errors import ShmvecError, needs_extra
+from shmvec.errors import ScoringError, needs_extra
 
 UNFINISHED = ".part"  # the suffix of a video that is still being written
 _DEFAULT_FPS = 30
-
-
-class VideoError(ShmvecError, ValueError):
-    """A video cannot be made. That is no failure of the trial, so it is never recorded as one."""
 
 
 def encoder_library() -> Any:
@@ -71,7 +67,7 @@ class Video:
         try:
             yield
         except (OSError, self._av.FFmpegError) as error:
-            raise VideoError(f"cannot write {self._path}: {error}") from error
+            raise ScoringError(f"cannot write {self._path}: {error}") from error
 
 
 def _rgb(frame: Any) -> np.ndarray:
@@ -80,7 +76,7 @@ def _rgb(frame: Any) -> np.ndarray:
     is_image = np.ndim(frame) in (2, 3) and pixels.size and pixels.shape[2] in (1, 3, 4)
     if not (is_image and pixels.dtype.kind in "iu" and 0 <= pixels.min() <= pixels.max() <= 255):
         found = f"{frame.dtype} of {frame.shape}" if isinstance(frame, np.ndarray) else type(frame)
-        raise VideoError(
+        raise ScoringError(
             f"a video needs an image of bytes from render(), and got {found}. Make the env with "
             'render_mode="rgb_array"'
         )
