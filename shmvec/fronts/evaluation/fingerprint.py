@@ -129,9 +129,10 @@ def _dotted_names(code: CodeType) -> list[list[str]]:
         if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             names.append([each.argval])
             is_open = True
-        elif is_open := is_open and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            if each.argval != "get":  # `limits.get(task)` reads the dict
-                names[-1].append(each.argval)
+        elif is_open and each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval != "get":
+            names[-1].append(each.argval)  # but `limits.get(task)` reads the dict itself
+        else:
+            is_open = False
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return names + [name for each in inner for name in _dotted_names(each)]
 
