@@ -1,5 +1,6 @@
 """Turns the engine's outcomes into the manager's timesteps, and starts each next episode."""
 
+import logging
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from shmvec.engine import Engine, Kind, Op, Outcome, Reset
+
+logger = logging.getLogger("shmvec")
 
 
 class EnvState(str, Enum):
@@ -92,6 +95,12 @@ class Episodes:
 
     def start_over(self, envs: list[int]) -> None:
         """Resets the envs, whatever they are doing, and waits."""
+        self.engine.wait(0)
+        self.engine.take_each(self._inbox, self.engine.find("error", envs))
+        self.empty_inbox()
+        for env in self.errors.keys() & envs:
+            message = "env %d is reset, so its last error will not be raised"
+            logger.warning(message, env, exc_info=self.errors[env])
         self.engine.cancel(envs)
         for env in envs:
             self.timesteps.pop(env, None)

@@ -204,3 +204,15 @@ def test_reset_takes_a_dict_by_env():
         manager.launch()
         with pytest.raises(TypeError, match="dict of keywords by env"):
             manager.reset([None, {"seed": 1}])
+
+
+def test_an_error_that_a_reset_drops_is_logged(caplog):
+    env_fns = [Counter, partial(Counter, length=1)]
+    with EnvManager(env_fns) as manager:
+        manager.launch()
+        manager.set_attr(1, "faults", {"reset": "raise"})
+        assert manager.step({1: 0})[1].done
+        manager.set_attr(1, "faults", {})  # it waits for the reset in the background
+        manager.reset({1: None})
+        assert manager.env_states[1] == EnvState.RUN
+    assert "env 1 is reset" in caplog.text and "KeyError" in caplog.text
