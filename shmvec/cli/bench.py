@@ -21,6 +21,7 @@ from shmvec.cli.keywords import as_arguments
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
 from shmvec.system.resources import idle_cpus, usable_cpus
+from shmvec.wrappers import versions
 
 SYNC, ASYNC = "SyncVectorEnv", "AsyncVectorEnv"
 
@@ -87,6 +88,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         "num_envs": n,
         "cpus": usable_cpus(),
         "layers": [dataclasses.asdict(layer) for layer in profile.layers],
+        "wrappers": None if versions.IS_TESTED else versions.UNTESTED_NOTE,
         "results": [_row(each, rates) for each in sorted(contenders, key=_place_in_table)],
         "sharing": independence.verdict,
         "waiting": waits and dataclasses.asdict(waits),
@@ -279,6 +281,8 @@ def _show(report: dict[str, Any], out: IO[str]) -> None:
         "compiled": ("faster, with equal results", "{}"),
     }
     _print_table(f"{report['env']}: one step of one env, in microseconds", columns, rows, out)
+    if report["wrappers"]:
+        print(f"{report['wrappers']}.", file=out)
     columns = {
         "steps_per_second": ("steps/s", "{:,.0f}"),
         "spread": ("spread", "{:.0%}"),

@@ -16,6 +16,7 @@ import numpy as np
 from shmvec import wrappers
 from shmvec.cli import common
 from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.wrappers import versions
 
 _NOTABLE = 0.1  # of the time of the steps
 _CLIPS = {"TransformObservation": "ClipObservation", "TransformReward": "ClipReward"}
@@ -141,7 +142,7 @@ def _time_layers(env: Any, seconds: float) -> tuple[list[Layer], int, list[float
 
 def _compiled(layer: Any) -> str | None:
     name = type(layer).__name__
-    if type(layer) is not getattr(gymnasium.wrappers, name, None):
+    if not versions.IS_TESTED or type(layer) is not getattr(gymnasium.wrappers, name, None):
         return None
     if name in _CLIPS and _only_clips(getattr(layer.func, "__code__", None)):
         name = _CLIPS[name]

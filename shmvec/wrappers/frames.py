@@ -12,6 +12,7 @@ from shmvec.native.images import Shrinker, grayscale, plan_shrinker
 from shmvec.native.rearrange import stack_frames
 from shmvec.wrappers.mixins import YieldsToMixins
 from shmvec.wrappers.replay import Step, replay
+from shmvec.wrappers.versions import INSTALLED
 
 # These pass observations on without a look. The checker looks at the first two.
 _BLIND_WRAPPERS = {
@@ -21,7 +22,7 @@ _BLIND_WRAPPERS = {
     wrappers.TimeLimit,
 }
 _CHECKED_STEPS = 2
-_RESIZE_KEEPS_ONE_CHANNEL = gymnasium.__version__ >= "1.4"
+_RESIZE_KEEPS_ONE_CHANNEL = INSTALLED >= (1, 4)
 
 
 class GrayscaleObservation(wrappers.GrayscaleObservation[WrapperObsType, ActType, ObsType]):

@@ -4,11 +4,8 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium import wrappers
 from gymnasium.core import ActType, ObsType, WrapperActType, WrapperObsType
-from gymnasium.error import InvalidBound
-from gymnasium.spaces import Box
 
 from shmvec.native.clip import clip, clip_action
 from shmvec.native.normalize import normalize_observation, normalize_reward
@@ -67,37 +64,3 @@ class ClipReward(wrappers.ClipReward[ObsType, ActType]):
     def __init__(self, env: gymnasium.Env, min_reward: Any = None, max_reward: Any = None) -> None:
         super().__init__(env, min_reward, max_reward)
         self.func: Any = partial(clip, min_reward, max_reward, self.func)
-
-
-class ClipObservation(wrappers.TransformObservation[WrapperObsType, ActType, ObsType]):
-    """Gives `numpy.clip(observation, low, high)`, for an env whose observations are a Box.
-
-    A bound is a number, an array that broadcasts to the Box's shape, or None. The observation
-    space is that Box, clipped in the same way. Bounds that are NaN, crossed, misshapen or both
-    None raise InvalidBound.
-    """
-
-    def __init__(self, env: gymnasium.Env, low: Any, high: Any) -> None:
-        gymnasium.utils.RecordConstructorArgs.__init__(self, low=low, high=high)
-        otherwise = partial(np.clip, a_min=low, a_max=high)
-        super().__init__(env, partial(clip, low, high, otherwise), None)
-        if not isinstance(space := env.observation_space, Box):
-            raise TypeError(f"ClipObservation needs a Box of observations, not {space}")
-        _check_bounds(low, high, space.shape)
-        lows, highs = np.asarray(otherwise(space.low)), np.asarray(otherwise(space.high))
-        self.observation_space: Any = Box(lows, highs, space.shape, lows.dtype.type)
-
-
-def _check_bounds(low: Any, high: Any, shape: tuple[int, ...]) -> None:
-    given = {name: bound for name, bound in (("low", low), ("high", high)) if bound is not None}
-    if not given:
-        raise InvalidBound("low and high cannot both be None")
-    for name, bound in given.items():
-        try:
-            invalid = np.isnan(np.broadcast_to(bound, shape)).any()
-        except (TypeError, ValueError):
-            invalid = True
-        if invalid:
-            raise InvalidBound(f"{name} must be numbers that broadcast to {shape}, not {bound!r}")
-    if len(given) == 2 and np.greater(low, high).any():
-        raise InvalidBound(f"low must not be above high: {low!r} and {high!r}")
