@@ -3,6 +3,7 @@
 from shmvec import legacy, wrappers
 from shmvec.engine import Rollout, Rows
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
+from shmvec.fronts.adapting import adapt
 from shmvec.fronts.episodes import EnvState, Timestep
 from shmvec.fronts.evaluation import Evaluation, SuiteEvaluation, Trial, evaluate, evaluate_suite
 from shmvec.fronts.manager import EnvManager
@@ -36,6 +37,7 @@ __all__ = [
     "TransportError",
     "Trial",
     "WorkerDiedError",
+    "adapt",
     "create_shared_memory",
     "evaluate",
     "evaluate_suite",

@@ -4,6 +4,9 @@ import contextlib
 import multiprocessing
 from collections.abc import Iterator
 
+# Ends the message about a result of reset() or step() that has another form than Gymnasium's.
+OLD_STYLE = ". For an env with the old Gym's interface, have the factory return shmvec.adapt(env)"
+
 
 class ShmvecError(Exception):
     """The base of the classes below."""

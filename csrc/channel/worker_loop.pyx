@@ -2,7 +2,7 @@
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError
 
-from shmvec.errors import ResultError
+from shmvec.errors import OLD_STYLE, ResultError
 
 cimport cython
 cimport numpy as cnp
@@ -447,9 +447,9 @@ cdef inline void prefetch_mailboxes(WorkerLoop self, uint32_t position, uint32_t
 
 cdef inline tuple checked(result, Py_ssize_t length, str rule):
     if not isinstance(result, (tuple, list)):
-        raise ValueError(f"{rule}, not a {type(result).__name__}")
+        raise ValueError(f"{rule}, not a {type(result).__name__}{OLD_STYLE}")
     if len(result) != length:
-        raise ValueError(f"{rule}, not {len(result)} values")
+        raise ValueError(f"{rule}, not {len(result)} values{OLD_STYLE}")
     return tuple(result)
 
 

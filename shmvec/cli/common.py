@@ -22,7 +22,7 @@ from rich.console import Console
 from shmvec.cli.keywords import keywords
 from shmvec.engine import NumWorkers
 from shmvec.errors import RemoteTraceback, ShmvecError
-from shmvec.fronts.conventions import single_agent
+from shmvec.fronts.foreign import ForeignEnvError, single_agent
 from shmvec.fronts.registration import check_single
 from shmvec.fronts.sharing import default_workers
 
@@ -95,7 +95,7 @@ def _make(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any
     """Tells a mistake in the command, or a missing package, from a fault of the env's."""
     try:
         return single_agent(factory(**kwargs))
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+    except (ImportError, ForeignEnvError, gymnasium.error.DependencyNotInstalled) as error:
         raise UsageError(f"cannot make {name}: {one_line(error)}") from None
     except TypeError as error:
         problem = str(error).partition(" was raised from the environment creator")[0]

@@ -152,16 +152,6 @@ def check_callable_name(name: str) -> None:
 # These run in the workers.
 
 
-def single_agent(env: Any, index: int = 0) -> Any:
-    """The adapter for Gymnasium's envs. It refuses PettingZoo's, whose spaces are methods."""
-    if inspect.ismethod(getattr(env, "observation_space", None)):
-        raise TypeError(
-            f"a {type(env).__name__} has spaces for each agent, so it needs ParallelVectorEnv or "
-            "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
-        )
-    return env
-
-
 def call(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     attribute = env.get_wrapper_attr(name)
     return attribute(*args, **kwargs) if callable(attribute) else attribute

@@ -26,6 +26,7 @@ from shmvec.engine import (
 )
 from shmvec.fronts import conventions
 from shmvec.fronts.episodes import EnvState, Episodes, Timestep
+from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import Front, chosen_envs, closing_on_error
 
 ResetParams = Mapping[int, Mapping[str, Any] | None]
@@ -103,7 +104,7 @@ class EnvManager(Front):
         if not self.closed:
             raise RuntimeError("the manager is already launched")
         self._last_states = dict.fromkeys(range(self.env_num), EnvState.INIT)
-        rest = conventions.single_agent, self._set_up, self._retries, self._seeds
+        rest = single_agent, self._set_up, self._retries, self._seeds
         engine = Engine(self.env_fns, self._options, *rest)
         with closing_on_error(self):
             self._launched = Episodes(engine, self.env_num, self._autoreset_limit)

@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 from shmvec.engine import Batch, Description, Engine, NumWorkers, Options, Setup, Shape, check_count
 from shmvec.fronts import conventions
+from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import Front
 
 
@@ -47,7 +48,7 @@ class AsyncPool(Front):
         if self.batch_size > self.num_envs:
             raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs")
         options = Options.among(locals())
-        self._engine = Engine(self.env_fns, options, conventions.single_agent, self._set_up)
+        self._engine = Engine(self.env_fns, options, single_agent, self._set_up)
 
     @property
     def pending(self) -> int:

@@ -24,6 +24,7 @@ from shmvec.engine import (
     open_engine,
 )
 from shmvec.fronts import conventions
+from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import closing_on_error
 from shmvec.fronts.lockstep import Lockstep
 
@@ -102,7 +103,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         self.error_queue = None
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
-        self._engine = open_engine(self.env_fns, options, conventions.single_agent, self._set_up)
+        self._engine = open_engine(self.env_fns, options, single_agent, self._set_up)
         self.processes = self._engine.processes
         self.closed = False
         if reward_shape is not None:

@@ -7,14 +7,12 @@ from types import MethodType
 from typing import Any, ClassVar
 
 import gymnasium
-from gymnasium import spaces
 
 from shmvec.errors import needs_extra
 from shmvec.fronts.manager import EnvManager
-from shmvec.spaces.tree import Part, SpaceTree, Subspaces
+from shmvec.spaces.inference import ANYTHING, from_gym
 
 with needs_extra("ding"):
-    import gym
     import treetensor.numpy as tnp
     from ding.envs import BaseEnvTimestep
     from ding.envs.env_manager.base_env_manager import BaseEnvManager, BaseEnvManagerV2, EnvState
@@ -24,8 +22,6 @@ __all__ = ["ShmvecEnvManager", "ShmvecEnvManagerV2"]
 
 # EnvManager's keyword options and their defaults. DI-engine's own managers wait for infinity.
 _OPTIONS = {**(EnvManager.__init__.__kwdefaults__ or {}), "wait_num": math.inf}
-
-_UNCHECKED = spaces.Sequence(spaces.Discrete(1))  # it has no fixed size, so values pass as they are
 
 
 @ENV_MANAGER_REGISTRY.register("shmvec")
@@ -44,7 +40,7 @@ class ShmvecEnvManager(BaseEnvManager):
         super().__init__(env_fn, config)
         self._env_dynamic_seed = None
         self._reset_param: dict[int, Any] = {}
-        space = _converted(self._observation_space) if config.shared_memory else _UNCHECKED
+        space = from_gym(self._observation_space, ANYTHING) if config.shared_memory else ANYTHING
         self._manager = EnvManager(
             [partial(_Adapted, make, space) for make in env_fn],
             **{name: config[name] for name in _OPTIONS},
@@ -166,7 +162,7 @@ def _as_attributes(info: dict[str, Any]) -> Any:
 class _Adapted(gymnasium.Env):
     """One of DI-engine's envs. Its reward, done and info pass through unchanged, in the info."""
 
-    action_space: gymnasium.Space = _UNCHECKED
+    action_space: gymnasium.Space = ANYTHING
 
     def __init__(self, make: Callable[[], Any], observation_space: gymnasium.Space) -> None:
         self.observation_space = observation_space
@@ -202,32 +198,3 @@ class _Adapted(gymnasium.Env):
 
     def close(self) -> None:
         self._env.close()
-
-
-def _converted(space: Any) -> gymnasium.Space:
-    return SpaceTree(space, "observation", _in_gym_containers).fold(_converted_part)
-
-
-def _in_gym_containers(part: Part) -> Subspaces | None:
-    if isinstance(part.space, gym.spaces.Dict):
-        return part.space.spaces.items()
-    return enumerate(part.space.spaces) if isinstance(part.space, gym.spaces.Tuple) else None
-
-
-def _converted_part(part: Part, children: dict[Any, gymnasium.Space]) -> gymnasium.Space:
-    space = part.space
-    if isinstance(space, gymnasium.Space):
-        return space
-    if isinstance(space, gym.spaces.Dict):
-        return spaces.Dict(list(children.items()))
-    if isinstance(space, gym.spaces.Tuple):
-        return spaces.Tuple(children.values())
-    if isinstance(space, gym.spaces.Box):
-        return spaces.Box(space.low, space.high, space.shape, space.dtype)
-    if isinstance(space, gym.spaces.Discrete):
-        return spaces.Discrete(space.n, start=space.start)
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return spaces.MultiDiscrete(space.nvec, space.dtype)
-    if isinstance(space, gym.spaces.MultiBinary):
-        return spaces.MultiBinary(space.n)
-    return _UNCHECKED

@@ -1,10 +1,14 @@
-"""A space for observations of which only one example is known."""
+"""Gymnasium's spaces for envs that have none: from an example, or from a space of the old Gym."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+
+from shmvec.spaces.tree import Part, SpaceTree, Subspaces
+
+ANYTHING = spaces.Sequence(spaces.Discrete(1))  # it has no fixed size, so values pass as they are
 
 _LONGEST_TEXT = 1 << 16
 _PRINTABLE = "".join(map(chr, range(32, 127))) + "\t\n"
@@ -34,3 +38,42 @@ def space_of(observation: Any, path: str = "observation") -> Space:
         f"cannot infer a space for {path}, which is a {type(observation).__name__}. It may hold "
         "numbers, arrays and strings, in dicts and tuples"
     )
+
+
+def from_gym(space: Any, unknown: Space | None = None) -> Space:
+    """Gymnasium's equal of a space of the old Gym, which need not be installed here.
+
+    A part that has none becomes `unknown`, or without that is a TypeError.
+    """
+
+    def converted(part: Part, children: dict[Any, Space]) -> Space:
+        old, kinds = part.space, _gym_classes(part.space)
+        if isinstance(old, Space):
+            return old
+        if "Dict" in kinds:
+            return spaces.Dict(list(children.items()))
+        if "Tuple" in kinds:
+            return spaces.Tuple(children.values())
+        if "Box" in kinds:
+            return spaces.Box(old.low, old.high, old.shape, old.dtype)
+        if "Discrete" in kinds:
+            return spaces.Discrete(old.n, start=getattr(old, "start", 0))
+        if "MultiDiscrete" in kinds:
+            return spaces.MultiDiscrete(old.nvec, old.dtype)
+        if "MultiBinary" in kinds:
+            return spaces.MultiBinary(old.n)
+        if unknown is None:
+            raise TypeError(f"{part.path} is a {type(old).__name__}, which is no known space")
+        return unknown
+
+    return SpaceTree(space, "the space", _in_gym_containers).fold(converted)
+
+
+def _gym_classes(space: Any) -> set[str]:
+    return {cls.__name__ for cls in type(space).__mro__ if cls.__module__.startswith("gym.")}
+
+
+def _in_gym_containers(part: Part) -> Subspaces | None:
+    if "Dict" in (kinds := _gym_classes(part.space)):
+        return part.space.spaces.items()
+    return enumerate(part.space.spaces) if "Tuple" in kinds else None

@@ -35,6 +35,7 @@ from shmvec.fronts.evaluation.trials import (
     trials_of_seeds,
 )
 from shmvec.fronts.evaluation.video import encoder_library
+from shmvec.fronts.foreign import single_agent
 from shmvec.progress import progress_bar
 from shmvec.system.resources import usable_cpus
 
@@ -197,9 +198,7 @@ def _run(request: Request, ledger: Ledger) -> None:
     players = [partial(Player, request.tasks[name], rules, os.getpid()) for name in tasks]
     room = Vacancies(envs, [f"task {name!r}" if request.is_suite else "env_fn" for name in tasks])
     with (
-        contextlib.closing(
-            Engine(players, options, conventions.single_agent, room, Retries(0))
-        ) as engine,
+        contextlib.closing(Engine(players, options, single_agent, room, Retries(0))) as engine,
         progress_bar("evaluating", len(request.trials)) as report,
     ):
         Run(engine, request, assignment, ledger, report).complete(pacer)

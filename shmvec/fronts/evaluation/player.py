@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space, iterate
 
-from shmvec.engine import as_reward, check_is_env, seed_globals
-from shmvec.errors import ScoringError
-from shmvec.fronts.conventions import single_agent
+from shmvec.engine import as_reward, seed_globals
+from shmvec.errors import OLD_STYLE, ScoringError
 from shmvec.fronts.evaluation.video import Video
+from shmvec.fronts.foreign import single_agent
 from shmvec.native.leaf import Leaf
 from shmvec.spaces.inference import space_of
 from shmvec.wrappers.chunks import Observe, run_chunk
@@ -58,7 +58,7 @@ class Player:
         self._observation: Any = None  # the last that the policy was given
         self._peeked = False
         try:
-            check_is_env(single_agent(env))
+            single_agent(env)
             self.unwrapped = getattr(env, "unwrapped", env)
             self.metadata, self.render_mode = env.metadata, env.render_mode
             self.observation_space, self.action_space = env.observation_space, env.action_space
@@ -83,7 +83,7 @@ class Player:
             seed_globals(seed)
         result = self._env.reset(seed=seed, **options)
         if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise ValueError("reset() must return (observation, info)")
+            raise ValueError(f"reset() must return (observation, info){OLD_STYLE}")
         self._length, self._succeeded = 0, False
         self._total = np.zeros(shape) if (shape := self._rules.reward_shape) else 0.0
         if video is not None:
@@ -123,7 +123,7 @@ class Player:
         if len(result) != 5:
             raise ValueError(
                 "step() must return (observation, reward, terminated, truncated, info), not "
-                f"{len(result)} values"
+                f"{len(result)} values{OLD_STYLE}"
             )
         observation, reward, terminated, truncated, info = result
         self._total += self._as_reward(reward)

@@ -22,6 +22,7 @@ from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from shmvec.engine import Batch, Call, Description, NumWorkers, Options, Reset, Setup, open_engine
 from shmvec.fronts import conventions
+from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import Front, closing_on_error
 from shmvec.native.infos import set_unless
 
@@ -136,7 +137,9 @@ class ShmVecEnv(Front, VecEnv):
 
     @staticmethod
     def _adapter(env: Any, index: int) -> Any:
-        return _patch_env(conventions.single_agent(env))
+        """Stable-Baselines3 has its own conversion for the old Gym's envs."""
+        is_gyms = any(cls.__module__ == "gym.core" for cls in type(env).__mro__)
+        return _patch_env(env if is_gyms else single_agent(env))
 
     def _resets(self, options: list[dict[str, Any]]) -> dict[int, Reset]:
         return {

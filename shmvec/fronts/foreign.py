@@ -1,0 +1,66 @@
+"""Tells a Gymnasium env from the other kinds, and names the remedy for each of those."""
+
+import contextlib
+import inspect
+from typing import Any
+
+from gymnasium import Space
+
+from shmvec.engine import check_is_env
+
+
+class ForeignEnvError(TypeError):
+    """The factory has returned an env with another interface than Gymnasium's."""
+
+
+def single_agent(env: Any, index: int = 0) -> Any:
+    """The adapter for Gymnasium's envs. It runs in the worker, and refuses any other kind."""
+    check_spaces(env)
+    if not takes_keyword(env.reset, "seed", or_any=True):
+        raise _needs_adapt(env, "its reset() takes no seed")
+    return env
+
+
+def check_spaces(env: Any) -> None:
+    name = type(env).__name__
+    if inspect.ismethod(getattr(env, "observation_space", None)):
+        raise ForeignEnvError(
+            f"a {name} has spaces for each agent, so it needs ParallelVectorEnv or "
+            "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
+        )
+    spaces = [getattr(env, each, None) for each in ("observation_space", "action_space")]
+    if not all(isinstance(space, Space) for space in spaces) and has_steps(env):
+        refuse_dm_env(env)
+        raise _needs_adapt(env, "it lacks Gymnasium's observation_space or action_space")
+    check_is_env(env)
+
+
+def has_steps(env: Any) -> bool:
+    """Whether it is an env of some kind, and not the class of one."""
+    has_methods = all(callable(getattr(env, name, None)) for name in ("reset", "step"))
+    return has_methods and not isinstance(env, type)
+
+
+def refuse_dm_env(env: Any) -> None:
+    """Its specs are methods. robosuite's `action_spec` is a property."""
+    if all(callable(getattr(env, name, None)) for name in ("observation_spec", "action_spec")):
+        raise ForeignEnvError(
+            f"the {type(env).__name__} is a dm_env, not a Gymnasium env. Install Shimmy, and have "
+            "the factory return shimmy.DmControlCompatibilityV0(env)"
+        )
+
+
+def takes_keyword(function: Any, name: str, or_any: bool = False) -> bool:
+    """With `or_any`, `**keywords` counts too, and so does a signature that cannot be read."""
+    with contextlib.suppress(ValueError):
+        parameters = inspect.signature(function).parameters
+        is_open = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        return name in parameters or (or_any and is_open)
+    return or_any
+
+
+def _needs_adapt(env: Any, reason: str) -> ForeignEnvError:
+    return ForeignEnvError(
+        f"the factory returned a {type(env).__name__}, which is no Gymnasium env: {reason}. "
+        "Have the factory return shmvec.adapt(env)"
+    )
