@@ -1,7 +1,8 @@
 """AsyncPool: EnvPool's send and recv, for any Python env."""
 
 import multiprocessing
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,13 @@ class AsyncPool(Front):
     """Returns whichever `batch_size` envs are ready first, by default all of them.
 
     Start with `async_reset`, then take turns at `recv` and `send`. `observation_space` and
-    `action_space` are batches of `batch_size`. The other arguments and the errors are
-    ShmVectorEnv's, but an env that raises costs the others no result. It is idle again, and the
-    error's `env_id` names it. After that or Ctrl-C, `async_reset()` starts all anew. If a worker
-    dies with no restart left, what it has answered is still returned, and its envs then fail.
+    `action_space` are batches of `batch_size`. With `merge_infos=False` the infos are a list,
+    with each env's own dict of its step or reset.
+
+    The other arguments and the errors are ShmVectorEnv's, but an env that raises costs the others
+    no result. It is idle again, and the error's `env_id` names it. After that or Ctrl-C,
+    `async_reset()` starts all anew. If a worker dies with no restart left, what it has answered is
+    still returned, and its envs then fail.
     """
 
     def __init__(
@@ -31,6 +35,7 @@ class AsyncPool(Front):
         batch_size: int | None = None,
         *,
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        merge_infos: bool = True,
         context: Any = Options.context,
         num_workers: NumWorkers = Options.num_workers,
         step_timeout: float | None = Options.step_timeout,
@@ -40,6 +45,7 @@ class AsyncPool(Front):
         reward_shape: Shape = Options.reward_shape,
     ) -> None:
         self.autoreset_mode = conventions.autoreset_mode(autoreset_mode)
+        self.merge_infos = bool(merge_infos)
         self.env_fns = list(env_fns)
         self.num_envs = len(self.env_fns)
         self.batch_size = self.num_envs if batch_size is None else batch_size
@@ -64,9 +70,7 @@ class AsyncPool(Front):
         `options` go to each of them, and a list has one dict or None for each. The results come
         from `recv`.
         """
-        envs = list(range(self.num_envs)) if env_ids is None else _ids(env_ids)
-        if len(set(envs)) < len(envs):
-            raise ValueError(f"an env is named twice in {envs}")
+        envs = list(range(self.num_envs)) if env_ids is None else _distinct(_ids(env_ids))
         resets = conventions.resets(conventions.seeds(seed, envs), options)
         if env_ids is None:
             self._engine.cancel()
@@ -79,45 +83,83 @@ class AsyncPool(Front):
         """
         self._engine.step(actions, _ids(env_ids))
 
-    def recv(self, timeout: float | None = None, *, count: int | None = None) -> Batch:
-        """The `count` results, or else `batch_size`, that have waited longest.
+    def recv(
+        self, timeout: float | None = None, *, count: int | None = None, env_ids: Any = None
+    ) -> Batch:
+        """The results of `env_ids` in that order, or else the `count` that have waited longest.
 
-        They are observations, rewards, terminations, truncations and infos, and `infos["env_id"]`
-        tells whose. Raises RuntimeError if fewer are pending, and multiprocessing.TimeoutError
-        after `timeout` seconds.
+        `count` is `batch_size` by default. The results are observations, rewards, terminations,
+        truncations and infos, and "env_id" in the infos tells whose. Raises RuntimeError if they
+        are not all pending, and multiprocessing.TimeoutError after `timeout` seconds.
         """
-        if count is None:
-            count = self.batch_size
-        else:
-            check_count("count", count, 0, " or None")
         engine = self._engine
-        if (coming := len(engine.find("pending", count))) < count:
-            raise RuntimeError(
-                f"recv() would wait forever: it needs {count} results, and only {coming} "
-                "envs have been sent an action or a reset"
-            )
-        if not engine.wait(count, timeout):
+        if not (timeout is None or isinstance(timeout, numbers.Real)):
+            raise TypeError(f"timeout must be seconds, not {timeout!r}. For envs, write env_ids=")
+        if env_ids is None:
+            awaited: Any = self._checked_count(count)
+        elif count is not None:
+            raise ValueError("recv() takes count or env_ids, not both")
+        else:
+            awaited = _distinct(_ids(env_ids))
+            for env in {*awaited}.difference(engine.find("pending", awaited)):
+                raise RuntimeError(
+                    f"recv() would wait forever: env {env} has not been sent an action or a reset"
+                )
+        if not engine.wait(awaited, timeout):
             raise multiprocessing.TimeoutError(f"recv() timed out after {timeout} s")
-        envs = engine.find("ready", count)
+        envs = engine.find("ready", awaited) if env_ids is None else awaited
         result = engine.take(envs)[:5]
-        result[4]["env_id"] = np.array(envs, np.int32)
-        result[4]["_env_id"] = np.ones(len(envs), bool)
+        if self.merge_infos:
+            result[4]["env_id"] = np.array(envs, np.int32)
+            result[4]["_env_id"] = np.ones(len(envs), bool)
+        else:
+            for env, info in zip(envs, result[4], strict=True):
+                info["env_id"] = env
         return result
+
+    def wait(self, count: int = 1, timeout: float | None = None) -> list[int]:
+        """All envs that have a result, once `count` have or `timeout` seconds have passed.
+
+        It takes no result: `recv(env_ids=pool.wait())` does. It never waits for more than are
+        pending, nor at all with `count=0`, so the list may be short or empty. An env that has
+        failed ends the wait, and comes first. The others are in the order of their arrival.
+        """
+        check_count("count", count, 0)
+        self._engine.wait(int(count), timeout)
+        return self._engine.find("ready")
 
     def close(self) -> None:
         """Closes the envs and ends the workers. Results that are still to come are dropped."""
         self._engine.close()
+
+    def _checked_count(self, count: int | None) -> int:
+        if count is None:
+            count = self.batch_size
+        else:
+            check_count("count", count, 0, " or None")
+        if (coming := len(self._engine.find("pending", count))) < count:
+            raise RuntimeError(
+                f"recv() would wait forever: it needs {count} results, and only {coming} "
+                "envs have been sent an action or a reset"
+            )
+        return count
 
     def _set_up(self, descriptions: list[Description]) -> Setup:
         spaces = conventions.single_spaces(descriptions)
         self.single_observation_space, self.single_action_space = spaces
         self.observation_space = batch_space(spaces[0], self.batch_size)
         self.action_space = batch_space(spaces[1], self.batch_size)
-        return Setup(*spaces, self.autoreset_mode)
+        return Setup(*spaces, self.autoreset_mode, merge_infos=self.merge_infos)
 
 
 def _ids(env_ids: Any) -> list[int]:
-    ids = np.asarray(env_ids)
+    ids = np.asarray(list(env_ids) if isinstance(env_ids, Set) else env_ids)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"env_ids must be a sequence of integers, not {env_ids!r}")
     return ids.tolist()
+
+
+def _distinct(envs: list[int]) -> list[int]:
+    if len(set(envs)) < len(envs):
+        raise ValueError(f"an env is named twice in {envs}")
+    return envs

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from envs import SPACES, Sampler, action_for, counters
+from envs import SPACES, Counter, Sampler, action_for, counters
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
-from support import assert_same
+from support import assert_same, eventually
 
 import shmvec
 from shmvec import AsyncPool
@@ -142,3 +142,64 @@ def test_draining():
         assert sorted(first + infos["env_id"].tolist()) == [0, 1, 2, 3, 4]
         assert observations[:, 0].tolist() == infos["env_id"].tolist() and pool.pending == 0
         assert pool.recv(count=pool.pending)[0].shape == (0, 256)
+
+
+@pytest.mark.parametrize("num_workers", [None, 2, 0])
+def test_named_envs_come_in_that_order_with_their_own_infos(num_workers):
+    space = SPACES["nested"]
+    plain = [Sampler(space) for _ in range(4)]
+    env_fns = [partial(Jittery, space)] * 4
+    with AsyncPool(env_fns, merge_infos=False, num_workers=num_workers) as pool:
+        pool.async_reset(seed=0)
+        for ids in ([3, 0], np.array([2, 1], np.uint8)):
+            observations, *_, infos = pool.recv(env_ids=ids)
+            want = [plain[env].reset(seed=int(env)) for env in ids]
+            assert_same(
+                observations,
+                concatenate(space, [row[0] for row in want], create_empty_array(space, 2)),
+            )
+            assert_same(
+                infos, [row[1] | {"env_id": int(env)} for row, env in zip(want, ids, strict=True)]
+            )
+        pool.send(observations, [2, 1])
+        actions = dict(zip([2, 1], [row[0] for row in want], strict=True))
+        _, rewards, _, _, infos = pool.recv(env_ids=[1, 2])
+        want = [plain[env].step(actions[env]) for env in (1, 2)]
+        assert rewards.tolist() == [row[1] for row in want]
+        assert [info["luck"] for info in infos] == [row[4]["luck"] for row in want]
+
+
+def test_whatever_is_ready_while_one_env_is_not(tmp_path):
+    class Gated(Sampler):
+        def reset(self, *, seed=None, options=None):
+            eventually(lambda: seed or (tmp_path / "open").exists())
+            return super().reset(seed=seed)
+
+    with AsyncPool([partial(Gated, SPACES["nested"])] * 3) as pool:
+        assert pool.wait() == []
+        pool.async_reset(seed=0)
+        assert sorted(pool.wait(2)) == sorted(pool.wait(3, timeout=0.05)) == [1, 2]
+        with pytest.raises(multiprocessing.TimeoutError):
+            pool.recv(0.01, env_ids=[1, 0])
+        assert pool.recv(env_ids=(ids := pool.wait(0)))[4]["env_id"].tolist() == ids
+        assert len(pool.recv(env_ids=pool.wait(0))[1]) == 0
+        for ids, error in [({0, 1}, RuntimeError), ([0, 0], ValueError), ([3], ValueError)]:
+            with pytest.raises(error):
+                pool.recv(env_ids=ids)
+        with pytest.raises(TypeError, match="env_ids="):
+            pool.recv([0])
+        with pytest.raises(ValueError, match="not both"):
+            pool.recv(count=1, env_ids=[0])
+        (tmp_path / "open").touch()
+        assert pool.wait(9) == [0] and pool.pending == 1
+
+
+def test_an_error_waits_until_its_env_is_named():
+    env_fns = [partial(Counter, faults={"reset": "raise"}), Counter, Counter]
+    with AsyncPool(env_fns) as pool:
+        pool.async_reset()
+        eventually(lambda: len(pool.wait(0)) == 3)
+        assert pool.recv(env_ids=[2])[4]["env_id"].tolist() == [2]
+        with pytest.raises(KeyError):
+            pool.recv(env_ids=[1, 0])
+        assert pool.wait() == [1]
