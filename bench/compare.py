@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import draw_chart
-from fronts import evaluation, managers, sb3, sb3_training
+from fronts import evaluation, managers, sb3, sb3_training, tianshou
 from many_agents import agents, crowds
 from recorders import recording, recording_day, recording_many
 from rich.console import Console
@@ -61,6 +61,7 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         sb3,
         sb3_training,
         sb3_crafter,
+        tianshou,
         rollouts,
         evaluation,
         training,

@@ -105,6 +105,40 @@ def sb3(options: Options) -> Results:
         return {"cartpole": options.measure(subjects)}
 
 
+def tianshou(options: Options) -> Results:
+    """Env steps per second, with the resets that a collector makes."""
+    from tianshou.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv
+
+    from shmvec.integrations.tianshou import ShmvecVectorEnv
+
+    def collecting(envs: Any) -> Subject:
+        def step() -> None:
+            _, _, terminated, truncated, _ = envs.step(draw(), ids)
+            if (ended := terminated | truncated).any():
+                envs.reset(ids[ended])
+
+        envs.seed(0)
+        draw, ids = batches(envs.action_space[0], ENVS), np.arange(ENVS)
+        return repeating(step, ENVS)
+
+    classes = {
+        "ShmvecVectorEnv, auto": partial(ShmvecVectorEnv, num_workers="auto"),
+        "ShmvecVectorEnv": ShmvecVectorEnv,
+        **{cls.__name__: cls for cls in (ShmemVectorEnv, SubprocVectorEnv, DummyVectorEnv)},
+    }
+    results = {}
+    for workload in ("cartpole", "cheetah"):
+        env_fns = [WORKLOADS[workload].make] * ENVS
+        with ExitStack() as stack:
+            opened = {
+                name: stack.enter_context(closing(cls(env_fns))) for name, cls in classes.items()
+            }
+            results[workload] = options.measure(
+                {name: collecting(each) for name, each in opened.items()}
+            )
+    return results
+
+
 def sb3_training(options: Options) -> Results:
     """Milliseconds for PPO to learn from 8,192 steps: the median of three."""
     import torch
