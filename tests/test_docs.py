@@ -1,4 +1,4 @@
-"""Runs the code in the manual. The pages that need torch or Ray are run beside those tests."""
+"""Runs the code in the manual. A page that needs more than the test extra is run in its stage."""
 
 import re
 
@@ -9,9 +9,10 @@ PAGES = sorted(
     str(page.relative_to(ROOT)) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 )
 WITH_CODE = [page for page in PAGES if "```python" in (ROOT / page).read_text()]
+ELSEWHERE = {"docs/trainers.md", "docs/ray.md", "docs/simulators.md"}
 
 
-@pytest.mark.parametrize("page", sorted(set(WITH_CODE) - {"docs/trainers.md", "docs/ray.md"}))
+@pytest.mark.parametrize("page", sorted(set(WITH_CODE) - ELSEWHERE))
 def test_code_runs(page, tmp_path):
     run_page(page, tmp_path)
 
