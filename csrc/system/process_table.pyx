@@ -12,7 +12,7 @@ from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, LINE, bell_ring, bell_t,
                                  store_release)
 
 
-cdef extern from "observer.h":
+cdef extern from "observer_posix.h":
     void call_observer(signal_words* words)
     bint start_observer(int dump_signal, int dump_descriptor, int keeper, int hurry_signal,
                         void* (*hurry)(void*) noexcept nogil)

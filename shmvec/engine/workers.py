@@ -12,7 +12,7 @@ from shmvec.native.control_block import ControlBlock
 from shmvec.native.env_table import EnvTable
 from shmvec.native.process_table import ProcessTable
 from shmvec.processes.handle import WorkerProcess
-from shmvec.processes.inheritance import disowned_by_children
+from shmvec.processes.posix.inheritance import disowned_by_children
 from shmvec.processes.kept import KeptProcesses
 from shmvec.processes.snapshot import SentCopy, Snapshot
 from shmvec.processes.starting import inherits

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent
-from shmvec.processes import sweep
+from shmvec.processes.posix import sweep
 from shmvec.processes.closing import Program, Shutdown
-from shmvec.processes.inheritance import Inheritance
-from shmvec.processes.signals import handle_signals
-from shmvec.processes.terminal import offer_debugger
+from shmvec.processes.posix.inheritance import Inheritance
+from shmvec.processes.posix.signals import handle_signals
+from shmvec.processes.posix.terminal import offer_debugger
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.endings import exit_now
 from shmvec.system.limits import limit_behind

@@ -20,7 +20,7 @@ from typing import Protocol
 from shmvec.native.heap import objects_with_finalizers
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
-from shmvec.processes.inheritance import Inheritance, flush
+from shmvec.processes.posix.inheritance import Inheritance, flush
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
 STUCK_SECONDS = 5.0  # for a step, reset or call that is under way when closing starts

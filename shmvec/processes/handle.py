@@ -3,7 +3,7 @@
 import signal
 import time
 
-from shmvec.processes import sweep
+from shmvec.processes.posix import sweep
 from shmvec.processes.kept import KeptProcesses
 
 

@@ -18,11 +18,11 @@ from gymnasium.vector.utils import clear_mpi_env_vars
 from shmvec.errors import WorkerDiedError
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
-from shmvec.processes import keeper, sweep
+from shmvec.processes.posix import keeper, sweep
 from shmvec.processes.child import ProcessConfig
 from shmvec.processes.closing import STUCK_SECONDS, Program
-from shmvec.processes.inheritance import Inheritance
-from shmvec.processes.signals import job_signals_held, tidy_stack
+from shmvec.processes.posix.inheritance import Inheritance
+from shmvec.processes.posix.signals import job_signals_held, tidy_stack
 from shmvec.processes.starting import WithoutMain, start_method
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.limits import limit_on_processes

@@ -128,7 +128,7 @@ def forget_exit_handlers() -> None:
     """For a forked process: only the handlers that are registered from now on are its own.
 
     The old handlers are kept alive, since freeing a client in C++, as Ray's, can crash. Their
-    arguments cannot be seen from here: shmvec.processes.inheritance keeps those with finalizers.
+    arguments cannot be seen from here: shmvec.processes.posix.inheritance keeps those with finalizers.
     """
     atexit.unregister(_inherited_handlers)
     atexit._clear()

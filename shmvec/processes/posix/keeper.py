@@ -19,10 +19,10 @@ from typing import NoReturn
 import psutil
 
 from shmvec.native.syscalls import adopt_orphans
-from shmvec.processes import sweep
+from shmvec.processes.posix import sweep
 from shmvec.processes.child import ProcessConfig, cause_of_failure, run_worker
 from shmvec.processes.closing import Deadlines
-from shmvec.processes.signals import JOB_SIGNALS
+from shmvec.processes.posix.signals import JOB_SIGNALS
 from shmvec.system.platform import PORTABLE
 from shmvec.system.segment import Descriptor, pipe, reserve_standard_streams
 from shmvec.system.stdlib import start_unmanaged

@@ -1,0 +1,1 @@
+"""The processes between a caller and its workers on Linux and macOS: see keeper.py."""
