@@ -36,7 +36,10 @@ class Independence:
         self.objection: str | None = None
         self.unknown: str | None = None
         env_fns = [make] * _ENVS
+        began = time.monotonic()
         with _with_equal_generators(ShmVectorEnv, env_fns) as envs:
+            start = time.monotonic() - began  # under spawn, most of it is no env's time
+            timeout = _LEAST_TIMEOUT + 10 * slowest + 3 * start
             run = record_run(envs, seconds)
         with _with_equal_generators(ShmVectorEnv, env_fns) as envs:
             unsteady = {found.path: found for found in run.repeat(envs)}
@@ -45,7 +48,7 @@ class Independence:
         try:
             with (
                 common.quiet_logger(),
-                _with_equal_generators(OneProcess, env_fns, _LEAST_TIMEOUT + 10 * slowest) as envs,
+                _with_equal_generators(OneProcess, env_fns, timeout) as envs,
             ):
                 changes = (found for found in run.repeat(envs) if found.path not in unsteady)
                 self.objection = self._first(changes)
