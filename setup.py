@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy
@@ -21,6 +22,10 @@ for declaration in [*SOURCES.glob("*/*.pxd"), *HEADERS]:
 OPTIMISE = [] if re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")) else ["-O2"]
 # The wrappers' loops are vectorised, and round after every operation, as NumPy's do.
 ARITHMETIC = ["-ftree-vectorize", "-fno-math-errno", "-ffp-contract=off"]
+FLAGS = [*OPTIMISE, "-g0"]
+if sys.platform == "win32":
+    # For MSVC, which setuptools has optimise. Only /fp:strict lets code read the exception flags.
+    FLAGS, ARITHMETIC = ["/std:c11"], ["/fp:strict"]
 
 extensions = [
     Extension(
@@ -29,8 +34,8 @@ extensions = [
         depends=[str(header) for header in HEADERS],
         include_dirs=[str(SOURCES / "system"), str(source.parent), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=[*OPTIMISE, "-g0", *ARITHMETIC * (source.parent.name == "wrappers")],
-        libraries=["rt"] if sys.platform == "linux" else [],  # shm_open before glibc 2.34
+        extra_compile_args=[*FLAGS, *ARITHMETIC * (source.parent.name == "wrappers")],
+        libraries=["rt"] if "linux" in sysconfig.get_platform() else [],  # for glibc before 2.34
     )
     for source in sorted(SOURCES.glob("*/*.pyx"))
 ]

@@ -8,8 +8,8 @@ from shmvec.native.sparse_file cimport SparseFile
 from shmvec.native.wait cimport LINE
 
 
-cdef extern from *:
-    void prefetch "__builtin_prefetch"(void* address, int for_writing)
+cdef extern from "compiler.h":
+    void prefetch_to_write(void* address)
 
 
 cpdef enum Op:
@@ -107,8 +107,8 @@ cdef class ControlBlock:
 
 cdef inline void prefetch_mailbox(Mailbox* mailbox) noexcept:
     """Its start is in the other side's cache, and fetching it takes as long as a cheap step."""
-    prefetch(mailbox, 1)
-    prefetch(<char*>mailbox + 64, 1)
+    prefetch_to_write(mailbox)
+    prefetch_to_write(<char*>mailbox + 64)
 
 
 cdef inline void begin_message(Mailbox* mailbox, MessageWriter writer) noexcept:

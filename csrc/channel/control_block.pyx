@@ -19,8 +19,8 @@ from shmvec.native.sparse_file cimport SparseFile
 from shmvec.native.wait cimport LINE
 
 
-cdef extern from *:
-    int64_t fetch_add "__sync_fetch_and_add"(int64_t* word, int64_t amount)
+cdef extern from "compiler.h":
+    int64_t fetch_and_add_64(int64_t* word, int64_t amount)
 
 
 cdef tuple measure(Py_ssize_t envs, Py_ssize_t workers):
@@ -66,7 +66,7 @@ cdef class ControlBlock:
         if mailbox.spill_size < writer.size:
             # Growing by a factor bounds the waste where there is no pause to compact in.
             mailbox.spill_size = max(writer.size, mailbox.spill_size * 3 // 2)
-            mailbox.spill_start = fetch_add(&self.spill_header.end, mailbox.spill_size)
+            mailbox.spill_start = fetch_and_add_64(&self.spill_header.end, mailbox.spill_size)
         cdef Py_ssize_t size = writer.size
         try:
             self.spill.write(mailbox.spill_start, writer.start, size)

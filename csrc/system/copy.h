@@ -2,15 +2,16 @@
 #ifndef SHMVEC_COPY_H
 #define SHMVEC_COPY_H
 
-#include <stdint.h>
 #include <string.h>
 
-#ifdef __SSE2__
+#include "compiler.h"
+
+#ifdef ON_X86_64
 #include <emmintrin.h>
 
 /* Non-temporal stores skip reading the lines that they overwrite. The two must not overlap. */
 static inline void stream_bytes(char *target, const char *source, size_t size) {
-    size_t done = -(uintptr_t)target % 64;
+    size_t done = (0 - (uintptr_t)target) % 64;
     if (done > size) done = size;
     memcpy(target, source, done);
     for (; size - done >= 64; done += 64) {

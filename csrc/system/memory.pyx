@@ -6,19 +6,8 @@ from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release
 from libc.errno cimport errno
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
-
-cdef extern from *:
-    """
-    #include <sys/mman.h>
-    #ifdef MADV_REMOVE
-    #define remove_pages(start, size) madvise(start, size, MADV_REMOVE)
-    #else
-    #define remove_pages(start, size) (-1)
-    #endif
-    """
-    int remove_pages(void* start, size_t size)
+from shmvec.native.host cimport discard_pages, map_file, unmap_file
 
 
 @cython.final
@@ -32,9 +21,9 @@ cdef class Memory:
     @staticmethod
     def map(int descriptor, Py_ssize_t size, int64_t offset=0):
         cdef Memory memory = Memory.__new__(Memory)
-        cdef void* start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, offset)
+        cdef void* start = map_file(descriptor, size, offset)
         cdef int code = errno
-        if start == MAP_FAILED:
+        if start == NULL:
             raise OSError(code, f"cannot map {size} bytes: {os.strerror(code)}")
         memory.start = <char*>start
         memory.size = size
@@ -52,7 +41,7 @@ cdef class Memory:
 
     cdef void discard(self) noexcept:
         """Frees the pages of a mapping in every process, where the system can."""
-        remove_pages(self.start, self.size)
+        discard_pages(self.start, self.size)
 
     def read(self):
         return self.start[:self.size]
@@ -64,7 +53,7 @@ cdef class Memory:
         if self.borrowed.buf != NULL:
             PyBuffer_Release(&self.borrowed)
         elif self.start != NULL:
-            munmap(self.start, self.size)
+            unmap_file(self.start, self.size)
 
 
 cdef bint holds_objects(exporter) except -1:

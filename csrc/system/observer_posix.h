@@ -1,24 +1,18 @@
-/* The observer: one idle thread in each worker, which acts when the main thread cannot.
- *
- * On request it reports the main thread's Python stack. Sending that thread a signal would be
- * simpler, but a signal ends C's `poll` and `sleep` early, and the env might take that for its
- * simulator's answer. The observer also sees to it that a stuck worker closes its other envs, and
- * where the kernel does not do so, it kills a worker whose keeper has died.
+/* The observer on Linux and macOS. Sending the main thread a signal for its stack would be simpler,
+ * but a signal ends C's `poll` and `sleep` early, and the env might take that for its simulator's
+ * answer. Where the kernel does not do so, the observer also kills a worker whose keeper has died.
  *
  * It holds no lock while it is idle, so an env may fork. The child simply has no observer.
  */
-#ifndef SHMVEC_OBSERVER_H
-#define SHMVEC_OBSERVER_H
+#ifndef SHMVEC_OBSERVER_POSIX_H
+#define SHMVEC_OBSERVER_POSIX_H
 
 #include <pthread.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/wait.h>
 
 #include "signals.h"
 
 #define OBSERVER_STACK_BYTES (256 << 10)
-#define TEXT_BYTES 65536
 #define DUMP_ATTEMPTS 5
 #define MAIN_THREAD_PATIENCE_MS 200
 
@@ -97,20 +91,13 @@ static inline void dump_stacks_in_copy(char *text) {
 }
 
 static inline void report_main_stack(void) {
-    char text[TEXT_BYTES], heading[32];
+    char text[TEXT_BYTES];
     const char *stack = NULL;
-    snprintf(heading, sizeof heading, "0x%0*lx", 2 * (int)sizeof(long),
-             (unsigned long)observer.main_thread);
     for (int attempt = 0; attempt < DUMP_ATTEMPTS && !stack; attempt++) {
         dump_stacks_in_copy(text);
-        /* The last match, since a thread that is just starting has the id of its creator. */
-        for (const char *found = text; (found = strstr(found, heading)); found++) stack = found;
+        stack = find_thread(text, (unsigned long)observer.main_thread);
     }
-    size_t size = stack ? strnlen(stack, STACK_BYTES) : 0;
-    const char *next = stack ? strstr(stack, "\n\n") : NULL;
-    if (next && (size_t)(next - stack) < size) size = next - stack;
-    memcpy(this_worker.words->stack, stack ? stack : text, size);
-    publish_stack(size, 0);
+    publish_thread(this_worker.words, stack);
 }
 
 /* Envs are best closed on the thread that built them, so that one is interrupted first. If it is
@@ -127,9 +114,7 @@ static inline void hurry_worker(void) {
 /* The requests are counted in `words->requests`. A request is for the stack unless `hurry`. */
 static inline void call_observer(signal_words *words) {
     increment(&words->requests);
-#ifdef __linux__
-    syscall(SYS_futex, &words->requests, FUTEX_WAKE_BITSET, 1, NULL, NULL, ALL_SEATS);
-#endif
+    wake_word(&words->requests, ALL_SEATS);
 }
 
 static inline void await_request(uint32_t *requests, uint32_t served) {

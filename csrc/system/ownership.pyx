@@ -11,19 +11,28 @@ import os
 
 from cpython.object cimport PyObject
 from libc.string cimport memcpy
-from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap
 
 from shmvec.native.memory cimport Memory
 
 
 cdef extern from *:
     """
+    #include "host.h"
+    static THREAD_LOCAL int forking_from_python;  /* C libraries fork without the GIL */
+    #ifdef _WIN32
+    #define around_forks(before, in_parent, in_child) ((void)0)
+    #define make_private(start, size) 0
+    #else
     #include <pthread.h>
-    static __thread int forking_from_python;  /* C libraries fork without the GIL */
+    #define around_forks pthread_atfork
+    #define make_private(start, size) (mmap(start, size, PROT_READ | PROT_WRITE, \\
+                                       MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0) != MAP_FAILED)
+    #endif
     """
     bint forking_from_python
-    int pthread_atfork(void (*before)() noexcept nogil, void (*in_parent)() noexcept nogil,
-                       void (*in_child)() noexcept nogil)
+    void around_forks(void (*before)() noexcept nogil, void (*in_parent)() noexcept nogil,
+                      void (*in_child)() noexcept nogil)
+    bint make_private(char* start, size_t size)
 
 cdef unsigned forks = 0   # between the first process and this one
 cdef Claim claims         # the head of the list
@@ -95,12 +104,13 @@ def adopt_snapshots():
         claim.previous = claim.next = claim
     while snapshots:
         memory, offset, snapshot = snapshots.pop()
-        if mmap(memory.start + offset, len(snapshot), PROT_READ | PROT_WRITE,
-                MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0) == MAP_FAILED:
+        if not make_private(memory.start + offset, len(snapshot)):
             raise MemoryError("cannot give the forked process its own copy of a batch")
         memcpy(memory.start + offset, <char*>snapshot, len(snapshot))
 
 
 claims.previous = claims.next = &claims
-pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child)
-os.register_at_fork(before=expect_fork, after_in_parent=forget_fork, after_in_child=adopt_snapshots)
+around_forks(before_fork, after_fork_in_parent, after_fork_in_child)
+if hasattr(os, "fork"):
+    os.register_at_fork(
+        before=expect_fork, after_in_parent=forget_fork, after_in_child=adopt_snapshots)

@@ -73,9 +73,9 @@ static inline void spread_out(placement_t *self, uint32_t *cpus, int workers, in
     if (self->came_from && period > 2 * self->period) {
         int64_t pause = PAUSE_FACTOR * elapsed;
         if (pause > MAX_PAUSE_NS) pause = MAX_PAUSE_NS;
-        __atomic_store_n(no_move_until, now + pause, __ATOMIC_RELAXED);
+        store_release(no_move_until, now + pause);
         target = self->came_from;
-    } else if (here && now >= __atomic_load_n(no_move_until, __ATOMIC_RELAXED)) {
+    } else if (here && now >= load_acquire(no_move_until)) {
         if ((target = emptier_cpu(cpus, workers, here))) came_from = here;
     }
     *self = (placement_t){now, period, 0, came_from};

@@ -1,18 +1,21 @@
 """What a caller, its keeper and its workers know about each other, and the bells that wake them."""
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from shmvec.native.memory cimport Memory
-from shmvec.native.signals cimport (become_worker, die_unless_shared, handle_crash,
-                                    handle_job_signal, signal_words)
+from shmvec.native.signals cimport STACK_BYTES, publish_stack, signal_words
 from shmvec.native.wait cimport (ALL_SEATS, BELL_SEATS, LINE, bell_ring, bell_t, bell_words,
                                  increment, load_acquire, now_ns, open_bell, seat_of,
                                  store_release)
 
 
-cdef extern from "observer_posix.h":
+cdef extern from "observer.h":
+    void become_worker(signal_words* words, const int64_t* keeper_signalled, int stack_pipe)
+    void die_unless_shared(int number, int sender) nogil
+    void handle_job_signal(int number)
+    void handle_crash(int number)
     void call_observer(signal_words* words)
     bint start_observer(int dump_signal, int dump_descriptor, int keeper, int hurry_signal,
                         void* (*hurry)(void*) noexcept nogil)
@@ -124,6 +127,12 @@ cdef class ProcessTable:
         self.records[worker].exit_code = exit_code
         store_release(&self.records[worker].ended, self.records[worker].started)
         self.raise_alarm()
+
+    def record_crash(self, Py_ssize_t worker, bytes stack):
+        """Where a worker cannot leave its own last stack here."""
+        cdef Py_ssize_t size = min(len(stack), STACK_BYTES)
+        memcpy(self.signals[worker].stack, <char*>stack, size)
+        publish_stack(self.signals + worker, size, True)
 
     def record_sweep(self):
         store_release(&self.header.swept, True)

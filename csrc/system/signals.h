@@ -15,23 +15,9 @@
 #include <errno.h>
 #include <signal.h>
 
-#include "wait.h"
+#include "worker_words.h"
 
-#define STACK_BYTES 8192
 #define JOB_SIGNAL_NS 1000000000 /* the most by which the keeper's signal may come later */
-
-/* In shared memory, one per worker. All zeros is a valid state. */
-typedef struct {
-    uint32_t terminated;  /* by the caller: the next job signal is for this worker alone */
-    uint32_t requests;    /* to the worker's observer: see observer.h */
-    uint32_t hurry;       /* by the keeper, until a thread has taken it up: see closing.py */
-    uint32_t undecided;   /* it waits to see whom a signal was for, which is no time of the env's */
-    uint32_t at_terminal; /* it is at a debugger's prompt, where Ctrl-C is meant for the caller */
-    uint32_t stacks;      /* counts those that were written */
-    uint32_t fatal;       /* the last one is that of a crash */
-    uint32_t size;
-    char stack[STACK_BYTES];
-} signal_words;
 
 static struct {
     pid_t pid; /* an env's forked child inherits the handlers, but is no worker */
@@ -53,14 +39,14 @@ static inline void die_unless_shared(int number, pid_t sender) {
     if (number == SIGINT && load_acquire(&this_worker.words->at_terminal)) return;
     while (pid == this_worker.pid && sender != pid && now_ns() < arrival + JOB_SIGNAL_NS &&
            !load_acquire(&this_worker.words->terminated)) {
-        int64_t when = __atomic_load_n(this_worker.keeper_signalled + number, __ATOMIC_ACQUIRE);
+        int64_t when = load_acquire(this_worker.keeper_signalled + number);
         int shared = when != this_worker.accounted[number] || when > arrival - JOB_SIGNAL_NS;
         store_release(&this_worker.words->undecided, !shared);
         if (shared) {
             this_worker.accounted[number] = when;
             return;
         }
-        poll(NULL, 0, 2);
+        nap(2);
     }
     die_by(number);
 }
@@ -71,17 +57,11 @@ static inline void on_job_signal(int number, siginfo_t *info, void *context) {
     errno = saved;
 }
 
-/* Tells the caller that `size` bytes of `words->stack` are new. */
-static inline void publish_stack(ssize_t size, int fatal) {
-    this_worker.words->size = size > 0 ? size : 0;
-    this_worker.words->fatal = fatal;
-    increment(&this_worker.words->stacks);
-}
-
 static inline void on_crash(int number, siginfo_t *info, void *context) {
     char rest[512];
+    signal_words *words = this_worker.words;
     if (getpid() == this_worker.pid)
-        publish_stack(read(this_worker.stack_pipe, this_worker.words->stack, STACK_BYTES), 1);
+        publish_stack(words, read(this_worker.stack_pipe, words->stack, STACK_BYTES), 1);
     while (read(this_worker.stack_pipe, rest, sizeof rest) > 0) continue;
     die_by(number);
 }

@@ -4,21 +4,10 @@ import os
 cimport cython
 from libc.errno cimport errno
 from libc.stdint cimport int64_t
-from posix.unistd cimport ftruncate, pread, pwrite
 
+from shmvec.native.host cimport file_size, punch_hole, read_at, resize_file, write_at
 from shmvec.native.memory cimport Memory
 
-
-cdef extern from *:
-    """
-    #ifdef __linux__
-    #include <fcntl.h>
-    #define punch_hole(file, start, size) fallocate(file, 3 /* and keep the size */, start, size)
-    #else
-    #define punch_hole(file, start, size) (-1)
-    #endif
-    """
-    int punch_hole(int descriptor, int64_t start, int64_t size)
 
 cdef enum:
     MOST_AT_ONCE = 1 << 30  # macOS refuses more than 2 GiB in one call
@@ -38,8 +27,9 @@ cdef class SparseFile:
         cdef int number = self.descriptor.number
         cdef Py_ssize_t moved, done = 0
         while done < size:
+            moved = min(size - done, MOST_AT_ONCE)
             with nogil:
-                moved = pwrite(number, data + done, min(size - done, MOST_AT_ONCE), offset + done)
+                moved = write_at(number, data + done, moved, offset + done)
             done += checked(moved)
         return 0
 
@@ -48,7 +38,7 @@ cdef class SparseFile:
         cdef bytearray data = bytearray(size)
         cdef Py_ssize_t moved, done = 0
         while done < size:
-            moved = pread(number, <char*>data + done, min(size - done, MOST_AT_ONCE), offset + done)
+            moved = read_at(number, <char*>data + done, min(size - done, MOST_AT_ONCE), offset + done)
             if checked(moved) == 0:
                 raise EOFError("the file is shorter than expected")
             done += moved
@@ -60,15 +50,20 @@ cdef class SparseFile:
 
     cdef int extend(self, int64_t size) except -1:
         """Makes the file at least this long."""
-        if os.fstat(self.descriptor.number).st_size < size:
-            checked(ftruncate(self.descriptor.number, size))
+        if checked(file_size(self.descriptor.number)) < size:
+            checked(resize_file(self.descriptor.number, size))
         return 0
 
     cdef Memory map(self, int64_t offset, Py_ssize_t size):
         return Memory.map(self.descriptor.number, size, offset)
 
     cdef int clear(self) except -1:
-        return checked(ftruncate(self.descriptor.number, 0))
+        return checked(resize_file(self.descriptor.number, 0))
+
+
+def resize(int number, int64_t size):
+    """Sets the length of any file that `host` has opened."""
+    checked(resize_file(number, size))
 
 
 cdef Py_ssize_t checked(Py_ssize_t result) except -1:

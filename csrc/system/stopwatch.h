@@ -8,8 +8,7 @@
 #ifndef SHMVEC_STOPWATCH_H
 #define SHMVEC_STOPWATCH_H
 
-#include <stdint.h>
-#include <time.h>
+#include "host.h"
 
 #define FAIR_CALL_NS 3000
 #define FIRST_CREDIT_NS (10000 * FAIR_CALL_NS)
@@ -24,14 +23,8 @@ typedef struct {
     float sample;   /* the seconds that stand for each of them */
 } stopwatch_t;
 
-static inline int64_t stopwatch_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static inline void stopwatch_start(stopwatch_t *watch) {
-    if (!watch->untimed) watch->started = stopwatch_now();
+    if (!watch->untimed) watch->started = now_ns();
 }
 
 /* The seconds since the start. */
@@ -40,7 +33,7 @@ static inline float stopwatch_stop(stopwatch_t *watch) {
         watch->untimed--;
         return watch->sample;
     }
-    int64_t elapsed = stopwatch_now() - watch->started;
+    int64_t elapsed = now_ns() - watch->started;
     watch->credit += elapsed - FAIR_CALL_NS;
     if (watch->credit > MAX_CREDIT_NS) watch->credit = MAX_CREDIT_NS;
     if (watch->credit < -FIRST_CREDIT_NS) {

@@ -4,13 +4,22 @@ import os
 from cpython.pylifecycle cimport Py_AtExit
 from libc.errno cimport errno
 from libc.stdio cimport fflush
-from posix.fcntl cimport O_CREAT, O_EXCL, O_RDWR
-from posix.mman cimport shm_open, shm_unlink
-from posix.unistd cimport _exit, getpid
 
 
 cdef extern from *:
     """
+    #include "host.h"
+    #ifdef _WIN32
+    #include <process.h>
+    #define getpid _getpid
+    #define create_shm(name) (errno = ENOSYS, -1)
+    #else
+    static int create_shm(const char *name) {
+        int descriptor = shm_open(name, O_CREAT | O_EXCL | O_RDWR, 0600);
+        if (descriptor >= 0) shm_unlink(name);
+        return descriptor;
+    }
+    #endif
     #ifdef __linux__
     #include <signal.h>
     #include <sys/prctl.h>
@@ -25,6 +34,9 @@ cdef extern from *:
     #define kill_with_parent() (-1)
     #endif
     """
+    int getpid()
+    void _exit(int code)
+    int create_shm(const char* name)
     int create_memfd(const char* name)
     int become_subreaper()
     int kill_with_parent()
@@ -76,6 +88,4 @@ def open_memfd(bytes name):
 
 def open_unlinked_shm(bytes name):
     """The descriptor of a new, empty POSIX shared memory object whose name is gone again."""
-    cdef int descriptor = checked(shm_open(name, O_CREAT | O_EXCL | O_RDWR, 0o600))
-    shm_unlink(name)
-    return descriptor
+    return checked(create_shm(name))

@@ -1,4 +1,4 @@
-/* Waiting for another process: atomics, yielding, and sleeping on a futex or a pipe.
+/* Waiting for another process: yielding, and sleeping on a futex, a pipe or an event.
  *
  * What a process waits for is a counter in shared memory, and that counter is the truth. A bell
  * only ends a sleep early. Nobody holds a lock, so any process may die at any instruction.
@@ -14,18 +14,7 @@
 #ifndef SHMVEC_WAIT_H
 #define SHMVEC_WAIT_H
 
-#include <limits.h>
-#include <poll.h>
-#include <sched.h>
-#include <stdint.h>
-#include <time.h>
-#include <unistd.h>
-#ifdef __linux__
-#include <sys/syscall.h>
-/* From <linux/futex.h>, which musl does not come with. The kernel never changes them. */
-#define FUTEX_WAIT_BITSET 9
-#define FUTEX_WAKE_BITSET 10
-#endif
+#include "host.h"
 
 #define BELL_SEATS 32
 #define ALL_SEATS 0xffffffffu
@@ -38,7 +27,7 @@ typedef struct {
     char padding[116];
 } bell_words;
 
-/* One process's handle on a bell. With `piped`, each seat sleeps on a non-blocking pipe. */
+/* One process's handle on a bell. With `piped`, each seat sleeps on a pipe, or on an event. */
 typedef struct {
     bell_words *words;
     int piped;
@@ -54,71 +43,38 @@ typedef struct {
 /* Tells how many arrivals are still needed. Zero or less ends the wait. */
 typedef int32_t (*lacking_fn)(void *);
 
-static inline uint32_t load_acquire(const uint32_t *word) {
-    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
-}
-
-static inline void store_release(uint32_t *word, uint32_t value) {
-    __atomic_store_n(word, value, __ATOMIC_RELEASE);
-}
-
-static inline void increment(uint32_t *word) { __atomic_add_fetch(word, 1, __ATOMIC_SEQ_CST); }
-
-static inline int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 /* Wakes whoever sleeps in `seats`, with one system call for all of them. */
 static inline void bell_ring(bell_t *bell, uint32_t seats) {
     bell_words *words = bell->words;
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if (!(__atomic_load_n(&words->sleepers, __ATOMIC_SEQ_CST) & seats)) return;
-    seats &= __atomic_fetch_and(&words->sleepers, ~seats, __ATOMIC_SEQ_CST);
+    full_fence();
+    if (!(load_ordered(&words->sleepers) & seats)) return;
+    seats &= fetch_and_mask(&words->sleepers, ~seats);
     if (!seats) return;
     increment(&words->rings);
-    if (!bell->piped) {
-#ifdef __linux__
-        syscall(SYS_futex, &words->rings, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, seats);
-#endif
-        return;
-    }
-    for (; seats; seats &= seats - 1) {
-        /* A full pipe refuses the byte, but then it is readable already. */
-        if (write(bell->writers[__builtin_ctz(seats)], "", 1) < 0) continue;
-    }
+    if (!bell->piped)
+        wake_word(&words->rings, seats);
+    else
+        for (; seats; seats &= seats - 1) send_hint(bell->writers[lowest_bit(seats)]);
 }
 
 /* Reports `count` arrivals to a bell with one sleeper, and rings only if they were the last.
  * An arrival that the sleeper has already counted can wake it early, never late. */
 static inline void bell_arrive(bell_t *bell, int32_t count) {
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if (__atomic_load_n(&bell->words->sleepers, __ATOMIC_SEQ_CST) &&
-        __atomic_sub_fetch(&bell->words->missing, count, __ATOMIC_SEQ_CST) <= 0)
+    full_fence();
+    if (load_ordered(&bell->words->sleepers) && add_and_fetch(&bell->words->missing, -count) <= 0)
         bell_ring(bell, ALL_SEATS);
 }
 
 /* Sleeps until a ring after `rings`, a signal or the deadline. */
 static inline void bell_sleep(bell_t *bell, uint32_t seats, uint32_t rings, int64_t deadline) {
-    if (!bell->piped) {
-#ifdef __linux__
-        struct timespec until = {deadline / 1000000000, deadline % 1000000000};
-        syscall(SYS_futex, &bell->words->rings, FUTEX_WAIT_BITSET, rings, &until, NULL, seats);
-#else
-        poll(NULL, 0, 1); /* unrelated processes share no pipe, so nobody can end the sleep */
-#endif
+    if (!bell->piped) { /* without futexes, nobody can end this sleep, so it is short */
+        sleep_on_word(&bell->words->rings, rings, seats, deadline);
         return;
     }
-    struct pollfd pipes[BELL_SEATS];
-    char hints[64];
-    int count = 0;
+    int readers[BELL_SEATS], count = 0;
     int64_t left = deadline - now_ns();
-    for (; seats; seats &= seats - 1)
-        pipes[count++] = (struct pollfd){bell->readers[__builtin_ctz(seats)], POLLIN, 0};
-    if (left <= 0 || poll(pipes, count, (int)((left + 999999) / 1000000)) <= 0) return;
-    for (int i = 0; i < count; i++)
-        if (pipes[i].revents && read(pipes[i].fd, hints, sizeof hints) < 0) continue;
+    for (; seats; seats &= seats - 1) readers[count++] = bell->readers[lowest_bit(seats)];
+    if (left > 0) await_hints(readers, count, (int)((left + 999999) / 1000000));
 }
 
 #define YIELD_WINDOW_NS 400000
@@ -130,7 +86,7 @@ static inline int yield_until(lacking_fn lacking, void *context, patience_t *pat
                               int64_t start) {
     if (!will_yield(patience)) return 0;
     do {
-        sched_yield();
+        yield_cpu();
         if (lacking(context) <= 0) return 1;
     } while (now_ns() - start < YIELD_WINDOW_NS);
     return 0;
@@ -147,10 +103,10 @@ static inline int bell_wait(bell_t *bell, uint32_t seats, lacking_fn lacking, vo
     if (!yield_until(lacking, context, patience, start)) {
         int32_t missing;
         while ((missing = lacking(context)) > 0) {
-            uint32_t rings = __atomic_load_n(&words->rings, __ATOMIC_SEQ_CST);
-            __atomic_store_n(&words->missing, missing, __ATOMIC_SEQ_CST);
-            __atomic_fetch_or(&words->sleepers, seats, __ATOMIC_SEQ_CST);
-            __atomic_thread_fence(__ATOMIC_SEQ_CST);
+            uint32_t rings = load_ordered(&words->rings);
+            store_ordered(&words->missing, missing);
+            set_bits(&words->sleepers, seats);
+            full_fence();
             if (lacking(context) != missing) continue;
             bell_sleep(bell, seats, rings, start + timeout_ns);
             break;

@@ -157,14 +157,14 @@ cdef int check_whole(Leaf leaf, cnp.ndarray array) except -1:
     cdef void* data = cnp.PyArray_DATA(wide)
     cdef int64_t low, integer
     cdef uint64_t high
-    cdef long double real
+    cdef cnp.npy_longdouble real
     cdef Py_ssize_t i
     cdef bint good
     low, high = whole_range(leaf.dtype)
     for i in range(cnp.PyArray_SIZE(wide)):
         if kind == b"f":
-            real = (<long double*>data)[i]
-            good = low <= real < <long double>high + 1 and real == floorl(real)
+            real = (<cnp.npy_longdouble*>data)[i]
+            good = low <= real < <cnp.npy_longdouble>high + 1 and real == floorl(real)
         elif kind == b"i":
             integer = (<int64_t*>data)[i]
             good = low <= integer <= <int64_t>min(high, <uint64_t>INT64_MAX)

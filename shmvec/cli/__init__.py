@@ -7,7 +7,7 @@ from typing import IO, NoReturn
 
 from shmvec.cli import bench, check, evaluate, inspect, record
 from shmvec.cli.common import UsageError
-from shmvec.system.segment import take_standard_output
+from shmvec.system.streams import take_standard_output
 
 _COMMANDS = {
     "bench": bench,

@@ -12,10 +12,9 @@ from shmvec.native.control_block import ControlBlock
 from shmvec.native.env_table import EnvTable
 from shmvec.native.process_table import ProcessTable
 from shmvec.processes.handle import WorkerProcess
-from shmvec.processes.posix.inheritance import disowned_by_children
 from shmvec.processes.kept import KeptProcesses
 from shmvec.processes.snapshot import SentCopy, Snapshot
-from shmvec.processes.starting import inherits
+from shmvec.processes.starting import disowned_by_children, inherits
 from shmvec.system.segment import Segment, bell_pipes, sparse_file
 from shmvec.worker.generators import Entropy
 from shmvec.worker.hosted_env import Adapter, Apply, EnvFn, Recipe

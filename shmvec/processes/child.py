@@ -1,66 +1,30 @@
-"""A worker's process from start to exit."""
+"""A worker's process once it has begun, on every system."""
 
+import contextlib
 import os
 import traceback
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from shmvec.native.process_table import ProcessTable
-from shmvec.native.syscalls import die_with_parent
-from shmvec.processes.posix import sweep
-from shmvec.processes.closing import Program, Shutdown
-from shmvec.processes.posix.inheritance import Inheritance
-from shmvec.processes.posix.signals import handle_signals
-from shmvec.processes.posix.terminal import offer_debugger
-from shmvec.processes.threads import ThreadLimits
+from shmvec.processes.closing import Shutdown
 from shmvec.system.endings import exit_now
 from shmvec.system.limits import limit_behind
-from shmvec.system.platform import PORTABLE
-from shmvec.system.segment import Descriptor
-from shmvec.system.stdlib import forget_exit_handlers
 
 
-@dataclass
-class ProcessConfig:
-    """What the guard, the keeper and the workers are started with."""
-
-    table: ProcessTable
-    count: int
-    program: Callable[[int], Program]
-    spawn: bool
-    marker: str  # see sweep.py
-    caller: int
-    threads: ThreadLimits
-    inheritance: Inheritance
-
-
-def run_worker(
-    config: ProcessConfig, worker: int, keeper: int, inherited: Sequence[Descriptor]
-) -> None:
-    """`inherited` are the keeper's own descriptors, which a forked worker must close."""
-    table, own_pid = config.table, os.getpid()
-    shutdown = Shutdown(table, worker, config.inheritance)
+@contextlib.contextmanager
+def starting(table: ProcessTable, worker: int) -> Iterator[None]:
+    """An error in the block ends the process, and is left for the caller to read."""
     try:
-        os.setpgid(0, 0)  # out of reach of the terminal's Ctrl-C
-        # The keeper forks from its only thread, so the kernel's signal comes when it dies.
-        watched = keeper if PORTABLE or not die_with_parent() else 0
-        if os.getppid() != keeper:
-            os._exit(1)
-        handle_signals(table, worker, shutdown.hurry, watched)
-        # The observer is no reason for Python to warn an env that forks.
-        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-        for descriptor in inherited:
-            descriptor.close()
-        sweep.mark_this_process(config.marker, worker)
-        if not config.spawn:
-            forget_exit_handlers()
-        offer_debugger(table, worker, config.caller)
-        table.record_start(worker, own_pid)  # the keeper may be slower to do so
-        shutdown.program = config.program(worker)
+        yield
     except Exception as error:
         table.write_note(worker, cause_of_failure(error))
         os._exit(1)
+
+
+def run_program(shutdown: Shutdown) -> None:
+    """Runs it, and closes it however it ends."""
+    assert shutdown.program is not None
+    own_pid = os.getpid()
     try:
         shutdown.program.run()
     except BaseException as error:
@@ -84,3 +48,13 @@ def _exit_code(error: BaseException) -> int:
         return error.code or 0
     traceback.print_exception(error)
     return 1
+
+
+def tidy_stack(text: str) -> str:
+    """The frames of faulthandler's output, down to where shmvec called the env."""
+    frames = [line for line in text.splitlines() if line.startswith('  File "')]
+    own = os.path.join("shmvec", "processes", "child.py")
+    frames = frames[: next((i for i, line in enumerate(frames) if own in line), None)]
+    return (
+        "\n".join(["The worker's Python stack, most recent call first:", *frames]) if frames else ""
+    )

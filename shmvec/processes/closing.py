@@ -10,17 +10,17 @@ import gc
 import io
 import math
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Protocol
+from logging.handlers import BufferingHandler
+from typing import Any, Protocol
 
 from shmvec.native.heap import objects_with_finalizers
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
-from shmvec.processes.posix.inheritance import Inheritance, flush
+from shmvec.system.host import host
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
 STUCK_SECONDS = 5.0  # for a step, reset or call that is under way when closing starts
@@ -49,9 +49,9 @@ class Program(Protocol):
 
 
 class Shutdown:
-    """The worker's side."""
+    """The worker's side. `inherited` are the caller's files and log handlers, to be flushed."""
 
-    def __init__(self, table: ProcessTable, worker: int, inherited: Inheritance) -> None:
+    def __init__(self, table: ProcessTable, worker: int, inherited: list[Any]) -> None:
         self.program: Program | None = None
         self._table = table
         self._worker = worker
@@ -81,7 +81,7 @@ class Shutdown:
             try:
                 self._finalize()
             finally:
-                os.kill(os.getpid(), signal.SIGKILL)
+                host.kill(os.getpid())
         self._begin(task)
         self._thread = thread
 
@@ -123,8 +123,15 @@ class Shutdown:
             if type(file).__module__ != "_io" and file not in standard:
                 with contextlib.suppress(Exception):
                     file.close()
-        flush([*files, *standard, *self._inherited.buffers])
+        flush([*files, *standard, *self._inherited])
         flush_c_streams()
+
+
+def flush(buffers: list[Any]) -> None:
+    for each in buffers:
+        with contextlib.suppress(Exception):  # closed, or beyond help
+            if isinstance(each, BufferingHandler) or each.writable():
+                each.flush()
 
 
 def _open_files() -> list[io.IOBase]:
@@ -168,7 +175,7 @@ class Deadlines:
         # Past the bound it is asked once, since asking in each task would cut each one short.
         occasion = process, task if self._total < bound else None, late >= 0
         if late >= (min(_GRACE, bound / 2) if limit else 0):
-            os.kill(pid, signal.SIGKILL)
+            host.kill(pid)
             self._killed.setdefault(pid, self._total)
         elif (late >= 0 or spent >= bound / 2) and occasion not in self._hurried:
             self._hurried.add(occasion)

@@ -1,10 +1,9 @@
 """The handles in `ShmVectorEnv.processes`."""
 
-import signal
 import time
 
-from shmvec.processes.posix import sweep
 from shmvec.processes.kept import KeptProcesses
+from shmvec.system.resources import is_running
 
 
 class WorkerProcess:
@@ -30,7 +29,7 @@ class WorkerProcess:
 
     def is_alive(self) -> bool:
         """Whether the process runs."""
-        return self.exitcode is None and sweep.is_running(self.pid)
+        return self.exitcode is None and is_running(self.pid)
 
     def join(self, timeout: float | None = None) -> None:
         """Waits for the process to end, or for `timeout` seconds."""
@@ -42,8 +41,8 @@ class WorkerProcess:
 
     def terminate(self) -> None:
         """Ends the process with SIGTERM. Its envs are not closed."""
-        self._group.send_signal(self._worker, signal.SIGTERM)
+        self._group.end(self._worker, kill=False)
 
     def kill(self) -> None:
         """Ends the process with SIGKILL."""
-        self._group.send_signal(self._worker, signal.SIGKILL)
+        self._group.end(self._worker, kill=True)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from shmvec.system.segment import Descriptor, duplicate
+from shmvec.system.host import host
+from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib import as_if_starting_a_process, duplicate_for_pickle, reducer_for
 
 
@@ -17,7 +18,7 @@ class Snapshot:
     def __init__(self, value: Any) -> None:
         with io.BytesIO() as file:
             pickler = _Pickler(file)
-            with as_if_starting_a_process(lambda number: _Held(duplicate(number))):
+            with as_if_starting_a_process(lambda number: _Held(host.duplicate(number))):
                 pickler.dump(value)
             self._pickled, self._descriptors = file.getvalue(), pickler.descriptors
 

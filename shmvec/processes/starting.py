@@ -1,16 +1,18 @@
 """How the `context` option says that workers are started."""
 
 import multiprocessing
+import os
+import weakref
 from typing import Any
 
 from shmvec.system.opengl import has_used_opengl
 
 
 class WithoutMain:
-    """A context for forkserver whose workers skip the main module, so it needs no guard."""
+    """A context whose workers skip the main module, so it needs no guard."""
 
     def get_start_method(self, allow_none: bool = False) -> str:
-        return "forkserver"
+        return "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 
 
 def start_method(context: Any) -> str:
@@ -34,3 +36,16 @@ def check_workers_can_render() -> None:
             'render. Pass context="forkserver", with the script under `if __name__ == "__main__":`'
             '. If the envs use no OpenGL, pass context="fork"'
         )
+
+
+# A forked child calls `disown()` on each of these, since their processes stay the parent's.
+disowned_by_children = weakref.WeakSet[Any]()
+
+
+def _disown_all() -> None:
+    while disowned_by_children:
+        disowned_by_children.pop().disown()
+
+
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -19,8 +19,8 @@ from shmvec.recording.pieces import Piece
 from shmvec.recording.status import LAST_KEY, STATUS_NAME, Status
 from shmvec.recording.steps_layout import CONTINUED_KEY, RESERVED, UNFINISHED_KEY
 from shmvec.system.limits import naming_limits
-from shmvec.system.paths import sync
-from shmvec.system.segment import reserve_standard_streams
+from shmvec.system.paths import publish, sync_folder
+from shmvec.system.streams import reserve_standard_streams
 
 DRAFTS = ".part-*.draft"
 GROUP_BYTES = 1 << 20  # a larger piece has a row group to itself, so it can be read alone
@@ -203,12 +203,10 @@ class FileSeries:
         self._publish(STATUS_NAME)
 
     def _publish(self, name: str) -> None:
-        sync(self._draft)
-        self._draft.replace(self._folder / name)
+        publish(self._draft, self._folder / name)
         # The names must be on disk too: at first, also those of the run's and the env's folder.
         for folder in [self._folder, *self._folder.parents][: 1 if self._parts_on_disk else 3]:
-            with contextlib.suppress(OSError):  # some file systems cannot sync a folder
-                sync(folder)
+            sync_folder(folder)
 
 
 def _leaf_columns(schema: pa.Schema) -> dict[str, str]:

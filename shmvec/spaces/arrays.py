@@ -15,7 +15,8 @@ from gymnasium.vector import utils as gymnasium_utils
 from shmvec.native.leaf import Leaf
 from shmvec.spaces.tree import ARRAY_SPACES, Part, SpaceTree, contain, subspaces
 from shmvec.system.limits import naming_limits
-from shmvec.system.segment import check_memory, reserve_standard_streams
+from shmvec.system.segment import check_memory
+from shmvec.system.streams import reserve_standard_streams
 
 _CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.OneOf)
 

@@ -1,21 +1,24 @@
 """How a program ends: when it is asked to, and with which exit code."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from shmvec.native.syscalls import fail_at_exit
+from shmvec.system.host import host
 from shmvec.system.stdlib import finalizer
 
-_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_TIMER_SLACK = 0.05  # a timer and the clock may disagree by one of the system's ticks
 
 
 class StopRequests:
-    """In a `with` block on the main thread, Ctrl-C, SIGTERM and SIGHUP only set `requested`.
+    """In a `with` block on the main thread, Ctrl-C, SIGTERM and the like only set `requested`.
 
     That is the number of the first that came, or 0. A signal that was being ignored, as under
     nohup, still is.
@@ -24,6 +27,7 @@ class StopRequests:
     def __init__(self) -> None:
         self.requested = 0
         self._grace = 0.0
+        self._deadline = math.inf
         self._handlers = contextlib.ExitStack()
 
     @property
@@ -32,7 +36,7 @@ class StopRequests:
         return self.requested and 128 + self.requested
 
     def __enter__(self) -> "StopRequests":
-        for number in _REQUESTS:
+        for number in host.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._handle(number, self._note)
         return self
@@ -55,12 +59,10 @@ class StopRequests:
     def _note(self, number: int, frame: object) -> None:
         if not self.requested:
             self.requested = number
-            self._handle(signal.SIGALRM, self._enforce)
-            self._handlers.callback(signal.setitimer, signal.ITIMER_REAL, 0)
-            signal.setitimer(signal.ITIMER_REAL, self._grace)
-
-    def _enforce(self, number: int, frame: object) -> None:
-        if self._grace:
+            if self._grace:
+                self._deadline = time.monotonic() + self._grace
+                self._handlers.callback(host.signal_after(self._grace, self._note))
+        elif self._grace and time.monotonic() >= self._deadline - _TIMER_SLACK:
             raise KeyboardInterrupt
 
     def _handle(self, number: int, handler: Callable[[int, object], None]) -> None:

@@ -3,37 +3,35 @@
 import contextlib
 import errno
 import os
-import resource
 import sys
 from collections.abc import Iterator
 
 import psutil
 
+from shmvec.system.host import host
 from shmvec.system.resources import task_limit
 
 
 def largest_file() -> int:
     """In bytes. To the kernel, a segment of shared memory is a file too."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+    limit = host.soft_limit("FSIZE")
+    return sys.maxsize if limit is None else limit
 
 
 def free_address_space() -> int:
     """In bytes. A mapping takes its whole size of it, in use or not."""
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if limit == resource.RLIM_INFINITY:
-        return sys.maxsize
-    return limit - psutil.Process().memory_info().vms
+    limit = host.soft_limit("AS")
+    return sys.maxsize if limit is None else limit - psutil.Process().memory_info().vms
 
 
 def limit_on_processes() -> str:
-    limit, tasks = _soft(resource.RLIMIT_NPROC), task_limit()
+    limit, tasks = _soft("NPROC"), task_limit()
     cgroup = "" if tasks is None else f", and the cgroup's (pids.max) is {tasks}"
     return f"the limit on processes and threads (RLIMIT_NPROC, `ulimit -u`) is {limit}{cgroup}"
 
 
 def _limit_on_addresses() -> str | None:
-    if (limit := _soft(resource.RLIMIT_AS)) == "unlimited":
+    if (limit := _soft("AS")) == "unlimited":
         return None
     return f"the limit on address space (RLIMIT_AS, `ulimit -v`) is {limit} bytes"
 
@@ -44,10 +42,10 @@ def limit_behind(error: BaseException) -> str | None:
     if code == errno.EFBIG:
         return (
             "the limit on file size (RLIMIT_FSIZE, `ulimit -f`), which applies to shared memory "
-            f"too, is {_soft(resource.RLIMIT_FSIZE)} bytes"
+            f"too, is {_soft('FSIZE')} bytes"
         )
     if code == errno.EMFILE:
-        limit = _soft(resource.RLIMIT_NOFILE)
+        limit = _soft("NOFILE")
         return f"the limit on open file descriptors (RLIMIT_NOFILE, `ulimit -n`) is {limit}"
     if code == errno.ENFILE:
         return "the system's limit on open file descriptors (fs.file-max) is reached"
@@ -72,6 +70,5 @@ def naming_limits(action: str) -> Iterator[None]:
         raise OSError(code, f"{os.strerror(code)}: cannot {action}: {limit}") from error
 
 
-def _soft(kind: int) -> int | str:
-    limit = resource.getrlimit(kind)[0]
-    return "unlimited" if limit == resource.RLIM_INFINITY else limit
+def _soft(name: str) -> int | str:
+    return "unlimited" if (limit := host.soft_limit(name)) is None else limit

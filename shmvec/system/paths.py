@@ -2,41 +2,46 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
+from shmvec.system.host import host
+
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """An absolute path, from one that may start with `~` or `file:`. Any other URL is refused."""
-    text = os.fsdecode(path)
+    text = os.fsdecode(path).replace(os.sep, "/")
     # One slash is enough, since that is what Path makes of two.
     if url := re.match(r"([a-z][a-z\d+.-]+):(?=/)(?://localhost(?=/)|//(?=/))?", text, re.I):
         rest = text[url.end() :]
         if url[1].lower() != "file" or rest.startswith("//"):
             raise ValueError(f"{text} is not a local path. Use a local folder, and copy it")
         text = unquote(rest)
+        if os.path.splitdrive(text[1:])[0]:  # as in file:///C:/data
+            text = text[1:]
     return Path(text).expanduser().absolute()
-
-
-def sync(path: Path) -> None:
-    """Returns when the file, or the folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def replace_whole(path: Path, data: bytes) -> None:
     """Whenever this is cut short, the file has either its old contents or all of the new."""
     draft = path.with_name(f".{path.name}.new")
     draft.write_bytes(data)
-    sync(draft)
-    draft.replace(path)
+    publish(draft, path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Gives a finished file its name, once its contents are on the disk."""
+    host.sync(draft)
+    host.replace(draft, path)
+
+
+def sync_folder(folder: Path) -> None:
+    """Returns when its list of names is on the disk, if the file system can do that."""
+    with contextlib.suppress(OSError):
+        host.sync(folder)
 
 
 def append_whole(path: Path, data: bytes) -> None:
@@ -60,7 +65,7 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
     """
     with path.open("ab") as file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            host.lock(file)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise BlockingIOError(refusal) from None

@@ -1,10 +1,7 @@
-"""Chooses between Linux's mechanisms and the portable ones that macOS needs."""
+"""Chooses between Linux's mechanisms and the portable ones that macOS and Windows need."""
 
 import os
 import sys
-
-if sys.platform == "win32":
-    raise ImportError("shmvec does not support Windows yet")
 
 # The variable is private: it lets the tests run the portable path on Linux.
 PORTABLE = sys.platform != "linux" or os.environ.get("_SHMVEC_PORTABLE") == "1"

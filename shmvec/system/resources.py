@@ -48,6 +48,13 @@ def task_limit() -> int | None:
     return min((n for group in _groups("pids") for n in _numbers(group, "pids.max")), default=None)
 
 
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def mapped_files(pid: int) -> str:
     """The kernel's list of a process's mappings. Empty where there is none to be had."""
     return _text(Path(f"/proc/{pid}/maps"))

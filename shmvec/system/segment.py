@@ -1,28 +1,24 @@
 """Nameless files that processes share. The kernel frees one when its last user is gone."""
 
-import errno
 import mmap
-import os
-import secrets
-import tempfile
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 from shmvec.native.memory import Memory
-from shmvec.native.sparse_file import SparseFile
-from shmvec.native.syscalls import open_memfd, open_unlinked_shm
+from shmvec.native.sparse_file import SparseFile, resize
+from shmvec.system.host import host
 from shmvec.system.limits import naming_limits
 from shmvec.system.platform import PORTABLE
 from shmvec.system.resources import available_memory
-from shmvec.system.stdlib import duplicate_for_pickle, shared_memory_descriptor
+from shmvec.system.stdlib import duplicate_for_pickle
 
-PAGE_BYTES = mmap.PAGESIZE
+PAGE_BYTES = mmap.ALLOCATIONGRANULARITY  # a mapping starts at a multiple of this
 # Less than this is not worth the few hundred microseconds that it takes to read the limits.
 _SMALL = 1 << 20
 
 
 class Descriptor:
-    """Owns a file descriptor, and pickles as a duplicate of it."""
+    """Owns a file descriptor, or on Windows a handle, and pickles as a duplicate of it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -30,9 +26,9 @@ class Descriptor:
     def close(self) -> None:
         number, self.number = self.number, -1
         if number >= 0:
-            os.close(number)
+            host.close(number)
 
-    def __del__(self, close: Any = os.close) -> None:  # os may be gone at interpreter exit
+    def __del__(self, close: Any = host.close) -> None:  # host may be gone at interpreter exit
         if self.number >= 0:
             close(self.number)
 
@@ -41,46 +37,7 @@ class Descriptor:
 
 
 def _receive(cls: type[Descriptor], ticket: Any) -> Descriptor:
-    reserve_standard_streams()
-    descriptor = cls(ticket.detach())
-    if descriptor.number <= 2:  # from a forkserver that was started without its streams
-        descriptor = cls(duplicate(descriptor.number))
-        reserve_standard_streams()
-    os.set_inheritable(descriptor.number, False)
-    return descriptor
-
-
-def reserve_standard_streams() -> None:
-    """Opens the null device on those of descriptors 0 to 2 that are closed.
-
-    Call it before opening anything: a file that took their place would get every library's output.
-    """
-    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(number, True)
-    os.close(number)
-
-
-reserve_standard_streams()  # before the program's own pipes and files take their place
-
-
-def duplicate(number: int) -> int:
-    """Like `os.dup`, but never in the place of a standard stream."""
-    reserve_standard_streams()
-    return os.dup(number)
-
-
-def take_standard_output() -> int:
-    """Returns a descriptor for it. What is written to the usual one then goes to standard error."""
-    own = duplicate(1)
-    os.dup2(2, 1)
-    return own
-
-
-def pipe() -> tuple[Descriptor, Descriptor]:
-    """The end to read from, and the end to write to."""
-    reserve_standard_streams()
-    reader, writer = os.pipe()
-    return Descriptor(reader), Descriptor(writer)
+    return cls(host.receive(ticket))
 
 
 class Segment(Descriptor):
@@ -90,15 +47,14 @@ class Segment(Descriptor):
     def create(cls, size: int | None = None) -> "Segment":
         """Without a size, it is left for `allocate`."""
         with naming_limits("create shared memory"):
-            name = f"/shmvec-{secrets.token_hex(8)}".encode()
-            segment = cls(_memfd(b"shmvec") or open_unlinked_shm(name))
+            segment = cls(host.open_segment())
         if size is not None:
             segment.allocate(size)
         return segment
 
     def allocate(self, size: int) -> Memory:
         with naming_limits(f"allocate {size} bytes of shared memory"):
-            os.ftruncate(self.number, max(size, 1))
+            resize(self.number, max(size, 1))
         return self.map(size)
 
     @classmethod
@@ -134,7 +90,7 @@ def open_memory(memory: Any, size: int, what: str) -> tuple[Segment | None, Memo
         # With a mapping of our own, it outlives the user's SharedMemory.close().
         if memory.buf is None:
             raise ValueError("the SharedMemory is closed")
-        segment = Segment(duplicate(shared_memory_descriptor(memory)))
+        segment = Segment(host.open_shared_memory(memory))
         mapped = segment.map(memory.size)
     elif isinstance(memory, str):
         raise TypeError(f"to attach by name, give SharedMemory({memory!r}) as the memory")
@@ -155,28 +111,11 @@ def check_sendable(segment: Segment | None, name: str) -> Segment:
 
 
 def sparse_file(name: bytes) -> SparseFile:
-    if number := _memfd(name):
-        return SparseFile(Descriptor(number))
-    with tempfile.TemporaryFile() as file:
-        return SparseFile(Descriptor(os.dup(file.fileno())))
-
-
-def _memfd(name: bytes) -> int | None:
-    """None where the kernel has no memfd_create, or a sandbox refuses it."""
-    reserve_standard_streams()
-    try:
-        return None if PORTABLE else open_memfd(name)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES):
-            raise
-        return None
+    return SparseFile(Descriptor(host.open_sparse_file(name)))
 
 
 def bell_pipes(count: int) -> list[tuple[Descriptor, Descriptor]]:
     """What `count` sleepers need to be woken: nothing where there are futexes."""
     with naming_limits(f"open {count} pipes"):
-        pipes = [pipe() for _ in range(count if PORTABLE else 0)]
-    for ends in pipes:
-        for end in ends:
-            os.set_blocking(end.number, False)
-    return pipes
+        ends = (host.open_hint() for _ in range(count if PORTABLE else 0))
+        return [(Descriptor(reader), Descriptor(writer)) for reader, writer in ends]

@@ -9,10 +9,10 @@ import atexit
 import contextlib
 import logging
 import multiprocessing.context
-import multiprocessing.forkserver
-import multiprocessing.popen_fork
 import multiprocessing.reduction
+import multiprocessing.spawn
 import multiprocessing.util
+import operator
 import os
 import socket
 import sys
@@ -20,11 +20,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
-
-import psutil
-
-# A forkserver has the same limit, and needs room for its own and for those that it is sent.
-_DESCRIPTORS_TO_START = {"fork": 2, "spawn": 7, "forkserver": 14}
 
 
 class _Collector(list[object]):
@@ -36,30 +31,6 @@ class _Collector(list[object]):
 
 
 _inherited_handlers: Any = _Collector()
-
-
-class _Forked(multiprocessing.popen_fork.Popen):
-    """The base class leaks four descriptors when the fork is refused."""
-
-    def _launch(self, process: Any) -> None:
-        self.pid = os.fork()
-        if self.pid == 0:
-            code = 1
-            try:
-                code = process._bootstrap(parent_sentinel=os.pipe()[0])
-            finally:
-                os._exit(code)
-
-
-class _NameWithEnvironment(str):
-    """A forkserver's child has the server's environment. Unpickling this name gives it ours.
-
-    The name is all that the child loads before it sets its path and imports the main module.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        code = "(own := __import__('os').environ).clear() or own.update(ours) or name"
-        return eval, (code, {"name": str(self), "ours": dict(os.environ)})
 
 
 def can_import_main() -> bool:
@@ -80,29 +51,27 @@ def main_module_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: Any) -> Any:
-    """Starts a process that multiprocessing will neither reap nor wait for at exit.
-
-    Unlike `Process.start`, it works in a daemonic process. The result has `pid` and `poll()`.
-    """
-    context: Any = multiprocessing.get_context(method)
-    process = context.Process(target=target, args=args, name=name, daemon=False)
-    # Running out halfway would leak descriptors, and end a forkserver that others may be using.
-    with contextlib.ExitStack() as probes:
-        for _ in range(_DESCRIPTORS_TO_START[method]):
-            probes.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-    if method == "forkserver":
-        _forget_foreign_forkserver()
-        process.name = _NameWithEnvironment(name)
-    return _Forked(process) if method == "fork" else process._Popen(process)
+def preparation_for_spawn(name: str) -> dict[str, Any]:
+    """Raises multiprocessing's RuntimeError in a process that is still importing `__main__`."""
+    return multiprocessing.spawn.get_preparation_data(name)
 
 
-def _forget_foreign_forkserver() -> None:
-    """A forked process inherits its parent's server, and would fail when it asks if that runs."""
-    server = multiprocessing.forkserver._forkserver
-    if server._forkserver_pid not in (None, *(each.pid for each in psutil.Process().children())):
-        os.close(server._forkserver_alive_fd)
-        server._forkserver_pid = server._forkserver_alive_fd = server._forkserver_address = None
+def prepare_as_spawned(preparation: dict[str, Any]) -> None:
+    """Takes over the other process's path, folder and arguments, and imports its main module."""
+    multiprocessing.current_process()._inheriting = True
+    multiprocessing.spawn.prepare(preparation)
+    del multiprocessing.current_process()._inheriting
+
+
+def interpreter_flags() -> list[str]:
+    return multiprocessing.util._args_from_interpreter_flags()
+
+
+def interpreter_itself() -> tuple[str, dict[str, str]]:
+    """The program to run, and its environment. On Windows, a venv's python.exe only starts it."""
+    if sys._base_executable == sys.executable:
+        return sys.executable, dict(os.environ)
+    return sys._base_executable, {**os.environ, "__PYVENV_LAUNCHER__": sys.executable}
 
 
 def finalizer(owner: object, function: Callable[[], Any], priority: int) -> Any:
@@ -128,7 +97,7 @@ def forget_exit_handlers() -> None:
     """For a forked process: only the handlers that are registered from now on are its own.
 
     The old handlers are kept alive, since freeing a client in C++, as Ray's, can crash. Their
-    arguments cannot be seen from here: shmvec.processes.posix.inheritance keeps those with finalizers.
+    arguments cannot be seen from here: posix/inheritance.py keeps those with finalizers.
     """
     atexit.unregister(_inherited_handlers)
     atexit._clear()
@@ -157,11 +126,22 @@ def shared_memory_descriptor(memory: Any) -> int:
 
 def duplicate_for_pickle(descriptor: int) -> Any:
     """A picklable ticket, whose `detach()` gives the receiving process a copy of `descriptor`."""
-    return multiprocessing.reduction.DupFd(descriptor)
+    if sys.platform != "win32":
+        return multiprocessing.reduction.DupFd(descriptor)
+    from shmvec.system.windows import Ticket, duplicate
+
+    starting = multiprocessing.context.get_spawning_popen()
+    if isinstance(starting, _StartingProcess):
+        return starting.DupFd(descriptor)
+    if starting is not None:
+        return starting.duplicate_for_child(descriptor)
+    return Ticket(os.getpid(), duplicate(descriptor))
 
 
 def reducer_for(value: Any) -> Callable[[Any], Any] | None:
     """How multiprocessing passes a connection, a socket or a shared Value, if `value` is one."""
+    if sys.platform == "win32" and type(value) is multiprocessing.reduction.DupHandle:
+        return _reduce_handle
     reducer = multiprocessing.reduction.ForkingPickler._extra_reducers.get(type(value))
     module = getattr(reducer, "__module__", "")
     if module == "multiprocessing.sharedctypes":
@@ -171,12 +151,32 @@ def reducer_for(value: Any) -> Callable[[Any], Any] | None:
     return reducer if own or isinstance(value, socket.socket) else None
 
 
+def _reduce_handle(value: Any) -> Any:
+    """That of a connection on Windows. It could be loaded only once, as it is."""
+    from shmvec.system.windows import close
+
+    ticket = duplicate_for_pickle(handle := value.detach())
+    close(handle)
+    return operator.itemgetter(0), ([ticket],)  # it loads as the ticket, which has `detach` too
+
+
+class _Detached:
+    """Loads as the handle that a ticket is for."""
+
+    def __init__(self, ticket: Any) -> None:
+        self._ticket = ticket
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.methodcaller("detach"), (self._ticket,)
+
+
 class _StartingProcess:
     def __init__(self, stand_in: Callable[[int], Any]) -> None:
         self.DupFd = stand_in
 
-    def duplicate_for_child(self, descriptor: int) -> int:
-        return descriptor
+    def duplicate_for_child(self, descriptor: int) -> Any:
+        """On Windows, a Lock pickles the result in place of its handle."""
+        return _Detached(self.DupFd(descriptor)) if sys.platform == "win32" else descriptor
 
 
 @contextlib.contextmanager

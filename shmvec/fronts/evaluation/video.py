@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.errors import ScoringError, needs_extra
+from shmvec.system.paths import publish
 
 UNFINISHED = ".part"  # the suffix of a video that is still being written
 _DEFAULT_FPS = 30
@@ -51,7 +52,7 @@ class Video:
                 if keep:
                     self._file.mux(self._stream.encode(None))
                     self._file.close()
-                    self._draft.replace(self._path)
+                    publish(self._draft, self._path)
                 else:
                     self._path.unlink(missing_ok=True)
             finally:

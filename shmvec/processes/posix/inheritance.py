@@ -11,7 +11,6 @@ import os
 import stat
 import threading
 import time
-import weakref
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -22,17 +21,6 @@ from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib import log_handlers, watched_by_finalize
 
 _LOCKED_SECONDS = 1.0  # emptying a buffer into the null device takes this long only if it hangs
-
-# A forked child calls `disown()` on each of these, since their processes stay the parent's.
-disowned_by_children = weakref.WeakSet[Any]()
-
-
-def _disown_all() -> None:
-    while disowned_by_children:
-        disowned_by_children.pop().disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)
 
 
 class Inheritance:
@@ -65,13 +53,6 @@ class Inheritance:
         self._kept += [found, watched_by_finalize()]
         self.buffers = list(filter(_is_buffered_output, found))
         return self.buffers
-
-
-def flush(buffers: list[Any]) -> None:
-    for each in buffers:
-        with contextlib.suppress(Exception):  # closed, or beyond help
-            if isinstance(each, BufferingHandler) or each.writable():
-                each.flush()
 
 
 def _is_buffered_output(file: Any) -> bool:

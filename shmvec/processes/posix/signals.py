@@ -7,7 +7,8 @@ import signal
 from collections.abc import Callable, Iterator
 
 from shmvec.native.process_table import ProcessTable
-from shmvec.system.segment import Descriptor, pipe
+from shmvec.processes.posix.pipes import pipe
+from shmvec.system.segment import Descriptor
 
 # What schedulers send to warn or end a job.
 JOB_SIGNALS = (
@@ -59,13 +60,3 @@ def job_signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def tidy_stack(text: str) -> str:
-    """The frames of faulthandler's output, down to where shmvec called the env."""
-    frames = [line for line in text.splitlines() if line.startswith('  File "')]
-    own = os.path.join("shmvec", "processes", "child.py")
-    frames = frames[: next((i for i, line in enumerate(frames) if own in line), None)]
-    return (
-        "\n".join(["The worker's Python stack, most recent call first:", *frames]) if frames else ""
-    )

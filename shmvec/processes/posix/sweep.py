@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 import psutil
 
 from shmvec.native.syscalls import open_memfd
-from shmvec.system.resources import mapped_files
+from shmvec.system.resources import is_running, mapped_files
 from shmvec.system.segment import Segment
 
 _GRACE = 0.2
@@ -37,13 +37,6 @@ def kill_group(leader: int, number: int = signal.SIGKILL) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
-
-
-def is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def sweep_worker(marker: str, worker: int, living: Iterable[int], adopting: bool) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from shmvec.native.process_table import ProcessTable
 
 
-def offer_debugger(table: ProcessTable, worker: int, caller: int) -> None:
-    """Unless the user has chosen another debugger, or none."""
+def offer_debugger(table: ProcessTable, worker: int, caller: int, lock: int) -> None:
+    """Unless the user has chosen another debugger, or none. All workers have the file `lock`."""
 
     turns: list[_Turn] = []
 
@@ -23,7 +23,7 @@ def offer_debugger(table: ProcessTable, worker: int, caller: int) -> None:
             return
         while turns:  # the user has stepped onto another breakpoint()
             turns.pop().end()
-        turns.append(_Turn(table, worker, caller))
+        turns.append(_Turn(table, worker, caller, lock))
         _debugger(turns[0]).set_trace(sys._getframe(1))
 
     if sys.breakpointhook is sys.__breakpointhook__:
@@ -33,7 +33,7 @@ def offer_debugger(table: ProcessTable, worker: int, caller: int) -> None:
 class _Turn:
     """One worker's use of the terminal. The others wait for theirs, and no timeout runs."""
 
-    def __init__(self, table: ProcessTable, worker: int, caller: int) -> None:
+    def __init__(self, table: ProcessTable, worker: int, caller: int, lock: int) -> None:
         self._table = table
         with contextlib.ExitStack() as stack:
             try:
@@ -49,8 +49,9 @@ class _Turn:
                 ) from error
             table.pause(worker, True)
             stack.callback(table.pause, worker, False)
-            fcntl.lockf(table.segment.number, fcntl.LOCK_EX)  # the kernel drops it if we die
-            stack.callback(fcntl.lockf, table.segment.number, fcntl.LOCK_UN)
+            # The kernel drops the lock if this process dies. macOS cannot lock shared memory.
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            stack.callback(fcntl.lockf, lock, fcntl.LOCK_UN)
             # Only the foreground group may read. A paused worker ignores that group's Ctrl-C.
             os.setpgid(0, job)
             stack.callback(os.setpgid, 0, 0)

@@ -1,0 +1,60 @@
+"""How a worker's process begins on Linux and macOS."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shmvec.native.process_table import ProcessTable
+from shmvec.native.syscalls import die_with_parent
+from shmvec.processes.child import run_program, starting
+from shmvec.processes.closing import Program, Shutdown
+from shmvec.processes.posix import sweep
+from shmvec.processes.posix.inheritance import Inheritance
+from shmvec.processes.posix.signals import handle_signals
+from shmvec.processes.posix.terminal import offer_debugger
+from shmvec.processes.threads import ThreadLimits
+from shmvec.system.platform import PORTABLE
+from shmvec.system.segment import Descriptor
+from shmvec.system.stdlib import forget_exit_handlers
+
+
+@dataclass
+class ProcessConfig:
+    """What the guard, the keeper and the workers are started with."""
+
+    table: ProcessTable
+    count: int
+    program: Callable[[int], Program]
+    spawn: bool
+    marker: str  # see sweep.py
+    caller: int
+    terminal_lock: Descriptor
+    threads: ThreadLimits
+    inheritance: Inheritance
+
+
+def run_worker(
+    config: ProcessConfig, worker: int, keeper: int, inherited: Sequence[Descriptor]
+) -> None:
+    """`inherited` are the keeper's own descriptors, which a forked worker must close."""
+    table, own_pid = config.table, os.getpid()
+    shutdown = Shutdown(table, worker, config.inheritance.buffers)
+    with starting(table, worker):
+        os.setpgid(0, 0)  # out of reach of the terminal's Ctrl-C
+        # The keeper forks from its only thread, so the kernel's signal comes when it dies.
+        watched = keeper if PORTABLE or not die_with_parent() else 0
+        if os.getppid() != keeper:
+            os._exit(1)
+        handle_signals(table, worker, shutdown.hurry, watched)
+        # The observer is no reason for Python to warn an env that forks.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+        for descriptor in inherited:
+            descriptor.close()
+        sweep.mark_this_process(config.marker, worker)
+        if not config.spawn:
+            forget_exit_handlers()
+        offer_debugger(table, worker, config.caller, config.terminal_lock.number)
+        table.record_start(worker, own_pid)  # the keeper may be slower to do so
+        shutdown.program = config.program(worker)
+    run_program(shutdown)

@@ -1,0 +1,13 @@
+"""Pipes whose ends close themselves."""
+
+import os
+
+from shmvec.system.segment import Descriptor
+from shmvec.system.streams import reserve_standard_streams
+
+
+def pipe() -> tuple[Descriptor, Descriptor]:
+    """The end to read from, and the end to write to."""
+    reserve_standard_streams()
+    reader, writer = os.pipe()
+    return Descriptor(reader), Descriptor(writer)

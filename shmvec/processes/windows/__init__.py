@@ -1,0 +1,1 @@
+"""The processes between a caller and its workers on Windows: see keeper.py."""

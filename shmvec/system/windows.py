@@ -1,0 +1,135 @@
+"""`host` on Windows. A `number` is a handle.
+
+Shared memory is a temporary file that goes with its last handle, because a segment is only sized
+once the workers have it, and a mapping without a file cannot be. Windows keeps such a file in
+memory for as long as there is room.
+"""
+
+import contextlib
+import ctypes
+import msvcrt
+import os
+import secrets
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from ctypes.wintypes import DWORD, HANDLE
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from shmvec.system import kernel32
+from shmvec.system.kernel32 import THIS_PROCESS
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+
+PROCESS_TERMINATE, PROCESS_DUP_HANDLE, PROCESS_SET_QUOTA = 0x1, 0x40, 0x100
+_CLOSE_SOURCE, _SAME_ACCESS = 1, 2
+_READ_AND_WRITE, _CREATE_NEW, _MAP_WRITE = 0xC0000000, 1, 2
+_TEMPORARY, _DELETE_ON_CLOSE, _SET_SPARSE = 0x100, 0x04000000, 0x900C4
+_REPLACE_SECONDS = 30
+
+close = kernel32.CloseHandle
+
+
+def duplicate(number: int, inheritable: bool = False) -> int:
+    return _copy(THIS_PROCESS, number, inheritable, _SAME_ACCESS)
+
+
+def _copy(process: int, number: int, inheritable: bool, options: int) -> int:
+    copy = ctypes.byref(result := HANDLE())
+    kernel32.DuplicateHandle(process, number, THIS_PROCESS, copy, 0, inheritable, options)
+    return result.value or 0
+
+
+@contextlib.contextmanager
+def opened_process(pid: int, rights: int) -> Iterator[int]:
+    handle = kernel32.OpenProcess(rights, False, pid)
+    try:
+        yield handle
+    finally:
+        close(handle)
+
+
+class Ticket(NamedTuple):
+    """A handle of the process `pid`, which one other process may take from it."""
+
+    pid: int
+    number: int
+
+    def detach(self) -> int:
+        with opened_process(self.pid, PROCESS_DUP_HANDLE) as owner:
+            return _copy(owner, self.number, False, _SAME_ACCESS | _CLOSE_SOURCE)
+
+
+def receive(ticket: Any) -> int:
+    """A process that multiprocessing is starting has been given the handle itself."""
+    return ticket if isinstance(ticket, int) else ticket.detach()
+
+
+def open_segment() -> int:
+    return open_sparse_file(b"shmvec")
+
+
+def open_sparse_file(name: bytes) -> int:
+    path = os.path.join(tempfile.gettempdir(), f"{name.decode()}-{secrets.token_hex(8)}")
+    flags = _TEMPORARY | _DELETE_ON_CLOSE
+    handle = kernel32.CreateFile(path, _READ_AND_WRITE, 0, None, _CREATE_NEW, flags, None)
+    with contextlib.suppress(OSError):  # on such a file system, unused parts take room too
+        kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(DWORD()), None)
+    return handle
+
+
+def open_shared_memory(memory: Any) -> int:
+    return kernel32.OpenFileMapping(_MAP_WRITE, False, memory.name)
+
+
+def open_event() -> int:
+    """It stays set until a wait has seen that."""
+    return kernel32.CreateEvent(None, False, False, None)
+
+
+def open_hint() -> tuple[int, int]:
+    """What a sleeper waits on, and what wakes it: two handles of one event."""
+    return (event := open_event()), duplicate(event)
+
+
+def soft_limit(name: str) -> int | None:
+    return None
+
+
+def sync(path: Path) -> None:
+    """Returns when the file is on the disk. A folder cannot be synced."""
+    if not path.is_dir():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def replace(source: Path, target: Path) -> None:
+    """Waits while a reader or a virus scanner has either file open."""
+    deadline = time.monotonic() + _REPLACE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.01)
+    os.replace(source, target)
+
+
+def lock(file: IO[bytes]) -> None:
+    """Until the file is closed. Raises OSError in place of waiting."""
+    msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+
+
+def signal_after(seconds: float, handler: Callable[[int, Any], None]) -> Callable[[], None]:
+    """Interrupts the main thread with the `handler` of STOP_SIGNALS. Returns what calls it off."""
+    timer = threading.Timer(seconds, signal.raise_signal, [signal.SIGINT])
+    if signal.getsignal(signal.SIGINT) == handler:
+        timer.start()
+    return timer.cancel
+
+
+def kill(pid: int, code: int = -9) -> None:
+    """Its exit code is then that of a process which SIGKILL has ended elsewhere."""
+    with contextlib.suppress(OSError), opened_process(pid, PROCESS_TERMINATE) as process:
+        kernel32.TerminateProcess(process, code)
