@@ -18,7 +18,7 @@ cdef extern from "pixels.h":
         const column_term* columns
         const row_term* rows
         Py_ssize_t groups, terms, row_terms, source_width, target_width
-    bint has_avx2()
+    bint has_kernels()
     uint8_t gray_of(uint8_t red, uint8_t green, uint8_t blue)
     Py_ssize_t gray_in_eights(const uint8_t* rgb, Py_ssize_t count, uint8_t* gray)
     void shrink(const shrink_plan* plan, const uint8_t* source, uint8_t* target, float* scratch)
@@ -43,7 +43,7 @@ def grayscale(bint keep_dim, otherwise, frame):
     cdef uint8_t* row
     if cnp.PyArray_IS_C_CONTIGUOUS(rgb):
         height, width, across = 1, height * width, 3
-    cdef bint packed = across == 3 and channel == 1 and has_avx2()
+    cdef bint packed = across == 3 and channel == 1 and has_kernels()
     for y in range(height):
         row = <uint8_t*>cnp.PyArray_DATA(rgb) + y * down
         for x in range(gray_in_eights(row, width, gray) if packed else 0, width):
@@ -75,8 +75,8 @@ cdef class Shrinker:
 def plan_shrinker(tuple source, tuple target):
     """None where OpenCV has another method, or the CPU or the windows do not allow this one."""
     (height, width), channels = source[:2], math.prod(source[2:])
-    if not (has_avx2() and len(source) <= 3 and channels <= 4 and width * channels >= WINDOW_BYTES
-            and height >= target[0] and width >= target[1]
+    if not (has_kernels() and len(source) <= 3 and channels <= 4
+            and width * channels >= WINDOW_BYTES and height >= target[0] and width >= target[1]
             and (height % target[0] or width % target[1])):
         return None
     across = areas(width, target[1])

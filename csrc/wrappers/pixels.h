@@ -1,13 +1,15 @@
 /* Grayscale and shrinking, rounded exactly as NumPy and OpenCV do it.
  *
  * Neither fuses a multiplication with an addition on x86-64, so this needs -ffp-contract=off.
+ * On Arm, OpenCV's compiler fuses them, so the kernel there does it by name.
  */
 #ifndef SHMVEC_PIXELS_H
 #define SHMVEC_PIXELS_H
 
 #include <stddef.h>
-#include <stdint.h>
 #include <string.h>
+
+#include "compiler.h"
 
 static inline uint8_t gray_of(uint8_t red, uint8_t green, uint8_t blue) {
     return (uint8_t)(int32_t)(red * 0.2125 + green * 0.7154 + blue * 0.0721);
@@ -33,10 +35,9 @@ typedef struct {
     ptrdiff_t groups, terms, row_terms, source_width, target_width; /* widths are in bytes */
 } shrink_plan;
 
-#ifdef __x86_64__
+#if defined(ON_X86_64)
 #include <immintrin.h>
-#define AVX2 __attribute__((target("avx2")))
-#define has_avx2() __builtin_cpu_supports("avx2")
+#define has_kernels() has_avx2()
 
 AVX2 static inline __m256d weigh(__m128i pixels, int channel, double weight) {
     __m128i picks = _mm_add_epi32(_mm_setr_epi32(0, 3, 6, 9), _mm_set1_epi32(channel - 256));
@@ -104,8 +105,53 @@ AVX2 static inline void shrink(const shrink_plan *plan, const uint8_t *source, u
     }
 }
 
+#elif defined(ON_ARM64)
+#include <arm_neon.h>
+#define has_kernels() 1
+#define gray_in_eights(rgb, count, gray) 0
+
+static inline void shrink_row(const shrink_plan *plan, const uint8_t *row, float *shrunk) {
+    for (ptrdiff_t half = 0; half < 2 * plan->groups; half++) {
+        const column_term *term = plan->columns + half / 2 * plan->terms;
+        ptrdiff_t first = 4 * (half % 2);
+        float32x4_t sum = vdupq_n_f32(0);
+        for (const column_term *end = term + plan->terms; term < end; term++) {
+            uint8x16_t window = vld1q_u8(row + term->windows[half % 2]);
+            uint8x16_t bytes = vqtbl1q_u8(window, vld1q_u8(term->picks[first]));
+            float32x4_t values = vcvtq_f32_u32(vreinterpretq_u32_u8(bytes));
+            sum = vfmaq_f32(sum, values, vld1q_f32(term->weights + first));
+        }
+        vst1q_f32(shrunk + 4 * half, sum);
+    }
+}
+
+/* `scratch` has room for 18 floats per group. */
+static inline void shrink(const shrink_plan *plan, const uint8_t *source, uint8_t *target,
+                          float *scratch) {
+    ptrdiff_t width = 8 * plan->groups;
+    float *shrunk = scratch, *sums = shrunk + width;
+    uint8_t *rounded = (uint8_t *)(sums + width);
+    memset(sums, 0, width * sizeof(float));
+    for (const row_term *term = plan->rows, *end = term + plan->row_terms; term < end; term++) {
+        if (term == plan->rows || term[-1].source != term->source)
+            shrink_row(plan, source + term->source * plan->source_width, shrunk);
+        for (ptrdiff_t i = 0; i < width; i += 4) {
+            float32x4_t sum = vfmaq_n_f32(vld1q_f32(sums + i), vld1q_f32(shrunk + i), term->weight);
+            vst1q_f32(sums + i, sum);
+        }
+        if (term + 1 < end && term[1].target == term->target) continue;
+        for (ptrdiff_t i = 0; i < width; i += 8) {
+            uint16x4_t low = vqmovun_s32(vcvtnq_s32_f32(vld1q_f32(sums + i)));
+            uint16x4_t high = vqmovun_s32(vcvtnq_s32_f32(vld1q_f32(sums + i + 4)));
+            vst1_u8(rounded + i, vqmovn_u16(vcombine_u16(low, high)));
+        }
+        memcpy(target + term->target * plan->target_width, rounded, plan->target_width);
+        memset(sums, 0, width * sizeof(float));
+    }
+}
+
 #else
-#define has_avx2() 0
+#define has_kernels() 0
 #define gray_in_eights(rgb, count, gray) 0
 #define shrink(plan, source, target, scratch) ((void)0)
 #endif
