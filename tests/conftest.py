@@ -1,21 +1,19 @@
 """Every test ends with a check for leaked processes, descriptors and shared memory."""
 
 import collections
-import contextlib
 import gc
 import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import time
-from multiprocessing import forkserver, resource_sharer, resource_tracker
-from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+from leaks import keep_in_sight, resources
 
-from shmvec.native.syscalls import adopt_orphans
+START_METHODS = sorted(multiprocessing.get_all_start_methods())
 
 pytest.register_assert_rewrite("model", "rolling", "support")
 
@@ -69,57 +67,36 @@ def parameter_values(case):
     return values | {(name, id(value)) for name, value in params.items()}
 
 
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("linux"):
+        if sys.platform != "linux":
+            pytest.skip(f"only Linux has {mark.args[0]}")
+    for mark in item.iter_markers("posix"):
+        if sys.platform == "win32":
+            pytest.skip(f"Windows has no {mark.args[0]}")
+    for value in getattr(getattr(item, "callspec", None), "params", {}).values():
+        method = value.get("context") if type(value) is dict else value
+        if type(method) is str and method in {"fork", "forkserver"} - {*START_METHODS}:
+            pytest.skip(f"this system has no {method}")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def helpers_of_multiprocessing():
+def helpers_of_multiprocessing(tmp_path_factory):
     """These live as long as the interpreter, so they start before anything is counted."""
-    adopt_orphans()  # a leaked process then stays in sight, however it detached
-    resource_tracker.ensure_running()
-    forkserver.set_forkserver_preload(["shmvec"])
-    forkserver.ensure_running()
-    os.close(resource_sharer.DupFd(0).detach())
+    keep_in_sight(tmp_path_factory.mktemp("temp"))
+    if "forkserver" in START_METHODS:
+        from multiprocessing import forkserver, resource_sharer, resource_tracker
+
+        resource_tracker.ensure_running()
+        forkserver.set_forkserver_preload(["shmvec"])
+        forkserver.ensure_running()
+        os.close(resource_sharer.DupFd(0).detach())
 
 
 @pytest.fixture(scope="session", autouse=True)
 def ctrl_c():
     """A shell's background job starts with SIGINT ignored, and so would the tests' scripts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def processes():
-    living = set()
-    managed = {child.pid for child in multiprocessing.active_children()}
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error, ChildProcessError):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                living.add(f"process {process.pid}")
-            elif process.pid not in managed:
-                os.waitpid(process.pid, os.WNOHANG)
-    return living
-
-
-def descriptors():
-    found = set()
-    for entry in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found.add(os.readlink(entry))
-    # multiprocessing keeps the arenas of its Arrays, pym-*, for reuse.
-    kinds = ("pipe:", "socket:", "/memfd:", "/dev/shm/", "anon_inode:[pidfd]")
-    return {
-        name
-        for name in found
-        if (name.startswith(kinds) or "(deleted)" in name) and "pym-" not in name
-    }
-
-
-def shared_memory():
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    return {line for line in maps if "shmvec" in line and "(deleted)" in line} | {
-        name for name in os.listdir("/dev/shm") if name.startswith("shmvec")
-    }
-
-
-def resources():
-    return processes() | descriptors() | shared_memory()
 
 
 @pytest.fixture(autouse=True)
@@ -133,7 +110,7 @@ def no_leaks(helpers_of_multiprocessing):
     assert not leaked
 
 
-@pytest.fixture(params=["fork", "forkserver", "spawn"])
+@pytest.fixture(params=START_METHODS)
 def context(request):
     return request.param
 

@@ -3,9 +3,11 @@
 import atexit
 import copy
 import ctypes
+import faulthandler
 import os
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -107,9 +109,42 @@ def _raise(error):
     raise error
 
 
+# What a message says of each crash. Windows ends an abort with 3, or with 0xC0000409.
+SEGFAULT, ABORT = "SIGSEGV", "SIGABRT"
+if sys.platform == "win32":
+    SEGFAULT, ABORT = "access violation", "(code 3|abort)"
+
+
+SLEEP = ["sleep", "1000"]
+if sys.platform == "win32":
+    SLEEP = [sys.executable, "-Sc", "import time; time.sleep(1000)"]
+
+
 def _segfault():
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # pygame's handler would turn it into an abort
-    ctypes.string_at(0)
+    read_null()
+
+
+def read_null():
+    """On Windows, ctypes would turn that into an exception."""
+    faulthandler._raise_exception(-0x3FFFFFFB) if sys.platform == "win32" else ctypes.string_at(0)
+
+
+def sleep_in_c(seconds, library=ctypes.PyDLL):
+    """With PyDLL it holds the GIL."""
+    if sys.platform == "win32":
+        return library("kernel32").Sleep(int(1e3 * seconds))
+    return library(None).usleep(int(1e6 * seconds))
+
+
+def _block_in_c(library):
+    """No signal ends this wait."""
+    if sys.platform == "win32":
+        return sleep_in_c(1000, library)
+    mutex = ctypes.create_string_buffer(64)
+    library(None).pthread_mutex_init(mutex, None)
+    for _ in range(2):
+        library(None).pthread_mutex_lock(mutex)
 
 
 FAULTS = {
@@ -121,16 +156,10 @@ FAULTS = {
     "exit": lambda: os._exit(3),
     "sys.exit": lambda: _raise(SystemExit(4)),
     "block": lambda: time.sleep(1000),
-    "block in C": lambda: ctypes.PyDLL(None).pthread_mutex_lock(_locked_mutex()),
+    "block in C": lambda: _block_in_c(ctypes.PyDLL),
     "slow": lambda: time.sleep(0.5),
-    "block in C without the GIL": lambda: ctypes.CDLL(None).pthread_mutex_lock(_locked_mutex()),
+    "block in C without the GIL": lambda: _block_in_c(ctypes.CDLL),
 }
-
-
-def _locked_mutex():
-    mutex = ctypes.create_string_buffer(64)
-    ctypes.PyDLL(None).pthread_mutex_lock(mutex)
-    return mutex
 
 
 class Counter(gymnasium.Env):
@@ -154,7 +183,7 @@ class Counter(gymnasium.Env):
         if programs:
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             self.programs = [
-                subprocess.Popen(["sleep", "1000"], start_new_session=detached, **quiet)
+                subprocess.Popen(SLEEP, start_new_session=detached, **quiet)
                 for detached in (False, True)
             ]
             Path(folder, f"programs{index}").write_text(" ".join(str(p.pid) for p in self.programs))

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import random
-import signal
 import sys
 import time
 from functools import partial
@@ -14,7 +13,7 @@ import gymnasium
 import numpy as np
 from envs import FAULTS
 from gymnasium import spaces
-from support import eventually, gone
+from support import eventually, gone, sigkill
 
 import shmvec
 
@@ -471,7 +470,7 @@ class Walk:
         if self.restarts and (neighbours := self.neighbours(env)):
             if gone(pid := self.front.envs.worker_pids[env]):
                 return
-            os.kill(pid, signal.SIGKILL)
+            sigkill(pid)
             eventually(lambda: gone(pid))
             self.lost |= neighbours
             self.done["kill"] += 1

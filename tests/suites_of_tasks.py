@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from functools import partial
 
 import gymnasium
@@ -106,12 +107,15 @@ def check_equal(result, **rules):
     assert_same(fields(result), plain_loop(**rules))
 
 
-def write_down(file, event, env):
-    with open(file, "a") as diary:
-        print(event, os.getpid(), env.gain, env.seed, file=diary)
+def write_down(folder, event, env):
+    """Each process has a file, since on Windows two that append at once can lose a line."""
+    folder.mkdir(exist_ok=True)
+    with open(folder / str(os.getpid()), "a") as file:
+        print(time.perf_counter_ns(), event, os.getpid(), env.gain, env.seed, file=file)
 
 
-def diary(file, event=None):
-    """Each line as (event, pid, gain, seed)."""
-    lines = [tuple(line.split()) for line in file.read_text().splitlines()]
-    return [line for line in lines if event in (None, line[0])]
+def diary(folder, event=None):
+    """Each line as (event, pid, gain, seed), in the order of time."""
+    lines = [line.split() for file in folder.iterdir() for line in file.read_text().splitlines()]
+    lines.sort(key=lambda line: int(line[0]))
+    return [tuple(line[1:]) for line in lines if event in (None, line[1])]

@@ -22,8 +22,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import shmvec
 from shmvec.engine import Options
+from shmvec.system.host import host
 
 ROOT = Path(__file__).parents[1]
+QUICKEST = "spawn" if sys.platform == "win32" else "fork"  # where the start method is no matter
+sigkill = host.kill
 
 
 def assert_same(got, want, path="result"):
@@ -115,6 +118,14 @@ def eventually(condition, seconds=10):
         time.sleep(0.01)
 
 
+def press_ctrl_c():
+    """For this process. On Windows, `os.kill` would end it."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)
+    else:
+        os.kill(os.getpid(), signal.SIGINT)
+
+
 @contextmanager
 def interrupter():
     """Gives a function that sends this process SIGINT after a delay.
@@ -127,7 +138,7 @@ def interrupter():
     def send():
         while (delay := delays.get()) is not None:
             time.sleep(delay)
-            os.kill(os.getpid(), signal.SIGINT)
+            press_ctrl_c()
 
     thread = threading.Thread(target=send)
     thread.start()

@@ -94,6 +94,7 @@ def test_bench_leaves_out_what_it_has_no_time_for(capsys):
     assert results['shmvec num_workers="auto"']["steps_per_second"] > 0
 
 
+@pytest.mark.linux("sched_getaffinity")
 def test_bench_warns_on_a_busy_machine(capsys):
     with ExitStack() as stack:
         for _ in os.sched_getaffinity(0):

@@ -8,9 +8,9 @@ import time
 import traceback
 
 import pytest
-from envs import Counter, action_for, counters, events
+from envs import ABORT, SEGFAULT, Counter, action_for, counters, events
 from gymnasium.error import ClosedEnvironmentError
-from support import eventually, gone, interrupter, run_script, start_script, vector
+from support import QUICKEST, eventually, gone, interrupter, run_script, start_script, vector
 
 import shmvec
 
@@ -60,7 +60,7 @@ def test_a_failed_constructor_closes_the_others(setup, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "ending"),
-    [("segfault", "SIGSEGV"), ("abort", "SIGABRT"), ("exit", "code 3"), ("sys.exit", "code 4")],
+    [("segfault", SEGFAULT), ("abort", ABORT), ("exit", "code 3"), ("sys.exit", "code 4")],
 )
 def test_a_busy_worker_dies(setup, fault, ending):
     with vector(counters(), close_timeout=0.1, **setup) as envs:
@@ -73,26 +73,27 @@ def test_a_busy_worker_dies(setup, fault, ending):
         assert time.monotonic() - start < 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
-def test_an_idle_worker_is_killed(setup, number):
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT", "SIGTERM"])
+@pytest.mark.posix("signals between processes")
+def test_an_idle_worker_is_killed(setup, name):
     with vector(counters(), **setup) as envs:
         envs.reset()
-        os.kill(envs.worker_pids[2], number)
+        os.kill(envs.worker_pids[2], getattr(signal, name))
         eventually(lambda: gone(envs.worker_pids[2]))
         for call in (lambda: envs.step(STILL), envs.reset, envs.render):
-            with pytest.raises(shmvec.WorkerDiedError, match=f"env 2.*{number.name}"):
+            with pytest.raises(shmvec.WorkerDiedError, match=f"env 2.*{name}"):
                 call()
 
 
 def test_a_constructor_crashes():
-    with pytest.raises(shmvec.WorkerDiedError, match=r"env 2: .*SIGSEGV"):
+    with pytest.raises(shmvec.WorkerDiedError, match=f"env 2: .*{SEGFAULT}"):
         shmvec.ShmVectorEnv(counters(faults={"build": "segfault"}))
 
 
 class Parent(Counter):
     def step(self, action):
-        child = multiprocessing.get_context("fork").Process(
-            target=time.sleep, args=(1000 * action,)
+        child = multiprocessing.get_context(QUICKEST).Process(
+            target=time.sleep, args=(1000 * int(action),)
         )
         child.start()
         if not action:
@@ -119,6 +120,7 @@ def test_a_blocked_env_times_out(setup, method):
         assert gone(envs.worker_pids[3])
 
 
+@pytest.mark.posix("signals between processes")
 def test_a_stopped_worker_times_out():
     with vector(counters(), step_timeout=0.3) as envs:
         envs.reset()
@@ -168,14 +170,15 @@ def test_ctrl_c_at_any_moment(num_workers):
 def test_a_signal_handler_closes_the_envs_during_a_step():
     with vector(counters(), close_timeout=0.1) as envs:
         envs.reset()
-        previous = signal.signal(signal.SIGUSR1, lambda *_: envs.close())
-        threading.Timer(0.1, signal.raise_signal, [signal.SIGUSR1]).start()
+        previous = signal.signal(signal.SIGTERM, lambda *_: envs.close())
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGTERM]).start()
         with pytest.raises(ClosedEnvironmentError), pytest.warns(UserWarning, match="pending"):
             envs.step(action_for("block", 0))
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGTERM, previous)
 
 
 @pytest.mark.slow(keep=1)
+@pytest.mark.posix("signals between processes")
 def test_ctrl_c_from_a_terminal_spares_the_workers(setup, tmp_path):
     source = """
         import shmvec
@@ -196,6 +199,7 @@ def test_ctrl_c_from_a_terminal_spares_the_workers(setup, tmp_path):
         assert caller.communicate() == ("[1. 1. 1. 1.]\n", "")
 
 
+@pytest.mark.posix("fork")
 def test_ctrl_c_during_the_fork_is_not_lost(tmp_path):
     source = """
         import os, signal, threading, psutil, pytest, shmvec

@@ -14,9 +14,10 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from seccomp import TRAP, intercept
-from support import check_parity, vector
+from support import QUICKEST, check_parity, vector
 
 from shmvec.engine import Options
+from shmvec.system.resources import usable_cpus
 from shmvec.worker.calls import STREAMED_BATCH_BYTES
 
 
@@ -38,7 +39,8 @@ class Watched(Counter):
         return super().step(0)
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no other CPU to move to")
+@pytest.mark.linux("workers that move between CPUs")
+@pytest.mark.skipif(usable_cpus() < 2, reason="there is no other CPU to move to")
 def test_a_worker_leaves_a_crowded_cpu_for_the_callers():
     crowded, callers, *_ = allowed = os.sched_getaffinity(0)
     with vector([Watched] * 2) as envs:
@@ -74,9 +76,9 @@ class Meeting(Counter):
 
 
 def test_max_concurrency_is_reached_and_kept_and_spares_calls():
-    fork = multiprocessing.get_context("fork")
-    env_fn = partial(Meeting, fork.Barrier(2), fork.Barrier(6), fork.Value("i"))
-    with vector([env_fn] * 6, max_concurrency=2, context=fork) as envs:
+    context = multiprocessing.get_context(QUICKEST)
+    env_fn = partial(Meeting, context.Barrier(2), context.Barrier(6), context.Value("i"))
+    with vector([env_fn] * 6, max_concurrency=2, context=context) as envs:
         envs.reset()
         for _ in range(3):
             assert envs.step([0] * 6)[4]["inside"].tolist() == [2] * 6

@@ -1,7 +1,5 @@
 """Each command ends in one outcome, for its own env, and a failure invents and loses nothing."""
 
-import os
-import signal
 import time
 import traceback
 from contextlib import closing
@@ -13,7 +11,7 @@ from envs import FAULTS, Counter, Scripted, action_for, counters, events
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
-from support import eventually, gone, vector
+from support import eventually, gone, sigkill, vector
 
 import shmvec
 from shmvec.engine import Engine, Kind, Options, Reset, Setup, Step
@@ -22,7 +20,7 @@ RAISE, EXIT, SLOW = (action_for(fault, 0, 1)[0] for fault in ("raise", "exit", "
 
 
 def kill(front, env):
-    os.kill(pid := front.worker_pids[env], signal.SIGKILL)
+    sigkill(pid := front.worker_pids[env])
     eventually(lambda: gone(pid))
 
 

@@ -1,23 +1,31 @@
 import os
-import signal
 from functools import partial
 
 import numpy as np
 import pytest
-from envs import UNSIZED_SPACES, Counter, Sampler, action_for, counters, events, program_pids
+from envs import (
+    SEGFAULT,
+    UNSIZED_SPACES,
+    Counter,
+    Sampler,
+    action_for,
+    counters,
+    events,
+    program_pids,
+)
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
-from support import assert_same, eventually, gone, vector
+from support import assert_same, eventually, gone, sigkill, vector
 
 import shmvec
 
 STILL = [0] * 4
-CAUSES = {"raise": "KeyError", "segfault": "SIGSEGV", "block in C": "EnvTimeoutError"}
+CAUSES = {"raise": "KeyError", "segfault": SEGFAULT, "block in C": "EnvTimeoutError"}
 
 
 def kill(envs, env):
     pid = envs.worker_pids[env]
-    os.kill(pid, signal.SIGKILL)
+    sigkill(pid)
     eventually(lambda: gone(pid))
 
 

@@ -5,13 +5,14 @@ import os
 import random
 import re
 import signal
+import sys
 import threading
 import time
 from functools import partial
 
 import pytest
-from envs import Counter, action_for, counters
-from support import vector
+from envs import ABORT, SEGFAULT, Counter, action_for, counters, read_null, sleep_in_c
+from support import QUICKEST, vector
 
 import shmvec
 from shmvec.engine import watchdog
@@ -27,7 +28,7 @@ def impatient(monkeypatch):
 def dawdle_with_the_gil(seconds):
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
-        ctypes.PyDLL(None).usleep(int(1e6 * left))
+        sleep_in_c(left)
 
 
 class Dawdler(Counter):
@@ -41,10 +42,15 @@ class Dawdler(Counter):
 
 @pytest.mark.parametrize(
     ("method", "what"),
-    [("build", "building it"), ("reset", "reset()"), ("step", "step()"), ("call", "the call")],
+    [
+        pytest.param("build", "building it", marks=pytest.mark.posix("start as quick as a fork")),
+        ("reset", "reset()"),
+        ("step", "step()"),
+        ("call", "the call"),
+    ],
 )
 def test_a_stall_is_reported_once(method, what, impatient, caplog):
-    with vector([Counter, partial(Dawdler, method)], context="fork") as envs:
+    with vector([Counter, partial(Dawdler, method)], context=QUICKEST) as envs:
         for _ in range(2):
             envs.reset()
             envs.step([0, 0])
@@ -52,7 +58,9 @@ def test_a_stall_is_reported_once(method, what, impatient, caplog):
                 envs.set_attr("enter", [print, lambda _: dawdle_with_the_gil(0.9)])
                 envs.call("enter", "")
                 envs.set_attr("enter", len)
-    (report,) = [record for record in caplog.records if "env 1" in record.getMessage()]
+    reports = [record for record in caplog.records if "env 1" in record.getMessage()]
+    # Without a fork, the start takes longer than this test's patience, and is reported too.
+    (report,) = [each for each in reports if QUICKEST == "fork" or what in each.getMessage()]
     assert (report.name, report.levelname) == ("shmvec", "WARNING")
     assert f"env 1 (pid {envs.worker_pids[1]}): {what}" in report.getMessage()
     assert "in dawdle_with_the_gil" in report.getMessage()
@@ -78,6 +86,7 @@ def test_a_timeout_carries_the_stack_and_under_fork_the_remedy(context):
     assert ('context="forkserver"' in str(caught.value)) == (context == "fork")
 
 
+@pytest.mark.posix("fork")
 def test_a_wait_that_no_fork_can_cause_gets_no_advice_on_it():
     busy = threading.Event()
     threading.Thread(target=busy.wait).start()
@@ -97,10 +106,10 @@ def test_a_stall_in_a_shared_process_names_the_remedy(impatient, caplog):
 
 class Crasher(Counter):
     def step(self, action):
-        os.abort() if action else ctypes.string_at(0)
+        os.abort() if action else read_null()
 
 
-@pytest.mark.parametrize(("action", "ending"), [(0, "SIGSEGV"), (1, "SIGABRT")])
+@pytest.mark.parametrize(("action", "ending"), [(0, SEGFAULT), (1, ABORT)])
 def test_a_crash_carries_the_stack(action, ending, context):
     with vector([Crasher] * 2, context=context) as envs:
         envs.reset()
@@ -113,7 +122,11 @@ class Hasty(Counter):
 
     def __init__(self, library=ctypes.CDLL):
         super().__init__()
-        self.poll, self.signals = library(None).poll, []
+        self.signals = []
+        if sys.platform == "win32":  # there, a wait that may be interrupted is an alertable one
+            self.poll = lambda _, __, ms: library("kernel32").SleepEx(ms, True)
+            return
+        self.poll = library(None).poll
         for number in (signal.SIGWINCH, signal.SIGURG):
             signal.signal(number, lambda number, _: self.signals.append(number))
 

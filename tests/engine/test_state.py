@@ -55,6 +55,7 @@ class Forker(Counter):
 
 
 @pytest.mark.parametrize(("leaving", "code"), [("exit", 7), ("return", 1)])
+@pytest.mark.posix("fork")
 def test_an_envs_forked_child_never_answers(leaving, code, tmp_path):
     with vector([partial(Forker, i, tmp_path) for i in range(2)], num_workers=1) as envs:
         envs.set_attr("leaving", leaving)
@@ -63,6 +64,7 @@ def test_an_envs_forked_child_never_answers(leaving, code, tmp_path):
         assert envs.get_attr("code") == (code, code) and "close" not in events(tmp_path, 1)
 
 
+@pytest.mark.posix("fork")
 def test_the_forked_child_of_an_env_in_the_caller_never_answers(tmp_path):
     source = """
         import os, shmvec
@@ -78,6 +80,7 @@ def test_the_forked_child_of_an_env_in_the_caller_never_answers(tmp_path):
     assert run_script(tmp_path, source) == "[[1.0, 1.0], [2.0, 2.0]]\n"
 
 
+@pytest.mark.posix("fork")
 def test_threads_that_fork_at_once(tmp_path):
     source = """
         import concurrent.futures.thread, logging, os, threading  # two hooks that take locks
@@ -118,14 +121,14 @@ def test_a_handler_closes_during_a_step_in_the_caller(tmp_path):
 
     class Signalled(Counter):
         def step(self, action):
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGTERM)
             return *super().step(0)[:4], {"long": np.zeros(100_000)}
 
-    previous = signal.signal(signal.SIGUSR1, handler)
+    previous = signal.signal(signal.SIGTERM, handler)
     with vector([Signalled] * 2, num_workers=0) as envs, pytest.raises(ClosedEnvironmentError):
         envs.reset()
         envs.step([0, 0])
-    signal.signal(signal.SIGUSR1, previous)
+    signal.signal(signal.SIGTERM, previous)
     for file in files:
         file.close()
     assert [file.stat().st_size for file in tmp_path.iterdir()] == [0] * 20
@@ -141,6 +144,7 @@ def spilled_bytes():
 
 @pytest.mark.parametrize("max_restarts", [0, 1])
 @pytest.mark.slow(keep=1)
+@pytest.mark.linux("/proc")
 def test_the_memory_of_a_large_call_is_given_back(max_restarts):
     size = 64 << 20
     with vector(counters(2), max_restarts=max_restarts) as envs:

@@ -10,7 +10,6 @@ from functools import partial
 
 import gymnasium
 import numpy as np
-import pexpect
 import pytest
 import worlds
 from envs import SPACES, Counter, Sampler, Steady, push_right
@@ -231,7 +230,10 @@ def test_bad_arguments(arguments, error, message):
         shmvec.evaluate(**{"env_fn": cartpole, "policy": lean, "seeds": [0]} | arguments)
 
 
+@pytest.mark.posix("pseudo-terminals")
 def test_a_progress_bar_only_on_a_terminal(capfd, monkeypatch):
+    import pexpect
+
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.setenv("TERM", "xterm")
     shmvec.evaluate(cartpole, lean, [0])

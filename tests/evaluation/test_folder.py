@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import resource
 import shutil
 import signal
 import threading
@@ -36,7 +35,8 @@ def unbuildable(event, env):
 
 
 def test_pandas_reads_it_and_a_second_call_builds_no_env(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
     result = suite(out="~/a/b")
     frame = pandas.read_json(tmp_path / "a/b/trials.jsonl", lines=True, precise_float=True)
     frame = frame.sort_values("trial")
@@ -54,11 +54,12 @@ def test_the_released_format_resumes(tmp_path):
     assert len(diary(tmp_path / "diary", "reset")) == len(TRIALS) - 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_it_resumes_after_a_kill(number, tmp_path):
+@pytest.mark.parametrize("killed", [True, pytest.param(False, marks=pytest.mark.posix("SIGINT"))])
+def test_it_resumes_after_a_kill(killed, tmp_path):
     source = """
         import time
         from suites_of_tasks import *
+        del __file__  # so that spawned workers do not run this script again
         def on(event, env):
             time.sleep(60 * (event == "step" and env.seed == 2))
         suite(tasks(on), in_chunks(4), chunk=4, observe=camera, videos="all", out=sys.argv[1],
@@ -72,7 +73,7 @@ def test_it_resumes_after_a_kill(number, tmp_path):
         eventually(lambda: file.exists() and len(file.read_text().splitlines()) == 6, 40)
         with pytest.raises(OSError, match="another evaluation is writing"):
             run()
-        process.send_signal(number)
+        process.kill() if killed else process.send_signal(signal.SIGINT)
         process.wait()
         check_equal(result := run(), chunk=4)
     assert len(diary(tmp_path / "diary", "reset")) == len(TRIALS) - 6
@@ -92,7 +93,10 @@ def test_a_line_that_was_cut_short(cut, tmp_path):
         suite(out=tmp_path)
 
 
+@pytest.mark.posix("limit on file size")
 def test_a_full_disk_is_named_and_leaves_whole_lines(tmp_path):
+    import resource
+
     def policy(observations, rows):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
         return in_chunks(4)(observations)

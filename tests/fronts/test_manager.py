@@ -1,12 +1,10 @@
-import os
-import signal
 from functools import partial
 
 import numpy as np
 import pytest
 from envs import FAULTS, SPACES, Counter, Sampler, counters, events
 from gymnasium.error import ClosedEnvironmentError
-from support import assert_same, eventually, gone
+from support import assert_same, eventually, gone, sigkill
 
 import shmvec
 from shmvec import EnvManager, EnvState
@@ -136,7 +134,7 @@ def test_steps_that_fail(fault):
 
 def test_an_idle_worker_dies():
     with launched(counters(), max_retry=2, num_workers=2) as manager:
-        os.kill(pid := manager.worker_pids[0], signal.SIGKILL)
+        sigkill(pid := manager.worker_pids[0])
         eventually(lambda: gone(pid))
         assert [timestep.truncated for timestep in manager.step({0: 0, 2: 0}).values()] == [1, 0]
         assert "SIGKILL" in manager.step({1: 0})[1].info["restart_cause"]

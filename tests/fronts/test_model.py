@@ -2,6 +2,7 @@
 
 import pytest
 from model import ManagerFront, PoolFront, VectorFront, walk
+from support import QUICKEST
 
 pytestmark = pytest.mark.parametrize("restarts", [True, False], ids=["restarts", "errors"])
 workers = pytest.mark.parametrize("num_workers", [None, 2, 0])
@@ -10,22 +11,27 @@ workers = pytest.mark.parametrize("num_workers", [None, 2, 0])
 @workers
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_vector_env(mode, num_workers, restarts, request):
-    walk(VectorFront, request, restarts, mode=mode, num_workers=num_workers, context="fork")
+    walk(VectorFront, request, restarts, mode=mode, num_workers=num_workers, context=QUICKEST)
 
 
 @pytest.mark.parametrize("options", [{"caller_steps": True}, {"max_concurrency": 1}], ids=str)
 def test_vector_env_with(options, restarts, request):
-    walk(VectorFront, request, restarts, num_workers=2, context="fork", **options)
+    walk(VectorFront, request, restarts, num_workers=2, context=QUICKEST, **options)
 
 
 @workers
 def test_pool(num_workers, restarts, request):
-    walk(PoolFront, request, restarts, num_workers=num_workers, context="fork")
+    walk(PoolFront, request, restarts, num_workers=num_workers, context=QUICKEST)
 
 
 @workers
 @pytest.mark.parametrize("wait_num", [None, 1])
 def test_manager(wait_num, num_workers, restarts, request):
     walk(
-        ManagerFront, request, restarts, wait_num=wait_num, num_workers=num_workers, context="fork"
+        ManagerFront,
+        request,
+        restarts,
+        wait_num=wait_num,
+        num_workers=num_workers,
+        context=QUICKEST,
     )

@@ -1,7 +1,6 @@
 """Two envs behind each row, which take turns: beside two plain envs that do the same."""
 
 import os
-import signal
 import time
 from contextlib import closing
 from functools import partial
@@ -11,7 +10,7 @@ import pytest
 from envs import SPACES, Counter, Sampler, action_for, counters
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from rolling import MODES, TakingTurns, Uneven, check_rollout, still
-from support import assert_same, eventually, gone, interrupter, vector
+from support import QUICKEST, assert_same, eventually, gone, interrupter, sigkill, vector
 
 import shmvec
 from shmvec.engine.options import derived_seed
@@ -45,7 +44,7 @@ def test_a_reset_that_never_ends_holds_nobody_up_until_its_episode_is_due(mode):
             return super().reset(seed=seed)
 
     env_fn = partial(Stuck, length=3)
-    with ahead([env_fn] * 2, autoreset_mode=mode, context="fork", close_timeout=0.1) as envs:
+    with ahead([env_fn] * 2, autoreset_mode=mode, context=QUICKEST, close_timeout=0.1) as envs:
         envs.reset(seed=0)
         rewards = [envs.step([0, 0])[1][0] for _ in range(5)]
     assert rewards == ([1, 2, 3, 0, 1] if mode == AutoresetMode.NEXT_STEP else [1, 2, 3, 1, 2])
@@ -125,7 +124,7 @@ def test_a_spare_that_dies_while_it_waits_adds_no_empty_episode():
     with ahead([partial(Counter, length=2)], max_restarts=1) as envs:
         envs.reset(seed=0)
         envs.set_attr("gain", 1)
-        os.kill(pid := envs.processes[1].pid, signal.SIGKILL)
+        sigkill(pid := envs.processes[1].pid)
         eventually(lambda: gone(pid))
         time.sleep(0.1)
         assert envs.rollout(still, 5).rewards[:, 0].tolist() == [1, 2, 0, 1, 2]
@@ -138,7 +137,7 @@ def test_vector_rewards():
             return observation, [reward, -reward], *rest
 
     env_fn = partial(Objectives, length=2)
-    with ahead([env_fn], reward_shape=2, autoreset_mode="SameStep", context="fork") as envs:
+    with ahead([env_fn], reward_shape=2, autoreset_mode="SameStep", context=QUICKEST) as envs:
         envs.reset()
         assert [envs.step([0])[1][0, 1] for _ in range(3)] == [-1, -2, -1]
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from rolling import MODES, Uneven, check_rollout, still
-from support import assert_same, interrupter, vector
+from support import QUICKEST, assert_same, interrupter, vector
 
 import shmvec
 from shmvec.engine import watchdog
@@ -142,7 +142,7 @@ def test_vector_rewards():
             observation, reward, *rest = super().step(action)
             return observation, [reward, -reward], *rest
 
-    with vector([Objectives] * 2, reward_shape=2, context="fork") as envs:
+    with vector([Objectives] * 2, reward_shape=2, context=QUICKEST) as envs:
         envs.reset()
         assert_same(envs.rollout(still, 2).rewards, np.float32([[[1, -1]] * 2, [[2, -2]] * 2]))
 
@@ -154,6 +154,7 @@ def shared_bytes():
     return sum(512 * file.st_blocks for file in files if not file.st_nlink)
 
 
+@pytest.mark.linux("/proc")
 def test_rollouts_are_views_that_never_change_and_their_memory_is_bounded():
     size = 501 * 4 * 2048
     with vector([partial(Counter, length=10**6)] * 4, num_workers=2) as envs:
@@ -169,6 +170,7 @@ def test_rollouts_are_views_that_never_change_and_their_memory_is_bounded():
     assert (np.diff(latest.observations[:, :, 1:], axis=0) == 1).all()
 
 
+@pytest.mark.posix("fork")
 def test_a_forked_child_keeps_its_rollout():
     reader, writer = os.pipe()
     with vector(counters(), num_workers=1) as envs:

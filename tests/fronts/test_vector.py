@@ -156,6 +156,7 @@ def test_packing(options, sizes, local):
         assert (os.getpid() in envs.worker_pids) == local
 
 
+@pytest.mark.linux("sched_setaffinity")
 def test_auto_follows_the_affinity_mask():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
@@ -176,6 +177,7 @@ class Crowding(Counter):
         return *super().step(0)[:4], {"cpus": len(allowed)}
 
 
+@pytest.mark.linux("sched_setaffinity")
 def test_a_worker_that_moves_keeps_its_affinity_mask():
     allowed = os.sched_getaffinity(0)
     with vector([Crowding] * 2) as envs:
@@ -288,6 +290,7 @@ def test_classes_and_ids_defined_in_the_script(tmp_path, context):
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, gymnasium.Wrapper], ids=["same", "wrapped"])
+@pytest.mark.posix("fork")
 def test_factories_that_share_an_instance(wrap):
     env = Counter()
     for num_workers in (0, 1):

@@ -61,6 +61,7 @@ def test_a_masked_reset_ignores_the_users_edits():
     assert observations[:, 1].tolist() == [0, 1, 1, 1]
 
 
+@pytest.mark.posix("fork")
 def test_a_forked_child_keeps_its_batch_and_leaves_the_workers_alone():
     with vector(counters()) as envs:
         envs.reset()

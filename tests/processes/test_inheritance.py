@@ -144,6 +144,7 @@ def test_a_thread_of_the_callers_writes_all_the_while(tmp_path):
     assert list(map(int, (tmp_path / "log").read_text().split())) == list(range(len(written)))
 
 
+@pytest.mark.linux("/proc")
 def test_a_worker_keeps_no_memory_of_another_vector_env():
     def segments(envs):
         files = Path(f"/proc/{envs.worker_pids[0]}/fd").iterdir()

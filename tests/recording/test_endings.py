@@ -2,16 +2,16 @@
 
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
+import support
 from diaries import layouts
 from envs import Counter
 from gymnasium.vector import SyncVectorEnv
@@ -33,7 +33,9 @@ class Witness(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         if seed is not None:
-            self.log = os.open(f"witness{seed}", os.O_CREAT | os.O_WRONLY)
+            self.log = os.open(
+                f"witness{seed}", os.O_CREAT | os.O_WRONLY | getattr(os, "O_BINARY", 0)
+            )
         return np.array([self.steps]), {}
 
     def step(self, action):
@@ -64,8 +66,11 @@ SCRIPT = """
     import time, shmvec
     from shmvec.recording import Recorder, writer
     from recording.test_endings import Witness
+    from support import QUICKEST
+    del __file__  # so that spawned workers do not run this script again
     writer.SAVE_SECONDS = float(sys.argv[2])
-    with Recorder(shmvec.ShmVectorEnv([Witness] * 2, context="fork"), "data", sys.argv[1]) as envs:
+    plain = shmvec.ShmVectorEnv([Witness] * 2, context=QUICKEST)
+    with Recorder(plain, "data", sys.argv[1]) as envs:
         envs.reset(seed=0)
         for _ in range(int(sys.argv[3])):
             envs.step([0, 0])
@@ -81,7 +86,15 @@ def press_ctrl_c(process, chance):
 
 @layouts
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("ending", ["SIGKILL", "SIGTERM", "Ctrl-C", "full disk"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "SIGKILL",
+        "SIGTERM",
+        pytest.param("Ctrl-C", marks=pytest.mark.posix("signals between processes")),
+        pytest.param("full disk", marks=pytest.mark.linux("prlimit")),
+    ],
+)
 @pytest.mark.slow(keep=2)
 def test_a_script_ends_at_a_random_moment(ending, seed, layout, tmp_path):
     chance = random.Random(f"{ending} {seed} {layout}")
@@ -92,9 +105,9 @@ def test_a_script_ends_at_a_random_moment(ending, seed, layout, tmp_path):
         if ending == "Ctrl-C":
             press_ctrl_c(job, chance)
         elif ending == "full disk":
-            resource.prlimit(job.pid, resource.RLIMIT_FSIZE, [chance.randrange(2000)] * 2)
+            psutil.Process(job.pid).rlimit(psutil.RLIMIT_FSIZE, [chance.randrange(2000)] * 2)
         else:
-            job.send_signal(getattr(signal, ending))
+            job.kill() if ending == "SIGKILL" else job.terminate()
         errors = job.communicate()[1]
     assert job.returncode != 0 and (ending != "full disk" or str(tmp_path / "data") in errors)
     assert Dataset(tmp_path / "data").runs[0]["closed"] == (ending == "Ctrl-C")
@@ -116,6 +129,7 @@ def test_steps_are_saved_within_10_seconds_though_no_more_come(layout, tmp_path)
 @layouts
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGINT", "SIGTERM in a hang"])
 @pytest.mark.slow(keep=1)
+@pytest.mark.posix("signals between processes")
 def test_the_command_loses_nothing(ending, layout, tmp_path):
     chance, number = random.Random(ending + layout), getattr(signal, ending.split()[0])
     command = [sys.executable, "-m", "shmvec", "record", "recording.test_endings:Witness", "data"]
@@ -154,13 +168,13 @@ def test_no_interrupt_hangs_a_flush_or_cuts_the_next_one_short(tmp_path, small_c
 def test_close_writes_everything_before_it_lets_ctrl_c_through(tmp_path, monkeypatch):
     def slow(path):
         for _ in range(3):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            support.press_ctrl_c()
             time.sleep(0.05)
         monkeypatch.undo()
 
     envs = Recorder(SyncVectorEnv([Counter]), tmp_path)
     envs.reset(), envs.step([0])
-    monkeypatch.setattr(files, "sync", lambda path: time.sleep(0.1) or slow(path))
+    monkeypatch.setattr(files, "sync_folder", lambda path: time.sleep(0.1) or slow(path))
     with pytest.raises(KeyboardInterrupt):
         envs.close()
     assert len(Dataset(tmp_path)) == 1 and envs.env.closed
@@ -168,6 +182,7 @@ def test_close_writes_everything_before_it_lets_ctrl_c_through(tmp_path, monkeyp
 
 @pytest.mark.parametrize("place", ["script", "process"])
 @pytest.mark.slow(keep=1)
+@pytest.mark.posix("limit on file size")
 def test_a_failed_write_at_exit_fails_the_job(place, tmp_path):
     source = """
         import atexit, multiprocessing, resource, gymnasium

@@ -102,7 +102,7 @@ def flip_a_bit(file):
 def test_bad_files_are_named(harm, reason, layout, tmp_path):
     file = Path(shutil.copy(min((FIXTURE / layout).rglob("*.parquet")), tmp_path))
     harm(file)
-    with pytest.raises(RecordingError, match=f"{file}.*{reason}"):
+    with pytest.raises(RecordingError, match=f"{re.escape(str(file))}.*{reason}"):
         list(read_episodes(tmp_path))
 
 
@@ -207,7 +207,7 @@ def test_one_file_is_read_if_its_episodes_begin_in_it(run):
     for file in parts(run):
         outcomes.add(continues := bool(ids_in(file) & seen))
         if continues:
-            with pytest.raises(RecordingError, match=f"may begin before {file}"):
+            with pytest.raises(RecordingError, match=re.escape(f"may begin before {file}")):
                 list(read_episodes(file))
         else:
             assert by_id(read_episodes(file)).keys() == ids_in(file)
@@ -216,6 +216,7 @@ def test_one_file_is_read_if_its_episodes_begin_in_it(run):
 
 
 @layouts
+@pytest.mark.posix("symbolic links for every user")
 def test_links_and_copies_are_read_once(run, tmp_path):
     (folder := tmp_path / "gathered").mkdir()
     (folder / "link").symlink_to(run)

@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import shutil
-import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -149,7 +148,7 @@ def test_runs_never_collide_and_ids_stay_inside_the_folder(tmp_path):
         envs = SyncVectorEnv([Counter])
         envs.spec = type("Spec", (), {"id": "../ALE/Pong-v5"})
         with Recorder(envs, tmp_path) as recorder:
-            return str(recorder.run_path.relative_to(tmp_path))
+            return recorder.run_path.relative_to(tmp_path).as_posix()
 
     with ThreadPoolExecutor(8) as pool:
         assert sorted(pool.map(run, range(8))) == [
@@ -174,7 +173,7 @@ def test_memory_stays_flat(tmp_path):
 
 
 ENDLESS = """
-    import resource, shmvec.recording, gymnasium
+    import shmvec.recording, gymnasium
     from envs import Counter
     envs = gymnasium.vector.SyncVectorEnv([Counter] * 4)
     envs = shmvec.recording.Recorder(envs, sys.argv[1], rows_per_file=300, compression=None)
@@ -183,6 +182,7 @@ ENDLESS = """
         for step in range(int(sys.argv[2])):
             envs.step([0] * 4)
             if step == 3000 and len(sys.argv) > 3:  # the disk fills up
+                import resource
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
     except OSError as error:
         print(error.strerror)
@@ -193,11 +193,12 @@ ENDLESS = """
 def test_files_are_whole_after_sigkill(tmp_path):
     with start_script(tmp_path, ENDLESS, tmp_path, 10**9) as process:
         eventually(lambda: len(list(tmp_path.rglob("*.parquet"))) > 5, 30)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
     rows = [pq.read_metadata(file).num_rows for file in sorted(tmp_path.rglob("*.parquet"))]
     assert set(rows[:-1]) == {300} and sum(map(len, read_episodes(tmp_path))) == sum(rows)
 
 
+@pytest.mark.posix("limit on file size")
 def test_a_full_disk_raises_in_the_caller(tmp_path):
     out = run_script(tmp_path, ENDLESS, tmp_path, 10**9, "full")
     assert "File too large" in out and "ulimit -f" in out and str(tmp_path) in out
@@ -213,7 +214,7 @@ def test_a_recorder_that_is_never_closed_loses_nothing(tmp_path):
 
 def test_unwritable_folders(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(NotADirectoryError):
+    with pytest.raises(OSError, match="file"):
         Recorder(SyncVectorEnv([Counter]), tmp_path / "file")
     recorder = Recorder(SyncVectorEnv([Counter]), tmp_path)
     recorder.reset()

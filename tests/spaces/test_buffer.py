@@ -41,7 +41,8 @@ def test_an_unrelated_process_opens_it_by_name(tmp_path):
         import gymnasium, shmvec
         from multiprocessing import resource_tracker, shared_memory
         memory = shared_memory.SharedMemory(sys.argv[1])
-        resource_tracker.unregister("/" + memory.name, "shared_memory")
+        if sys.platform != "win32":
+            resource_tracker.unregister("/" + memory.name, "shared_memory")
         shmvec.SharedBuffer(gymnasium.spaces.Box(0, 9, (3,)), 2, memory).write(1, [1, 2, 3])
     """
     run_script(tmp_path, source, memory.name)

@@ -12,7 +12,7 @@ from envs import SPACES, Colour, Counter, Sampler, Scripted, counters
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from strategies import DISGUISES, scaled
-from support import assert_same, vector
+from support import QUICKEST, assert_same, vector
 
 import shmvec
 
@@ -65,7 +65,9 @@ def test_observations_in_disguise():
 def test_bad_results_name_the_env_and_the_leaf(bad, message, mode):
     good = partial(Scripted, CAMERA, observation={"cam": PICTURE}, done=True)
     env_fns = [good, good, partial(good, **bad)]  # one holds a lock, which only fork passes on
-    with vector(env_fns, autoreset_mode=mode, context="fork") as envs:
+    if "pickled" in message and QUICKEST != "fork":
+        pytest.skip("without a fork, a factory cannot hold what cannot be pickled")
+    with vector(env_fns, autoreset_mode=mode, context=QUICKEST) as envs:
         envs.reset()
         with pytest.raises((ValueError, shmvec.TransportError), match=f"^env 2: {message}"):
             envs.step([0, 0, 0])

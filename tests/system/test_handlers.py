@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 import shmvec.native
 
 # From the list in POSIX's "Signal Actions", and what the compiler and the C library add to them.
@@ -10,6 +12,7 @@ SAFE = {"clock_gettime", "getpid", "poll", "raise", "read", "signal"}
 IMPLIED = {"errno_location", "error", "stack_chk_fail", "GLOBAL_OFFSET_TABLE"}
 
 
+@pytest.mark.linux("these names in its C library")
 def test_handlers_are_async_signal_safe(tmp_path):
     source, compiled = tmp_path / "handlers.c", tmp_path / "handlers.o"
     source.write_text('#include "signals.h"\nvoid *handlers[] = {on_job_signal, on_crash};\n')

@@ -25,6 +25,7 @@ def job(context=None):
 DONE = [0, 1, 1, 1], [100_000] * 4
 
 
+@pytest.mark.linux("memfd_create")
 def test_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     assert job("fork") == DONE
@@ -32,6 +33,7 @@ def test_a_python_without_memfd_create(monkeypatch):
 
 @pytest.mark.parametrize("refusal", ["prctl EINVAL", "memfd_create ENOSYS", "memfd_create EPERM"])
 @pytest.mark.slow(keep=1)
+@pytest.mark.linux("seccomp")
 def test_a_refused_system_call(refusal, context, tmp_path):
     source = """
     import errno, shmvec
@@ -177,6 +179,7 @@ def test_a_limit_on_descriptors(context, tmp_path):
     check_sweep(run_script(tmp_path, SWEEP + source, context), "ulimit -n")
 
 
+@pytest.mark.linux("namespaces")
 def test_a_limit_on_processes(tmp_path):
     source = """
     import ctypes
@@ -267,6 +270,7 @@ def test_a_forkserver_that_dies(tmp_path):
     run_script(tmp_path, source, cwd=tmp_path)
 
 
+@pytest.mark.linux("a limit on address space that holds")
 def test_a_limit_on_address_space(tmp_path):
     source = """
         import functools, resource, numpy as np, psutil, pytest, shmvec

@@ -54,6 +54,7 @@ HOSTS = {
 
 
 @pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.linux("cgroups")
 def test_cgroup_limits(host, tmp_path, monkeypatch):
     membership, mounts, folders = HOSTS[host]
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "cgroup")

@@ -15,7 +15,7 @@ import pytest
 from support import eventually, run_script
 
 import shmvec
-from shmvec.system import stdlib
+from shmvec.system import stdlib, stdlib_posix
 
 
 def exit_if_unmanaged_and_free(code):
@@ -23,7 +23,7 @@ def exit_if_unmanaged_and_free(code):
 
 
 def start_and_wait(context):
-    process = stdlib.start_unmanaged(context, "child", exit_if_unmanaged_and_free, 7)
+    process = stdlib_posix.start_unmanaged(context, "child", exit_if_unmanaged_and_free, 7)
     children = multiprocessing.active_children()
     eventually(lambda: process.poll() is not None, 30)
     return children, process.pid > 0, process.poll()
@@ -41,7 +41,7 @@ def test_start_unmanaged_in_a_daemon_that_inherited_a_forkserver(context):
 def test_a_forked_process_frees_nothing_that_exit_handlers_own(tmp_path):
     source = """
         import atexit, gc, os
-        from shmvec.system import stdlib
+        from shmvec.system import stdlib, stdlib_posix
         class Client:
             def __del__(self):
                 print("freed in the", "parent" if os.getpid() == parent else "child", flush=True)
@@ -52,7 +52,7 @@ def test_a_forked_process_frees_nothing_that_exit_handlers_own(tmp_path):
             gc.collect()
         parent = os.getpid()
         atexit.register(Client().close)
-        os.waitpid(stdlib.start_unmanaged("fork", "child", child).pid, 0)
+        os.waitpid(stdlib_posix.start_unmanaged("fork", "child", child).pid, 0)
     """
     assert "child" not in run_script(tmp_path, source)
 
@@ -60,7 +60,7 @@ def test_a_forked_process_frees_nothing_that_exit_handlers_own(tmp_path):
 def test_exit_handlers_are_forgotten_and_run(tmp_path):
     source = """
         import atexit, os, weakref
-        from shmvec.system import stdlib
+        from shmvec.system import stdlib, stdlib_posix
         def register(whose):
             atexit.register(print, whose, "atexit")
             weakref.finalize(register, print, whose, "weakref")
@@ -88,7 +88,7 @@ def test_what_finalize_watches_and_the_log_handlers_are_found():
 def test_finalizers_run_once_and_by_priority(tmp_path):
     source = """
         import multiprocessing
-        from shmvec.system import stdlib
+        from shmvec.system import stdlib, stdlib_posix
         def child():
             early = stdlib.finalizer(child, lambda: print("early"), 0)
             early(), early()
@@ -127,13 +127,13 @@ def test_no_other_module_uses_private_names():
         r"|multiprocessing(\.| import )(util|context|reduction|resource_sharer|forkserver)\b"
     )
     for file in Path(shmvec.__file__).parent.rglob("*.py"):
-        assert file.samefile(stdlib.__file__) or not re.search(private, file.read_text()), file
+        assert file.stem.startswith("stdlib") or not re.search(private, file.read_text()), file
 
 
 def test_threads_are_joined_as_at_exit(tmp_path):
     source = """
         import concurrent.futures, os, time
-        from shmvec.system import stdlib
+        from shmvec.system import stdlib, stdlib_posix
         pool = concurrent.futures.ThreadPoolExecutor()
         pool.submit(lambda: time.sleep(0.1) or print("done", flush=True))
         stdlib.join_threads()
@@ -146,10 +146,10 @@ def test_threads_are_joined_as_at_exit(tmp_path):
 def test_the_main_module_can_be_hidden_and_sees_our_environment(method, tmp_path):
     source = """
         import os, time
-        from shmvec.system import stdlib
+        from shmvec.system import stdlib, stdlib_posix
         from support import eventually
         def run():
-            process = stdlib.start_unmanaged(sys.argv[1], "child", time.sleep, 0)
+            process = stdlib_posix.start_unmanaged(sys.argv[1], "child", time.sleep, 0)
             eventually(lambda: process.poll() == 0, 30)
         print(os.environ.get("LEVEL"), flush=True)
         if __name__ == "__main__":
