@@ -38,7 +38,8 @@ cdef class SparseFile:
         cdef bytearray data = bytearray(size)
         cdef Py_ssize_t moved, done = 0
         while done < size:
-            moved = read_at(number, <char*>data + done, min(size - done, MOST_AT_ONCE), offset + done)
+            moved = min(size - done, MOST_AT_ONCE)
+            moved = read_at(number, <char*>data + done, moved, offset + done)
             if checked(moved) == 0:
                 raise EOFError("the file is shorter than expected")
             done += moved

@@ -6,6 +6,8 @@ from shmvec.native.control_block import ControlBlock, Phase
 from shmvec.native.slots import SlotRing
 from shmvec.spaces.layout import BatchLayout
 
+OLD_STYLE: str
+
 class Autoreset(IntEnum):
     NEXT_STEP = 0
     SAME_STEP = 1
