@@ -9,7 +9,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -42,6 +42,12 @@ def new_run_folder(root: Path, env_id: str | None) -> Path:
             (folder := root / name / f"run-000001-{number:05d}").mkdir()
             break
     return folder
+
+
+class _Batch(NamedTuple):
+    rows: pa.Table
+    first_steps: dict[str, int]  # of each episode in these rows
+    unfinished: list[str]  # the episodes that are cut off in them
 
 
 class FileSeries:
@@ -101,14 +107,14 @@ class FileSeries:
         self._schema = table.schema
         while start < len(table):
             rows = table.slice(start, self._rows_per_file - self._rows)
-            stop = start + len(rows)
+            stop, batch = start + len(rows), _Batch(rows, {}, [])
             for i in range(bisect_right(bounds, start) - 1, bisect_left(bounds, stop)):
                 piece, skipped = pieces[i], max(start - bounds[i], 0)
-                self._first_steps.setdefault(piece.episode_id, piece.first_step + skipped)
+                batch.first_steps.setdefault(piece.episode_id, piece.first_step + skipped)
                 if piece.unfinished and bounds[i + 1] <= stop:
-                    self._unfinished.append(piece.episode_id)
+                    batch.unfinished.append(piece.episode_id)
             start = stop
-            self._add(rows)
+            self._add(batch)
             too_large = self._bytes_per_file is not None and self._nbytes >= self._bytes_per_file
             if self._rows == self._rows_per_file or too_large:
                 self.finish_file()
@@ -119,7 +125,7 @@ class FileSeries:
             self.finish_file()
         elif self._rows > self._saved_rows:
             self._write_out()
-            self._saved_rows = self._rows
+            self._saved_rows, self._unsaved = self._rows, []
 
     def finish_file(self) -> None:
         if self._rows:
@@ -145,11 +151,18 @@ class FileSeries:
     def _start_file(self) -> None:
         self._rows = self._saved_rows = self._nbytes = 0
         self._groups: list[pa.Table] = []  # all of the file's, for as long as it is small
+        self._unsaved: list[_Batch] = []  # since the file was last saved, if it ever was
         self._unfinished: list[str] = []
         self._first_steps: dict[str, int] = {}
 
-    def _add(self, rows: pa.Table) -> None:
+    def _add(self, batch: _Batch) -> None:
         """Only the last row group ever grows, so a reader finds a row where it was before."""
+        rows = batch.rows
+        for episode, step in batch.first_steps.items():
+            self._first_steps.setdefault(episode, step)
+        self._unfinished += batch.unfinished
+        if self._saved_rows:
+            self._unsaved.append(batch)
         self._rows += len(rows)
         self._nbytes += (nbytes := rows.nbytes)
         if self._writer is not None:
@@ -184,6 +197,21 @@ class FileSeries:
             self._writer.write_table(group)
 
     def _write_out(self, last: bool = False) -> None:
+        """Windows cannot replace a file that a reader has open. New rows then start the next."""
+        try:
+            self._write_part(last)
+        except PermissionError:
+            if not self._saved_rows:
+                raise
+            self._draft.unlink()
+            self._part, unsaved = self._part + 1, self._unsaved
+            self._start_file()
+            for batch in unsaved:
+                self._add(batch)
+            if unsaved:
+                self._write_part(last)
+
+    def _write_part(self, last: bool) -> None:
         """Completes the draft, and gives it the part's name."""
         if self._writer is None:
             self._open()
@@ -193,17 +221,18 @@ class FileSeries:
         self._writer.close()
         self._file.close()
         self._writer = None
-        self._publish(part_name(self._part))
+        self._publish(part_name(self._part), patient=not self._saved_rows)
         if self._parts_on_disk == self._part:
             self._parts_on_disk += 1
-            self._write_status(closed=False)
+            with contextlib.suppress(PermissionError):  # a count that lags behind does no harm
+                self._write_status(closed=False)
 
     def _write_status(self, closed: bool) -> None:
         self._draft.write_text(Status(self._header.run, self._parts_on_disk, closed).to_json())
-        self._publish(STATUS_NAME)
+        self._publish(STATUS_NAME, patient=closed)
 
-    def _publish(self, name: str) -> None:
-        publish(self._draft, self._folder / name)
+    def _publish(self, name: str, patient: bool) -> None:
+        publish(self._draft, self._folder / name, patient)
         # The names must be on disk too: at first, also those of the run's and the env's folder.
         for folder in [self._folder, *self._folder.parents][: 1 if self._parts_on_disk else 3]:
             sync_folder(folder)

@@ -32,10 +32,14 @@ def replace_whole(path: Path, data: bytes) -> None:
     publish(draft, path)
 
 
-def publish(draft: Path, path: Path) -> None:
-    """Gives a finished file its name, once its contents are on the disk."""
+def publish(draft: Path, path: Path, patient: bool = True) -> None:
+    """Gives a finished file its name, once its contents are on the disk.
+
+    On Windows, a reader or a virus scanner that has either file open gets some time to finish.
+    After that it is a PermissionError.
+    """
     host.sync(draft)
-    host.replace(draft, path)
+    host.replace(draft, path, seconds=30 if patient else 0.3)
 
 
 def sync_folder(folder: Path) -> None:

@@ -19,7 +19,6 @@ from shmvec.system.streams import reserve_standard_streams
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 close = os.close
-replace = os.replace
 
 
 def duplicate(number: int) -> int:
@@ -85,6 +84,11 @@ def sync(path: Path) -> None:
         os.fsync(number)
     finally:
         os.close(number)
+
+
+def replace(source: Path, target: Path, seconds: float) -> None:
+    """No reader can be in the way, so it needs none of the `seconds`."""
+    os.replace(source, target)
 
 
 def lock(file: IO[bytes]) -> None:

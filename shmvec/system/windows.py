@@ -28,7 +28,6 @@ PROCESS_TERMINATE, PROCESS_DUP_HANDLE, PROCESS_SET_QUOTA = 0x1, 0x40, 0x100
 _CLOSE_SOURCE, _SAME_ACCESS = 1, 2
 _READ_AND_WRITE, _CREATE_NEW, _MAP_WRITE = 0xC0000000, 1, 2
 _TEMPORARY, _DELETE_ON_CLOSE, _SET_SPARSE = 0x100, 0x04000000, 0x900C4
-_REPLACE_SECONDS = 30
 
 close = kernel32.CloseHandle
 
@@ -106,9 +105,9 @@ def sync(path: Path) -> None:
             os.fsync(file.fileno())
 
 
-def replace(source: Path, target: Path) -> None:
-    """Waits while a reader or a virus scanner has either file open."""
-    deadline = time.monotonic() + _REPLACE_SECONDS
+def replace(source: Path, target: Path, seconds: float) -> None:
+    """Waits up to `seconds` while another program has either file open."""
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(PermissionError):
             return os.replace(source, target)

@@ -1,5 +1,6 @@
 """However a job ends, what is on disk is what the envs did, up to the last few seconds."""
 
+import contextlib
 import os
 import random
 import signal
@@ -18,6 +19,7 @@ from gymnasium.vector import SyncVectorEnv
 from support import eventually, interrupter, start_script
 
 from shmvec.recording import Dataset, Recorder, files, read_episodes, writer
+from shmvec.system.host import host
 
 LENGTH = 7
 
@@ -223,3 +225,32 @@ def test_saves_lengthen_one_file_and_a_reader_keeps_its_view(layout, tmp_path, m
     assert len(list(envs.run_path.glob("*.parquet"))) == 1
     for env in envs.unwrapped.envs:
         os.close(env.log)
+
+
+@layouts
+def test_a_reader_that_keeps_a_file_open_costs_no_step(layout, tmp_path, monkeypatch):
+    def replace(source, target, seconds):
+        if target in held:
+            raise PermissionError
+        os.replace(source, target)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(writer, "SAVE_SECONDS", 0.01)
+    if sys.platform != "win32":  # where the system itself refuses
+        monkeypatch.setattr(host, "replace", replace)
+    held = set()
+    with (
+        contextlib.ExitStack() as stack,
+        Recorder(SyncVectorEnv([Witness]), "data", layout) as envs,
+    ):
+        envs.reset(seed=0)
+        stack.callback(os.close, envs.unwrapped.envs[0].log)
+        for episodes in range(1, 5):
+            for _ in range(LENGTH + 1 + 2 * (episodes == 1)):  # so that files end in mid-episode
+                envs.step([0])
+            eventually(lambda n=episodes: kept(tmp_path, 0) >= LENGTH * n)
+            held.add(last := max(envs.run_path.glob("*.parquet")))
+            stack.enter_context(last.open("rb"))
+    assert kept(tmp_path, 0) == len(taken(tmp_path, 0)) == 4 * LENGTH + 2
+    assert len(held) == 4 and Dataset("data").runs[0]["closed"]
+    assert not list(envs.run_path.glob(files.DRAFTS))
