@@ -184,9 +184,23 @@ def test_unlike_spaces_name_their_tasks(attribute, space, what):
     assert caught.value.partial.tasks == ["door"] * 5
 
 
+def test_tasks_may_differ_in_their_instructions():
+    def make(longest):
+        space = spaces.Dict(gap=Reach().observation_space, say=spaces.Text(longest))
+        change = lambda gap: {"gap": gap, "say": "a" * longest}  # noqa: E731
+        return gymnasium.wrappers.TransformObservation(Reach(), change, space)
+
+    def policy(observations, rows):
+        assert observations["say"] == tuple("a" * (2, 9)[trial] for trial in rows.trials)
+        return toward(observations["gap"])
+
+    named = {longest: partial(make, longest) for longest in (2, 9)}
+    assert suite(named, policy, [(2, 0), (9, 0)]).successes.all()
+
+
 def test_observe_decides_whether_tasks_are_alike():
     named = tasks() | {"push": partial(Reach, size=(8, 8))}
-    with pytest.raises(ValueError, match="'door' and 'push' have unlike observation spaces"):
+    with pytest.raises(ValueError, match=r"'door' and 'push' have unlike observation..image.. "):
         suite(named, in_chunks(2), chunk=2, observe=camera, num_envs=1)
 
 

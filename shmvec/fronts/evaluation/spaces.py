@@ -1,12 +1,13 @@
 """The spaces that the envs of an evaluation must share, since one policy gets them in one batch."""
 
+from typing import Any
+
 from gymnasium import Space
-from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 
 from shmvec.engine import Setup
 from shmvec.fronts.evaluation.trials import Name
-from shmvec.spaces.tree import SpaceTree
+from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 
 class SharedSpaces:
@@ -21,12 +22,15 @@ class SharedSpaces:
     def admit(self, task: Name, observations: Space, actions: Space) -> None:
         """Observations may differ in their bounds, as Meta-World's goals do. Actions may not."""
         first = self.setup
-        if observations != first.observations and not _fit_alike(first.observations, observations):
-            raise self._mismatch(task, "observation", first.observations, observations)
+        leaves = self.observation_tree.leaves, SpaceTree(observations, "observation").leaves
+        ours, theirs = ({leaf.path: leaf.space for leaf in each} for each in leaves)
+        for path in ours | theirs:
+            if not _fit_alike(ours.get(path), theirs.get(path)):
+                raise self._mismatch(task, path, ours.get(path), theirs.get(path))
         if actions != first.actions:
             raise self._mismatch(task, "action", first.actions, actions)
 
-    def _mismatch(self, task: Name, what: str, first: Space, other: Space) -> ValueError:
+    def _mismatch(self, task: Name, what: str, first: Any, other: Any) -> ValueError:
         if task == self._task:
             return ValueError(f"two envs of one factory have the {what} spaces {first} and {other}")
         return ValueError(
@@ -35,9 +39,9 @@ class SharedSpaces:
         )
 
 
-def _fit_alike(first: Space, other: Space) -> bool:
-    """Whether they have the same structure, shapes and dtypes."""
-    try:
-        return is_space_dtype_shape_equiv(first, other)
-    except (NotImplementedError, TypeError):  # Gymnasium does not know this kind of space
+def _fit_alike(first: Any, other: Any) -> bool:
+    """A leaf that is no array, such as a MiniGrid's mission, only needs the same kind of space."""
+    if type(first) is not type(other):
         return False
+    is_array = isinstance(first, ARRAY_SPACES)
+    return not is_array or (first.shape, first.dtype) == (other.shape, other.dtype)
