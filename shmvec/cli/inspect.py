@@ -7,8 +7,8 @@ from typing import IO, Any
 
 import numpy as np
 from rich import filesize
-from rich.bar import Bar
 from rich.console import Console
+from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from shmvec.cli import common
@@ -108,9 +108,8 @@ def _histogram(returns: np.ndarray) -> Table:
     for column in table.columns:
         column.justify = "right"
     for (start, stop), count in zip(pairwise(edges), counts, strict=True):
-        table.add_row(
-            f"{start:.6g}", f"{stop:.6g}", str(count), Bar(max(counts), 0, count, width=40)
-        )
+        bar = ProgressBar(max(counts), count, width=40)  # unlike Bar, it can do with ASCII
+        table.add_row(f"{start:.6g}", f"{stop:.6g}", str(count), bar)
     return table
 
 

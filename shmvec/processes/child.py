@@ -39,6 +39,11 @@ def run_program(shutdown: Shutdown) -> None:
 
 
 def cause_of_failure(error: BaseException) -> str:
+    if "bootstrapping phase" in str(error):  # multiprocessing's words for it
+        return (
+            "It could not start: it imports your script, and that made envs again. Create them "
+            'under `if __name__ == "__main__":`'
+        )
     cause = limit_behind(error) or "".join(traceback.format_exception(error))
     return f"It could not start: {cause}"
 

@@ -17,7 +17,9 @@ class WithoutMain:
 
 def start_method(context: Any) -> str:
     if isinstance(context, str):
-        return multiprocessing.get_context(context.lower()).get_start_method()
+        if context.lower() not in (methods := multiprocessing.get_all_start_methods()):
+            raise ValueError(f"context must be None or one of this system's {methods}: {context!r}")
+        return context.lower()
     # Asking for the default context's method would fix it for the whole program.
     chosen = (context or multiprocessing).get_start_method(allow_none=True)
     return chosen or multiprocessing.get_all_start_methods()[0]
