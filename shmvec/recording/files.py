@@ -59,6 +59,7 @@ class FileSeries:
     """
 
     _saved_rows: int
+    _unsaved: list[_Batch]  # the rows since the file was last saved, if it ever was
 
     def __init__(
         self,
@@ -151,7 +152,7 @@ class FileSeries:
     def _start_file(self) -> None:
         self._rows = self._saved_rows = self._nbytes = 0
         self._groups: list[pa.Table] = []  # all of the file's, for as long as it is small
-        self._unsaved: list[_Batch] = []  # since the file was last saved, if it ever was
+        self._unsaved = []
         self._unfinished: list[str] = []
         self._first_steps: dict[str, int] = {}
 
