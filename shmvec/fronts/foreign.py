@@ -10,7 +10,7 @@ from shmvec.engine import check_is_env
 
 
 class ForeignEnvError(TypeError):
-    """The factory has returned an env with another interface than Gymnasium's."""
+    """The factory has returned an env for one agent, with another interface than Gymnasium's."""
 
 
 def single_agent(env: Any, index: int = 0) -> Any:
@@ -24,7 +24,7 @@ def single_agent(env: Any, index: int = 0) -> Any:
 def check_spaces(env: Any) -> None:
     name = type(env).__name__
     if inspect.ismethod(getattr(env, "observation_space", None)):
-        raise ForeignEnvError(
+        raise TypeError(
             f"a {name} has spaces for each agent, so it needs ParallelVectorEnv or "
             "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
         )
