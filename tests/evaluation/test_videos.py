@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 from suites_of_tasks import TRIALS, Reach, check_equal, in_chunks, suite, tasks
+from support import run_script
 
 from shmvec.fronts.evaluation.video import Video
 
@@ -62,3 +63,20 @@ def test_memory_does_not_grow_with_the_frames(tmp_path):
         sizes.append(psutil.Process().memory_info().rss)
     video.finish(keep=True)
     assert sizes[-1] - sizes[200] < 10e6 and len(frames(tmp_path / "long.mp4")) == 1501
+
+
+@pytest.mark.posix("fork")
+@pytest.mark.parametrize("thread", ["main", "other"])
+def test_after_the_script_has_used_the_encoders_library(thread, tmp_path):
+    """Its converter is local to a thread, and has threads that a fork leaves behind."""
+    source = """
+        import av, threading
+        from suites_of_tasks import *
+        frame = av.VideoFrame.from_ndarray(np.zeros((64, 64, 3), np.uint8), "rgb24")
+        frame.reformat(format="yuv420p")
+        def run():
+            print(len(suite(trials=TRIALS[:2], out="out", videos="all", context="fork").videos))
+        run() if sys.argv[1] == "main" else (thread := threading.Thread(target=run)).start()
+        sys.argv[1] == "main" or thread.join()
+    """
+    assert run_script(tmp_path, source, thread, cwd=tmp_path) == "2\n"

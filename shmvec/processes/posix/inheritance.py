@@ -49,10 +49,20 @@ class Inheritance:
 
     def _find(self) -> list[Any]:
         # Other engines' descriptors are to be closed, or their memory would outlive them.
-        found = [each for each in objects_with_finalizers() if Descriptor not in type(each).__mro__]
-        self._kept += [found, watched_by_finalize()]
+        found = objects_with_finalizers(also=threading.local)
+        found = [each for each in found if Descriptor not in type(each).__mro__]
+        self._kept += [found, watched_by_finalize(), _data_of_threads(found)]
         self.buffers = list(filter(_is_buffered_output, found))
         return self.buffers
+
+
+def _data_of_threads(found: list[Any]) -> list[Any]:
+    """What each `threading.local` holds. In a forked process, Python frees that of other threads.
+
+    Freeing it can wait forever for a thread that is gone, as it does for PyAV's converter.
+    """
+    locals_ = [each for each in found if issubclass(type(each), threading.local)]
+    return [list(each.values()) for each in gc.get_referents(*locals_) if type(each) is dict]
 
 
 def _is_buffered_output(file: Any) -> bool:
