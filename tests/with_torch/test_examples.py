@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+ELSEWHERE = {"metaworld_suite.py"}  # in tests/with_robots
 RUNS = {
     "checkpoint.py": (["run.pickle", "--steps", "20"], "step 20"),
     "clone_cartpole.py": (["data"], "clone: mean return 500"),
@@ -19,7 +20,7 @@ RUNS = {
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - ELSEWHERE))
 def test_example(name, tmp_path):
     arguments, expected = RUNS[name]
     assert expected in subprocess.check_output(
