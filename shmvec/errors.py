@@ -9,7 +9,7 @@ OLD_STYLE = ". For an env with the old Gym's interface, have the factory return 
 
 
 class ShmvecError(Exception):
-    """The base of the classes below."""
+    """The base of shmvec's own exceptions. An env's own exceptions keep their types."""
 
 
 class WorkerDiedError(ShmvecError, RuntimeError):
@@ -25,11 +25,11 @@ class EnvError(ShmvecError, RuntimeError):
 
 
 class TransportError(ShmvecError, TypeError):
-    """A value cannot be sent between processes."""
+    """A value, such as an entry of an info, cannot be pickled to send it between processes."""
 
 
 class RemoteTraceback(Exception):
-    """The `__cause__` of an env's exception: where it was raised."""
+    """The `__cause__` of an env's exception. Its text is the traceback from the worker."""
 
 
 class StructureError(TypeError, ValueError):
@@ -37,11 +37,11 @@ class StructureError(TypeError, ValueError):
 
 
 class ResultError(ValueError):
-    """An adapter has found fault with what an env returned. A restart would not cure that."""
+    """An adapter has refused what an env returned. That is a bug, so the env is not restarted."""
 
 
 class ScoringError(ValueError):
-    """A trial's success cannot be read, or its video not be made. The trial is not to blame."""
+    """A trial's success cannot be read, or its video cannot be made. This is always raised."""
 
 
 def blame(error: Exception, env: int, *notes: str) -> Exception:
@@ -54,7 +54,7 @@ def blame(error: Exception, env: int, *notes: str) -> Exception:
 
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around the imports of an optional library: a missing one names the extra that brings it."""
+    """Wraps the imports of an optional library, so that an error names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

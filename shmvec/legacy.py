@@ -13,12 +13,12 @@ __all__ = ["create_shared_memory", "read_from_shared_memory", "write_to_shared_m
 
 
 def create_shared_memory(space: Space, n: int = 1, ctx: Any = multiprocessing) -> Any:
-    """Room for `n` values of `space`, as nested Arrays of the multiprocessing context `ctx`."""
+    """Makes room for `n` values of `space`, as nested Arrays of the context `ctx`."""
     return _ordered(space, arrays.create_shared_memory(space, n, ctx))
 
 
 def read_from_shared_memory(memory: Any, space: Space, n: int = 1) -> Any:
-    """The `n` values of `space` in `memory`, as nested views that show later writes."""
+    """Returns the `n` values of `space` in `memory`, as nested views that show later writes."""
     return _ordered(space, arrays.read_from_shared_memory(space, memory, n))
 
 

@@ -15,12 +15,15 @@ cdef double FOREVER = 1e9
 
 @cython.final
 cdef class Rows:
-    """What `rollout` and `evaluate_suite` tell the policy about a batch. Each is an array by row.
+    """What `rollout` and `evaluate_suite` tell the policy about the rows of a batch.
 
-    `env_ids` has each row's env, in ascending order. `starts` says whether its observation is the
-    first of an episode. `steps` has the number of the step that its action is for, counted from the
-    start of the rollout or of the trial. `trials` has the index of its trial, and is None in a
-    rollout. `len(rows)` is the number of rows.
+    `len(rows)` is the number of rows, and each attribute is an array with an entry for each.
+
+    Attributes:
+        env_ids: The row's env. They are in ascending order.
+        steps: The step that its action is for, from 0 at the start of the rollout or the trial.
+        starts: Whether its observation is the first of an episode.
+        trials: The index of its trial. In a rollout this attribute is None.
     """
 
     def __init__(self, env_ids, steps, starts, trials=None):
@@ -35,7 +38,11 @@ cdef class Rows:
 
 
 cdef class Schedule:
-    """A subclass has `collect` and `act`, and keeps `queue`, `active` and `unfinished` current."""
+    """The loop. A subclass has `collect` and `act`, and keeps three attributes current.
+
+    `queue` lists the envs that await an action. `active` counts the envs that have actions to
+    come, and `unfinished` those that have results to come.
+    """
 
     def __init__(self, engine, Py_ssize_t envs):
         self.engine, self.queue = engine, []
@@ -52,7 +59,7 @@ cdef class Schedule:
         cdef int64_t reported = now_ns()
         cdef Py_ssize_t wanted
         cdef list chosen, everyone = list(range(self.envs))
-        cdef list sent = None  # since the last wait
+        cdef list sent = None  # the envs that have been sent actions since the last wait
         self.pacer = pacer
         pacer.begin()
         while True:
@@ -91,6 +98,6 @@ cdef class Schedule:
         return self.pacer.call(policy, observations, rows)
 
     cpdef int wait_for_rows(self, Py_ssize_t count, double longest) except -1:
-        """The queue is `count` rows short of a batch. This may return before they have come."""
+        """Waits for the `count` rows that a batch still lacks. It may return before they come."""
         self.engine.wait(count, longest)
         return 0

@@ -22,7 +22,7 @@ cdef struct Channel:
 @cython.final
 @cython.internal
 cdef class Watch:
-    """The channels of one wait."""
+    """The channels that one wait listens to, and how many of them must ring."""
     cdef Memory memory
     cdef object pipes
     cdef Channel** channels
@@ -52,7 +52,7 @@ cdef class Bell:
 
     @staticmethod
     def nbytes(n):
-        """As `Doorbell.required_nbytes`, without its check of `n`."""
+        """Returns the size of `n` channels. Unlike `required_nbytes`, it does not check `n`."""
         return LINE + n * sizeof(Channel)
 
     def __init__(self, Memory memory not None, Py_ssize_t n, pipes):
@@ -66,8 +66,9 @@ cdef class Bell:
         open_bell(&self.bell, <bell_words*>memory.start, pipes)
 
     def ring(self, channel=0):
-        """Rings `channel`, without blocking. Whoever hears it sees every write made before.
+        """Rings `channel`. Whoever hears the ring sees every write that was made before it.
 
+        It never blocks, and makes no system call unless a waiter is asleep.
         Raises IndexError for a channel that does not exist, and ValueError once closed.
         """
         cdef Py_ssize_t index = self.checked(channel)
@@ -86,7 +87,7 @@ cdef class Bell:
         return self.listen(channels, False, timeout)
 
     def wait_all(self, channels=None, timeout=None):
-        """Consumes one ring of each of `channels`, or of all.
+        """Waits until each of `channels`, or of all, has a ring, and consumes one of each.
 
         If `timeout` seconds pass first, it consumes none and returns False.
         """

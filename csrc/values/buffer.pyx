@@ -1,5 +1,5 @@
 # cython: binding=False, embedsignature=True, embedsignature.format=clinic
-# (Without binding, a call to write() costs less. The format is the one that `inspect` reads.)
+# Without binding, a call to write() costs less. `inspect` reads signatures in the clinic format.
 """The compiled methods of shmvec.SharedBuffer."""
 import numpy as np
 
@@ -55,28 +55,33 @@ cdef class Buffer:
     def write_batch(self, values, indices=None):
         """Stores the batch `values` in the rows `indices`, or in all. Errors are as in `write`.
 
-        It may be a view of this buffer.
+        `values` may be views of this buffer.
         """
         cdef Memory memory = self.open_memory()
         rows = list(range(self.codec.n)) if indices is None else self.checked_all(indices)
         self.codec.write_rows(memory.start, rows, values)
 
     def read(self):
-        """The batch as nested views that show later writes. Text and OneOf are decoded now."""
+        """Returns the batch as nested views, which show later writes and stay valid after close().
+
+        Text and OneOf are no views: they are decoded at the call.
+        """
         cdef Memory memory = self.open_memory()
         return self.codec.read_batch(memory.start, memory, None)
 
     def read_row(self, index):
-        """A copy of the value in row `index`."""
+        """Returns a copy of the value in row `index`."""
         cdef Memory memory = self.open_memory()
         cdef Py_ssize_t row = self.checked(PyNumber_AsSsize_t(index, IndexError))
         return self.codec.read_row(memory.start, row, None)
 
     def gather(self, indices, out=None):
-        """A copy of the rows `indices`, in that order, as a batch.
+        """Returns a copy of the rows `indices`, in that order, as a batch.
 
-        `out` is a batch of that size to fill and return, of writable arrays or tensors on the CPU.
-        If it does not fit, nothing is written, and it raises ValueError or TypeError.
+        `out` is a batch to fill and return. It has the space's structure, and for each leaf an
+        array or a tensor on the CPU, pinned or not, with a row for each index. Another memory order
+        or a wider dtype costs a second copy. Text, OneOf and registered spaces have no `out`. If
+        `out` does not fit, nothing is written, and `gather` raises ValueError or TypeError.
         """
         cdef Memory memory = self.open_memory()
         cdef cnp.ndarray rows = np.array(self.checked_all(indices), np.intp)

@@ -1,4 +1,4 @@
-"""What an engine keeps from one rollout to the next, and the form that a rollout is returned in."""
+"""`Rollout`, and the state that an engine keeps from one rollout to the next."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,14 +22,23 @@ _BYTES_PER_CELL = 32  # for the reward, the flags and the place of the info
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
-    """What `ShmVectorEnv.rollout` returns. Its arrays are time by env, and never change later.
+    """What `ShmVectorEnv.rollout` returns. Its arrays are indexed by step and then by env.
 
-    `observations` has one more step than the others: `actions[t]` was chosen on `observations[t]`,
-    and led to `rewards[t]`, the flags, the infos and `observations[t + 1]`. Dicts and Tuples keep
-    their structure, and a space that is no array has an array of objects.
+    The arrays never change later. Their memory is reused or freed when you drop the last of them,
+    so a training loop needs the memory of two rollouts. Dicts and Tuples keep their structure, and
+    a space that is no array, such as Text, has an array of objects.
 
-    `infos` has Gymnasium's columns, each with its mask `_key`. `restarted` is only ever set with
-    `max_restarts`: there the env failed and took no step, and the entry just truncates its episode.
+    Attributes:
+        observations: One more step than the others. `actions[t]` was chosen on `observations[t]`,
+            and led to `observations[t + 1]`.
+        actions: In the dtype that the policy gave.
+        rewards: As `step` gives them.
+        terminations: As `step` gives them.
+        truncations: As `step` gives them.
+        infos: A column for each key, with Gymnasium's mask `_key`. A key that no step had is
+            missing.
+        restarted: With `max_restarts`, True where the env failed and took no step. Such an entry
+            only truncates the episode, so leave it out of training.
     """
 
     observations: Any
@@ -43,16 +52,20 @@ class Rollout:
 
 @dataclass
 class Request:
+    """The arguments of one rollout, as a front hands them to the engine."""
+
     policy: Callable[..., Any]
     to_arrays: Callable[[Any], Any]  # for actions that are not a plain array
     steps: int
     batch_size: int | None
-    # Is called every second, and at any end. It gets each env's steps that are done, those that
-    # have been sent, and a function that gives the actions and results of cells, as a batch.
+    # The listener is called every second, and when the rollout ends or fails. It gets each env's
+    # count of finished steps, its count of sent steps, and `Rollouts._batch` to read them with.
     listener: Callable[[np.ndarray, np.ndarray, Callable[[np.ndarray], Any]], None] | None = None
 
 
 class Rollouts:
+    """Runs an engine's rollouts. It keeps the pacer's timings and the codecs between them."""
+
     def __init__(
         self,
         table: EnvTable,
@@ -69,10 +82,10 @@ class Rollouts:
         self._reward_shape = rewards
         self._new_pacer = partial(Pacer, workers=workers, may_split=not caller_steps)
         self._pacer: Pacer | None = None
-        self._codecs: tuple[Codec, Codec] | None = None  # for batches, and for the whole
+        self._codecs: tuple[Codec, Codec] | None = None  # for the policy's batches, and the result
 
     def run(self, engine: Any, playing: list[int], ask: Request) -> tuple[Rollout, Any]:
-        """Returns the rollout, and its last observations as a batch. See RolloutRun."""
+        """Returns the rollout, and its last observations as a batch. `RolloutRun` has the loop."""
         envs, steps, listener = len(playing), ask.steps, ask.listener
         batches, whole = self._codecs_for((steps + 1) * envs)
         self._pacer = pacer = self._pacer or self._new_pacer(envs, cpus=usable_cpus())
@@ -93,7 +106,10 @@ class Rollouts:
         return Rollout(*_by_time(fields, envs)), last
 
     def _batch(self, run: RolloutRun, cells: np.ndarray, envs: int) -> tuple[Any, ...]:
-        """The actions, the five results of a step, and which rows a restart has lost."""
+        """Returns the actions of `cells`, their five results, and which of them a restart has lost.
+
+        A cell is one step of one env, with the number `step * envs + env`.
+        """
         pairs = zip(self._action_leaves, run.actions, strict=True)
         taken = (
             each[cells] if node.dtype else node.stack(list(each[cells])) for node, each in pairs
@@ -115,7 +131,7 @@ class Rollouts:
 
 
 def _leaves(node: LayoutNode) -> Iterator[LayoutNode]:
-    """In the order of the columns that the env table splits a batch of actions into."""
+    """Yields the leaves of a layout, in the order in which the env table splits up actions."""
     if node.kind in (Kind.DICT, Kind.TUPLE):
         for child in node.children.values():
             yield from _leaves(child)

@@ -28,23 +28,26 @@ def adapt(
 ) -> gymnasium.Env:
     """Makes a Gymnasium env of one whose `reset` gives only an observation, and `step` four values.
 
-    robosuite's, LIBERO's and the old Gym's envs are of that kind. Reading or setting an attribute
-    that Gymnasium does not define reaches `env`, and the attribute `original` is `env` itself.
+    robosuite's, LIBERO's and the old Gym's envs are of that kind. The result works in any vector
+    env. Reading or setting an attribute that Gymnasium does not define reaches `env`, through its
+    wrappers too, and the attribute `original` is `env` itself. `render` calls the env's own; for
+    Gymnasium's wrappers that render, set `render_mode` yourself.
 
     Args:
         env: The env to adapt.
-        observation_space: By default the env's own. If it has none, `adapt` resets it once, and
-            infers the space from that observation.
-        action_space: By default the env's own, or else a Box from the bounds in its `action_spec`.
+        observation_space: By default the env's own, converted if it is the old Gym's. If it has
+            none, `adapt` resets it once and infers a space with the widest bounds for each dtype.
+        action_space: By default the env's own, or a Discrete of its `n`, or else a Box from the
+            pair of bounds in its `action_spec`.
 
     A seed goes to the env's `reset(seed=...)`, or else to its `seed()`. An env with neither has its
-    generator `rng` or `np_random` seeded, and the global `np.random` and `random`. The `options` of
-    a reset are keyword arguments for the env's own.
+    generator `rng` or `np_random` seeded, and also the global `np.random` and `random`. The
+    `options` of a reset become keyword arguments of the env's `reset`.
 
-    An episode is truncated if the info has "TimeLimit.truncated" or a positive "discount" at its
-    end, or if the env's `timestep` has reached its `horizon`. Any other end is a termination.
+    An episode is truncated if its last info has "TimeLimit.truncated" or a positive "discount", or
+    if the env's `timestep` has reached its `horizon`. Any other end is a termination.
 
-    Raises TypeError if a space cannot be found, and for a dm_env, which needs Shimmy.
+    Raises `TypeError` if a space cannot be found, and for a `dm_env`, which needs Shimmy.
     """
     if not has_steps(env):
         raise TypeError(f"adapt needs an env, with reset() and step(), not {env!r}")
@@ -62,7 +65,7 @@ class AdaptedEnv(gymnasium.Env):
         self.render_mode = getattr(env, "render_mode", None)
         metadata = getattr(env, "metadata", None)
         self.metadata = {"render_modes": []} | (metadata if isinstance(metadata, dict) else {})
-        own = vars(self)  # past __setattr__, so that the env keeps its own spaces
+        own = vars(self)  # bypasses __setattr__, which would overwrite the env's own spaces
         own["action_space"] = _given_or_own(env, "action_space", action_space)
         if self.action_space is None:
             own["action_space"] = _inferred_actions(env)
@@ -144,7 +147,7 @@ class AdaptedEnv(gymnasium.Env):
 
 
 def _given_or_own(env: Any, name: str, given: Any) -> Space | None:
-    """None if the env has none that can be converted."""
+    """Returns the given space, or else the env's own; None if the env has none that converts."""
     try:
         return from_gym(getattr(env, name, None) if given is None else given)
     except TypeError as error:
@@ -169,7 +172,7 @@ def _inferred_actions(env: Any) -> Space:
 
 
 def _as_arrays(observation: Any) -> Any:
-    """An inferred space has a Box for a number or a list, and a Box holds only arrays."""
+    """Turns numbers and lists into arrays, since an inferred space has a Box for each of them."""
     if isinstance(observation, Mapping):
         return {key: _as_arrays(part) for key, part in observation.items()}
     if isinstance(observation, tuple):
@@ -178,7 +181,7 @@ def _as_arrays(observation: Any) -> Any:
 
 
 def _seed(env: Any, seed: int) -> bool:
-    """Returns False if only the global generators could be seeded.
+    """Seeds an env whose `reset` takes no seed. Returns False if only global generators were found.
 
     robosuite 1.5 shares its `rng` with its samplers, so a generator is seeded in place.
     """
@@ -202,7 +205,7 @@ def _global_states() -> tuple[Any, ...]:
 
 
 def _reset_takes(env: Any, name: str) -> bool:
-    """The old Gym's wrappers pass any keyword on to the env inside."""
+    """Whether `reset` takes the keyword `name`. The old Gym's wrappers pass any keyword inward."""
     for layer in _layers(env):
         reset = getattr(layer, "reset", None)
         if not (callable(reset) and takes_keyword(reset, name, or_any=True)):
@@ -213,7 +216,7 @@ def _reset_takes(env: Any, name: str) -> bool:
 
 
 def _owner(env: Any, name: str) -> Any:
-    """The outermost layer that has the attribute itself, and does not just pass reading it on."""
+    """Returns the outermost wrapper that holds the attribute itself, rather than forwarding it."""
     for layer in _layers(env):
         if inspect.getattr_static(layer, name, _MISSING) is not _MISSING:
             return layer
@@ -221,7 +224,10 @@ def _owner(env: Any, name: str) -> Any:
 
 
 def _is_at_horizon(env: Any, done: Any) -> bool:
-    """LIBERO's `done` means success. At the horizon, only the robosuite env inside it is done."""
+    """Whether the episode has ended at robosuite's time limit.
+
+    LIBERO's `done` means success, so at the horizon only the robosuite env inside it is done.
+    """
     for layer in _layers(env):
         steps, horizon = getattr(layer, "timestep", None), getattr(layer, "horizon", None)
         if isinstance(steps, int | np.integer) and isinstance(horizon, int | np.integer):
@@ -231,7 +237,7 @@ def _is_at_horizon(env: Any, done: Any) -> bool:
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """The env, and those that it wraps."""
+    """Yields the env, and then each env that it wraps."""
     for _ in range(_MOST_LAYERS):
         yield env
         if (env := getattr(env, "env", None)) is None:

@@ -13,7 +13,11 @@ logger = logging.getLogger("shmvec")
 
 
 class EnvState(str, Enum):
-    """What one of a manager's envs is doing."""
+    """What one of a manager's envs is doing: INIT, RUN, RESET, DONE or ERROR.
+
+    INIT is before `launch`. DONE means that its episode is over, and no reset will follow by
+    itself.
+    """
 
     INIT = "init"  # not launched
     RUN = "run"
@@ -23,7 +27,10 @@ class EnvState(str, Enum):
 
 
 class Timestep(NamedTuple):
-    """The result of one env's step. `done` is `terminated or truncated`."""
+    """One env's step: `obs`, `reward`, `terminated`, `truncated`, `done` and `info`.
+
+    `done` is `terminated or truncated`.
+    """
 
     obs: Any
     reward: Any
@@ -35,15 +42,15 @@ class Timestep(NamedTuple):
 
 @dataclass
 class Record:
-    """What the manager knows of an env, and the engine does not."""
+    """What the manager keeps for one env, beyond what the engine knows."""
 
     obs: Any = None
-    episodes: int = 0  # whose last timestep the user has had
+    episodes: int = 0  # counted when the user gets an episode's last timestep
     params: dict[str, Any] = field(default_factory=dict)
 
 
 class Episodes:
-    """`episode_num` is how many each env runs before it needs a reset from the user."""
+    """The state of a launched manager. It resets each env for up to `episode_num` episodes."""
 
     def __init__(self, engine: Engine, envs: int, episode_num: float) -> None:
         self.engine = engine
@@ -55,7 +62,7 @@ class Episodes:
         self._inbox: deque[Outcome] = deque()
 
     def states(self) -> dict[int, EnvState]:
-        """Each line takes precedence over those before it."""
+        """Returns each env's state. Below, each assignment overrides those before it."""
         states = dict.fromkeys(range(len(self.records)), EnvState.RUN)
         states |= dict.fromkeys(self.engine.find("ended"), EnvState.DONE)
         states |= dict.fromkeys(self.engine.find("step"), EnvState.RUN)
@@ -70,13 +77,17 @@ class Episodes:
         self.empty_inbox()
 
     def empty_inbox(self) -> None:
-        """An outcome leaves only once it is dealt with, and doing that twice changes nothing."""
+        """Handles the outcomes that have been taken from the engine.
+
+        An outcome is removed only after it is handled, and handling it twice changes nothing. So
+        Ctrl-C cannot lose one.
+        """
         while self._inbox:
             self._on_outcome(self._inbox[0])
             self._inbox.popleft()
 
     def raise_error(self, envs: Iterable[int]) -> None:
-        """Raises that of the first of `envs` which has one. The others' wait for a later call."""
+        """Raises the stored error of the first of `envs` that has one. The other errors stay."""
         for env in envs:
             if env in self.errors:
                 raise self.errors.pop(env)
@@ -112,7 +123,7 @@ class Episodes:
 
     def _on_outcome(self, outcome: Outcome) -> None:
         env, record, kind = outcome.env, self.records[outcome.env], outcome.kind
-        if outcome.op == Op.CALL:  # one that Ctrl-C has left behind
+        if outcome.op == Op.CALL:  # the result of a call that Ctrl-C has interrupted
             return
         if kind == Kind.ERROR:
             self.errors[env] = outcome.value

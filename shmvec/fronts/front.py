@@ -1,4 +1,4 @@
-"""What every front has: `apply`, `stats` and `worker_pids`."""
+"""The methods that every front has: `apply`, `stats` and `worker_pids`."""
 
 import contextlib
 import functools
@@ -15,25 +15,41 @@ _Self = TypeVar("_Self")
 
 
 class Front:
+    """The base of every class that offers the engine to users."""
+
     _engine: Engine
     env_fns: list[Any]
 
     @property
     def worker_pids(self) -> tuple[int, ...]:
-        """For each env, the process that holds it."""
+        """For each env, the id of the process that holds it."""
         return self._engine.worker_pids
 
     def apply(
         self, fn: Callable[..., Any], /, *args: Any, indices: Any = None, persist: bool = False
     ) -> tuple[Any, ...]:
-        """Runs `fn(env, *args)` where each env lives, and returns the results.
+        """Runs `fn(env, *args)` in the process of each env, and returns the results.
 
-        `indices` is an env's number, several in the order wanted, or None for all. With a bad one,
-        or an env whose step is still to be returned, nothing runs and it raises ValueError.
+        If `fn` raises in one env, or a worker dies with no restart left, `apply` raises too. `fn`
+        may already have run in other envs, and is not undone there. A pool or manager refuses an
+        env whose step it has yet to return, with a `ValueError`.
 
-        With `persist`, a restarted env gets the call again, unless a later call has replaced it.
-        That is one of the same function, with the same strings before the last argument:
-        `apply(setattr, "a", 1)` only replaces an earlier value of "a".
+        Args:
+            fn: Gets the env as your factory returned it, wrappers and all. A lambda, or a function
+                of your script or notebook, travels with copies of the globals that it uses.
+            *args: Further arguments. They and the results are copies, so keep state on the env.
+            indices: An env's number, several in the order wanted, or None for all. With an unknown,
+                repeated or negative one, nothing runs; only `ShmVecEnv` allows the last two.
+            persist: Whether a restarted env gets the call again, before its first reset.
+
+        Persistent calls run again in their order. A later call replaces an earlier one that has the
+        same function and the same names, so a curriculum does not pile up. For example,
+        `apply(setattr, "a", 1)` replaces an earlier value of "a", and leaves "b" alone.
+
+        - The names are the strings before the last argument, the keys of a dict, and a `partial`'s
+          keywords. All else counts as a value, including what a lambda has captured.
+        - The same function is one with the same module and name, or the same lambda in the source.
+          A `partial` counts as its function, and a callable object as its class.
         """
         if not callable(fn):
             raise TypeError(f"fn must be a function of an env, not {fn!r}")
@@ -42,10 +58,16 @@ class Front:
         return tuple(self._call(indices, call))
 
     def stats(self) -> dict[str, np.ndarray]:
-        """What each env has done so far, as arrays with one entry for each.
+        """Returns each env's totals since the start, as a dict of arrays with an entry for each.
 
-        They count its "steps", ended "episodes", "resets" and "restarts", and the "step_seconds"
-        and "reset_seconds" that it took. It asks no env, so it works at any time.
+        - "steps" and "resets" count the env's calls that returned. An autoreset counts as a reset.
+        - "episodes" counts those that the env has terminated or truncated.
+        - "restarts" includes those that the env shared with a worker that died.
+        - "step_seconds" and "reset_seconds" are the time inside those calls, wrappers included.
+
+        The totals survive restarts. Reading them asks no env, so it works while a call is pending
+        and after `close()`. An env whose calls average under 3 µs is timed only once in 61 calls
+        after its first 10,000, so a single stall between two samples is missed there.
         """
         return self._engine.stats()
 
@@ -56,7 +78,10 @@ class Front:
         self.close()
 
     def _call(self, indices: Any, call: Call) -> Sequence[Any]:
-        """The other envs' outcomes stay where they are. After an error, no call is pending."""
+        """Runs `call` in the envs `indices`, and leaves the other envs' outcomes for later.
+
+        If this raises, it cancels the calls that it has sent.
+        """
         engine, envs = self._engine, chosen_envs(indices, len(self.env_fns))
         idle = not engine.find("pending", envs)
         try:
@@ -78,7 +103,7 @@ def closing_on_error(front: Any) -> Iterator[None]:
 
 
 def chosen_envs(indices: Any, count: int) -> list[int]:
-    """From None for all, one number, or several."""
+    """Returns the envs that `indices` names: None for all, one number, or several."""
     if indices is None:
         return list(range(count))
     ids = np.atleast_1d(list(indices) if np.iterable(indices) else indices)
@@ -92,16 +117,16 @@ def chosen_envs(indices: Any, count: int) -> list[int]:
 
 
 def _setting(fn: Any, args: Sequence[Any]) -> Hashable:
-    """What a call sets, as opposed to the value that it sets it to.
+    """Returns a key for what a call sets, whatever value it sets that to.
 
-    That is the function, with the names among its arguments: strings before the last argument, as
-    in `setattr(env, "gain", 2)`, the keys of a dict, and keywords.
+    The key is the function, with the names among its arguments: strings before the last argument,
+    as in `setattr(env, "gain", 2)`, the keys of a dict, and keywords.
     """
     keywords: list[str] = []
     while isinstance(fn, functools.partial):
         fn, args, keywords = fn.func, [*fn.args, *args], [*keywords, *fn.keywords]
     if isinstance(fn, operator.methodcaller):
-        recipe: Any = fn.__reduce__()  # only this shows the arguments that it holds
+        recipe: Any = fn.__reduce__()  # the only way to read a methodcaller's arguments
         return repr(fn).split("'")[1], _setting(*recipe[:2])
     names = [each for each in args[:-1] if isinstance(each, str)]
     keys = [key for each in args if isinstance(each, Mapping) for key in each]
@@ -109,7 +134,7 @@ def _setting(fn: Any, args: Sequence[Any]) -> Hashable:
 
 
 def _identity(fn: Any) -> Hashable:
-    """It stays the same when a loop makes a lambda anew, or a notebook runs a `def` again."""
+    """Names a function in a way that survives a loop making its lambda anew, or a second `def`."""
     if getattr(fn, "__name__", None) == "<lambda>":
         return fn.__code__
     named = fn if hasattr(fn, "__qualname__") else type(fn)

@@ -1,4 +1,4 @@
-"""What the fronts share whose envs all take each command together, in Gymnasium's manner."""
+"""The base of the fronts whose envs all take each command together, as in Gymnasium."""
 
 import contextlib
 import warnings
@@ -15,22 +15,25 @@ _COMMANDS: Any = ("step", "reset", "call")
 
 
 class Lockstep(Front):
-    closed = True  # until there is something to close
-    _announced = False  # the user knows of the pending call, so reset() may not drop it
+    closed = True  # until the constructor has started the engine
+    _announced = False  # a *_async() call is pending, so reset() must not drop it
     _observations: Any = None  # the last batch, which may hold a slot
     _restarts: Mapping[int, Restart] = {}  # by row of the last step's batch
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute `name`; if it is callable, the result of calling it."""
+        """Calls the method `name` of every env, and returns the results.
+
+        If the attribute is not callable, its value is returned.
+        """
         self._send_call(name, args, kwargs)
         return self._results()
 
     def render(self) -> tuple[Any, ...]:
-        """What each env's `render()` returns."""
+        """Calls each env's `render()`, and returns the results."""
         return self.call("render")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each env's attribute `name`, from whichever wrapper has it. A method is called."""
+        """Returns each env's attribute, from whichever wrapper has it. A method is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -49,10 +52,12 @@ class Lockstep(Front):
         self._results()
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """What `close(timeout=None, terminate=False)` does: closes the envs and ends the workers.
+        """Closes the envs and ends the workers. Call it as `close(timeout=None, terminate=False)`.
 
-        `timeout` replaces `close_timeout`, and also bounds the whole. `terminate` kills the
-        workers without waiting, and so does Ctrl-C.
+        Args:
+            timeout: Replaces `close_timeout`, and also bounds the whole call, to within 0.6 s. An
+                env that has taken half of it no longer holds up the others.
+            terminate: Kills the workers at once, as Ctrl-C during `close()` does.
         """
         pending, self._observations, self.closed = [], None, True
         with contextlib.suppress(ClosedEnvironmentError):

@@ -1,4 +1,4 @@
-"""The manager's public methods."""
+"""EnvManager: steps any subset of envs, and resets them in the background."""
 
 import contextlib
 import math
@@ -35,23 +35,38 @@ ResetParams = Mapping[int, Mapping[str, Any] | None]
 class EnvManager(Front):
     """Steps any subset of envs, and resets them in the background.
 
-    Call `launch`, then give `step` an action for each env in `ready_obs`, until `done`.
+    Call `launch`, then give `step` an action for each env in `ready_obs`, until `done`. The manager
+    also takes `ShmVectorEnv`'s `num_workers`, `context` and timeouts, and has its `apply`, `stats`
+    and `worker_pids`. A reset in the background is limited only by `reset_timeout`.
 
     Args:
         env_fns: For each env, a function that makes it.
         episode_num: How many episodes each env runs.
-        auto_reset: Whether an env that has ended is reset in the background.
+        auto_reset: Whether an env that has ended is reset in the background. Its timestep has the
+            terminal observation either way. Without a reset, the env is DONE.
         wait_num: `step` returns once this many timesteps are in. None waits for all.
         step_wait_timeout: Seconds that `step` waits for more than `wait_num`.
-        max_retry: Attempts in a row at a step or a reset, before the env is in ERROR and its
-            exception is raised. A step that fails before then ends its episode as truncated.
+        max_retry: Attempts in a row at a step or a reset. A good step starts the count again.
         retry_type: "reset", or "renew" to build the env anew. A crash or timeout always renews.
         retry_waiting_time: Seconds before a retry.
         connect_timeout: Seconds for starting a worker and building an env.
-        step_timeout, reset_timeout, close_timeout, num_workers, context: As in ShmVectorEnv.
+
+    When an env fails:
+
+    - A failed reset is tried again with the same seed, while attempts are left.
+    - A failed step is never replayed. If attempts are left, it ends the episode with
+      `truncated=True`, reward 0, `info["restarted"]` and `info["restart_cause"]`. That episode
+      counts toward `episode_num`. If a worker dies while its env is idle, the env's next step is
+      the one that fails.
+    - With no attempt left, the env is in ERROR. The next `step` or `ready_obs` raises its
+      exception, which has `env_id`. `reset({env_id: None})` brings the env back.
+    - `reset`, `apply` and the calls to one env raise only the errors of what they have asked for. A
+      call whose worker dies is not tried again, whichever env ended that worker.
+    - An info that says "abnormal" puts the env in ERROR, with a warning in the log and no
+      exception. Such a step's timestep is returned as it is, and such a reset is retried first.
     """
 
-    observation_space: Space  # of one env; these two exist from launch() on
+    observation_space: Space  # the spaces of one env, which exist from launch() on
     action_space: Space
 
     def __init__(
@@ -91,15 +106,15 @@ class EnvManager(Front):
         self._retries = Retries(limit, renew, delay, in_a_row=True, revive=True, repeat_calls=False)
         self.env_fns = list(env_fns)
         self.env_num = len(self.env_fns)
-        self._seeds: dict[int, list[int]] = {}  # the engine's, from before it is launched
+        self._seeds: dict[int, list[int]] = {}  # shared with the engine; set before launch() too
         self._launched: Episodes | None = None
         self._last_states = dict.fromkeys(range(self.env_num), EnvState.INIT)  # while closed
 
     def launch(self, reset_param: ResetParams | None = None) -> None:
-        """Builds and resets every env, those in `reset_param` with their keywords for `reset`.
+        """Builds and resets every env. `reset_param` is as in `reset`.
 
-        `observation_space` and `action_space` exist from here on. A constructor that fails is not
-        tried again, and any failure closes the manager.
+        `observation_space` and `action_space`, which are one env's, exist from here on. A
+        constructor that fails is not tried again, and any failure closes the manager.
         """
         if not self.closed:
             raise RuntimeError("the manager is already launched")
@@ -136,7 +151,7 @@ class EnvManager(Front):
 
     @property
     def done(self) -> bool:
-        """Whether no env will run again without a call to reset(), and nothing is left to get."""
+        """Whether every env is DONE or in ERROR, with no timestep or error left to return."""
         if (episodes := self._launched) is None:
             return {*self._last_states.values()} <= {EnvState.DONE, EnvState.ERROR}
         episodes.empty_inbox()
@@ -145,10 +160,10 @@ class EnvManager(Front):
 
     @property
     def ready_obs(self) -> dict[int, Any]:
-        """The observation of each env that awaits an action.
+        """`{env_id: observation}` of the envs that await an action.
 
-        It only blocks if there is none, no step is out, and an env is being reset. Like `step`, it
-        raises the error of any env that has failed for good.
+        If there are none and no step is pending, it waits for an env that is being reset. Like
+        `step`, it raises the error of any env that has no attempt left.
         """
         episodes, engine = self._episodes, self._engine
         episodes.pump(0)
@@ -161,11 +176,12 @@ class EnvManager(Front):
             episodes.pump()
 
     def step(self, actions: Mapping[int, Any]) -> dict[int, Timestep]:
-        """Sends {env_id: action}, and returns the timesteps that are in, from earlier calls too.
+        """Sends `{env_id: action}`, and returns `{env_id: Timestep}` for the steps that have ended.
 
-        An env that is not in `ready_obs`, or a malformed action, is a ValueError, and nothing is
-        sent. If an env's exception is raised, its `env_id` names the env, the actions have been
-        sent, and the others' timesteps come with the next call.
+        Those include late steps of earlier calls, so `step({})` collects them. An env that is not
+        in `ready_obs`, or a malformed action, is a `ValueError`, and nothing is sent. If an env's
+        own exception is raised, the actions have been sent, and the next call returns their
+        timesteps.
         """
         episodes, engine = self._episodes, self._engine
         steps = {self._id(env): Step(action) for env, action in actions.items()}
@@ -185,12 +201,16 @@ class EnvManager(Front):
         return episodes.hand_out()
 
     def reset(self, reset_param: ResetParams | None = None) -> None:
-        """Resets the envs in `reset_param`, or all, and waits. Steps in flight are dropped.
+        """Resets the envs in `reset_param`, or all envs, and waits for them. It works after Ctrl-C.
 
-        The parameters, by env, are keyword arguments for the env's reset. Later resets use them
-        again, except for `seed`. None keeps the earlier ones, and {} clears them. This is the way
-        back from ERROR and from Ctrl-C. Without arguments it starts every count of episodes again.
-        It raises only the errors of these resets. Another env's comes with the next `step`.
+        A timestep that one of these envs has yet to return is dropped, and such an error is logged.
+        Without arguments, every count of episodes starts again. With arguments, only the count of
+        an env that has used its episodes up does.
+
+        Args:
+            reset_param: `{env_id: keywords}` for the envs' `reset`, as in `{0: {"options": ...}}`.
+                Later resets use them again, except for `seed`. None keeps an env's earlier
+                keywords, and {} clears them.
         """
         episodes = self._episodes
         episodes.empty_inbox()
@@ -207,9 +227,9 @@ class EnvManager(Front):
         episodes.start_over(list(chosen))
 
     def seed(self, seed: int | Sequence[int] | Mapping[int, int]) -> None:
-        """Seeds each env's next reset, which is not one that has begun in the background.
+        """Seeds each env's next reset, unless that has already begun in the background.
 
-        An integer gives env i the seed `seed + i`.
+        An integer gives env i the seed `seed + i`. A list or a dict has a seed for each env.
         """
         if not isinstance(seed, Mapping):
             seed = dict(enumerate(conventions.seeds(seed, range(self.env_num))))
@@ -218,7 +238,7 @@ class EnvManager(Front):
             self._seeds |= {} if value is None else {env: [value]}
 
     def get_attr(self, env_id: int, name: str) -> Any:
-        """An attribute of one env, from whichever wrapper has it, once the env is idle."""
+        """Waits until one env is idle, and returns its attribute from whichever wrapper has it."""
         return self._call(self._id(env_id), Call(name, conventions.get_attr, (name,)))[0]
 
     def set_attr(self, env_id: int, name: str, value: Any) -> None:
@@ -231,7 +251,7 @@ class EnvManager(Front):
         return self._call(self._id(env_id), Call(name, conventions.call, (name, args, kwargs)))[0]
 
     def _call(self, indices: Any, call: Call) -> Sequence[Any]:
-        """Once the envs have finished what they are doing. `apply` waits only for resets."""
+        """Runs `call` once the envs are idle. A user's `apply` refuses a stepping env."""
         envs, episodes = chosen_envs(indices, self.env_num), self._episodes
         episodes.refuse_stepping(envs if call.is_users else [])
         while busy := episodes.engine.find("pending", envs):

@@ -17,16 +17,26 @@ from shmvec.fronts.front import Front
 
 
 class AsyncPool(Front):
-    """Returns whichever `batch_size` envs are ready first, by default all of them.
+    """Steps envs in the background, and returns whichever are ready first, as EnvPool does.
 
-    Start with `async_reset`, then take turns at `recv` and `send`. `observation_space` and
-    `action_space` are batches of `batch_size`. With `merge_infos=False` the infos are a list,
-    with each env's own dict of its step or reset.
+    Start with `async_reset`, then take turns at `recv` and `send`. The pool also takes
+    `ShmVectorEnv`'s `autoreset_mode`, `context`, `num_workers`, timeouts, `max_restarts` and
+    `reward_shape`. It has `apply`, `stats` and `worker_pids`, and no `set_attr`.
 
-    The other arguments and the errors are ShmVectorEnv's, but an env that raises costs the others
-    no result. It is idle again, and the error's `env_id` names it. After that or Ctrl-C,
-    `async_reset()` starts all anew. If a worker dies with no restart left, what it has answered is
-    still returned, and its envs then fail.
+    Args:
+        env_fns: For each env, a function that makes it.
+        batch_size: How many results `recv` returns; by default, one for every env.
+            `observation_space` and `action_space` are batches of this size, and the `single_` ones
+            are one env's.
+        merge_infos: If False, the infos are a list with each env's own dict of its step or reset.
+
+    If an env raises, `recv` raises, and the error's `env_id` names the env. The other envs' results
+    stay. Start that env anew with `async_reset(env_ids=[error.env_id])`, since a `send` would go on
+    with its broken episode. After Ctrl-C, `async_reset()` starts all envs anew.
+
+    If a worker dies, the results that it has finished are still returned. With no restart left,
+    `recv` then raises once for each of its envs that was at work, and again whenever one of them is
+    sent anything. The other workers' envs go on.
     """
 
     def __init__(
@@ -64,11 +74,13 @@ class AsyncPool(Front):
     def async_reset(
         self, seed: Any = None, options: conventions.ResetOptions = None, env_ids: Any = None
     ) -> None:
-        """Starts to reset the idle envs `env_ids`; or all, dropping any results still to come.
+        """Starts to reset envs. Their first observations come from `recv`.
 
-        An integer seed gives env i the seed `seed + i`. A sequence has one per env that resets.
-        `options` go to each of them, and a list has one dict or None for each. The results come
-        from `recv`.
+        Args:
+            seed: An integer, which gives env i the seed `seed + i`, or one for each env that
+                resets.
+            options: A dict for all of those envs, or a list with a dict or None for each.
+            env_ids: Idle envs to reset. By default all reset, and pending results are dropped.
         """
         envs = list(range(self.num_envs)) if env_ids is None else _distinct(_ids(env_ids))
         resets = conventions.resets(conventions.seeds(seed, envs), options)
@@ -86,11 +98,16 @@ class AsyncPool(Front):
     def recv(
         self, timeout: float | None = None, *, count: int | None = None, env_ids: Any = None
     ) -> Batch:
-        """The results of `env_ids` in that order, or else the `count` that have waited longest.
+        """Returns observations, rewards, terminations, truncations and infos, as copies.
 
-        `count` is `batch_size` by default. The results are observations, rewards, terminations,
-        truncations and infos, and "env_id" in the infos tells whose. Raises RuntimeError if they
-        are not all pending, and multiprocessing.TimeoutError after `timeout` seconds.
+        "env_id" in the infos tells each row's env. If the results that you ask for are not all
+        pending, it raises `RuntimeError` at once.
+
+        Args:
+            timeout: Seconds after which it raises `multiprocessing.TimeoutError`.
+            count: How many results to return, by default `batch_size`. The oldest come first.
+            env_ids: Returns the results of these envs instead, in this order. The other envs'
+                results and errors stay.
         """
         engine = self._engine
         if not (timeout is None or isinstance(timeout, numbers.Real)):
@@ -118,11 +135,12 @@ class AsyncPool(Front):
         return result
 
     def wait(self, count: int = 1, timeout: float | None = None) -> list[int]:
-        """All envs that have a result, once `count` have or `timeout` seconds have passed.
+        """Waits until `count` envs have a result, and returns the ids of all that have one.
 
-        It takes no result: `recv(env_ids=pool.wait())` does. It never waits for more than are
-        pending, nor at all with `count=0`, so the list may be short or empty. An env that has
-        failed ends the wait, and comes first. The others are in the order of their arrival.
+        It takes no result, so `recv(env_ids=pool.wait())` takes whatever is ready. The list may be
+        short or empty: the wait ends after `timeout` seconds, never asks for more results than are
+        pending, and with `count=0` does not block. An env that has failed ends the wait too, and
+        comes first. The others are in the order of their arrival.
         """
         check_count("count", count, 0)
         self._engine.wait(int(count), timeout)

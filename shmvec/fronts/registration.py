@@ -25,15 +25,22 @@ def make_vec(
     wrappers: Sequence[Wrapper] | None = None,
     **env_kwargs: Any,
 ) -> ShmVectorEnv:
-    """A ShmVectorEnv of `num_envs` envs with a registered `id`, like `gymnasium.make_vec`.
+    """Makes a `ShmVectorEnv` from a registered id, as `gymnasium.make_vec` would.
 
-    Each is `gymnasium.make(id, **env_kwargs)` inside `wrappers`, innermost first. `vector_kwargs`
-    go to ShmVectorEnv.
+    Each env gets a process of its own, with one exception. The envs of Gymnasium, ALE and MiniGrid
+    are known to be independent, and get `num_workers="auto"`. That goes by the package of the id's
+    entry point, and only holds with no render mode, no `reset_ahead`, and no wrapper or function
+    from elsewhere, such as a lambda of yours.
 
-    Each env gets a process of its own. The exception are the envs of Gymnasium, ALE and MiniGrid,
-    with no render mode and no wrapper of yours: they are known to be independent, and get
-    num_workers="auto". To choose for yourself, put "num_workers" in `vector_kwargs`, or give a
-    `vectorization_mode`: "async" for a process each, or "sync" for all envs in this process.
+    Args:
+        id: A registered id or an `EnvSpec`. Its `vector_entry_point` is never used, so for an id
+            that has no other, use `gymnasium.make_vec`.
+        num_envs: How many envs to make.
+        vectorization_mode: "async" for a process for each env, or "sync" for all envs in your
+            process. A mode that contradicts `num_workers` is a `ValueError`.
+        vector_kwargs: Options for `ShmVectorEnv`, such as `{"num_workers": "auto"}`.
+        wrappers: Functions that wrap each env, innermost first.
+        **env_kwargs: Arguments for `gymnasium.make`.
     """
     if not isinstance(id, str | EnvSpec):
         raise gymnasium.error.Error(

@@ -30,38 +30,47 @@ from shmvec.fronts.lockstep import Lockstep
 
 
 class ShmVectorEnv(Lockstep, VectorEnv):
-    """Steps envs in worker processes, through shared memory, with SyncVectorEnv's results.
+    """A Gymnasium vector env that steps its envs in worker processes, through shared memory.
 
-    What it returns never changes later. Use it from one thread at a time, and close it or use it
-    in a `with` block: `close_extras` describes `close`. `processes` has a handle for each worker.
+    It takes `AsyncVectorEnv`'s arguments and gives `SyncVectorEnv`'s results. What it returns never
+    changes later. Use it from one thread at a time, and only in the process that made it: in a
+    forked child it raises `ClosedEnvironmentError`. End it with `close()` or a `with` block.
 
     Args:
         env_fns: For each env, a function that makes it.
-        shared_memory, copy, daemon: AsyncVectorEnv's; they have no effect here.
-        context: "fork", "forkserver", "spawn" or a multiprocessing context.
-        worker: Must be None.
-        observation_mode: "same", "different" or (batched space, single space).
-        autoreset_mode: An AutoresetMode, or "NextStep", "SameStep" or "Disabled".
+        shared_memory: Has no effect. Text, Graph and custom spaces work without a flag.
+        copy: Has no effect, since results never change once returned.
+        context: How workers are started: "fork", "forkserver", "spawn" or a multiprocessing
+            context. The default is multiprocessing's.
+        daemon: Has no effect. Workers always end with your process, and envs may have children.
+        worker: Must be None. Workers run a compiled loop, not Gymnasium's pipe protocol.
+        observation_mode: "same", "different" or (batched space, single space), as in Gymnasium.
+        autoreset_mode: An `AutoresetMode`, or "NextStep", "SameStep" or "Disabled".
         max_concurrency: How many workers may step or reset at once.
-        num_workers: How many processes share the envs: None for one each, "auto" for one per
-            CPU, 0 for none. Only share envs that keep no state in their process.
-        caller_steps: Whether this process also takes a share of the envs.
-        step_timeout, reset_timeout: Seconds for one env, after which its worker is killed.
+        num_workers: How many processes share the envs: None for one each, "auto" for one per CPU,
+            or 0 to run all in your process. Only share envs that keep no global state.
+        caller_steps: Whether your own process also takes a share of the envs.
+        step_timeout: Seconds for one env's step, after which its worker is killed.
+        reset_timeout: Seconds for one env's reset, after which its worker is killed.
         close_timeout: Seconds for each env's own `close()`.
-        max_restarts: How often each env may be built anew after it raises, dies or times out.
-            Its episode is then truncated, with `infos["restarted"]`.
-        reward_shape: That of one env's reward, if it is a vector. Rewards are then float32, as in
-            MO-Gymnasium, and there is a `reward_space`.
+        max_restarts: How often each env may be built anew after it raises, dies or times out. Its
+            episode is then truncated, and `infos["restarted"]` is set.
+        reward_shape: The shape of one env's reward, if that is a vector. Rewards are then float32,
+            as in MO-Gymnasium, and the vector env has a `reward_space`. The shape is not read from
+            the env, because `LinearReward` makes rewards scalars and leaves that space in place.
         reset_ahead: Whether each row has two envs, so that one resets while the other plays. They
-            swap at an episode's end. `set_attr` and a persistent `apply` reach both, and other
-            calls the one that is playing.
+            swap at an episode's end. It needs autoreset, and all envs in workers.
 
-    With no restart left, any method raises an env's own exception, WorkerDiedError or
-    EnvTimeoutError. A result that does not fit its space is a ValueError, and a value that cannot
-    be sent a TransportError. Each has the number of its env as `env_id`.
+    Attributes:
+        processes: A handle for each worker, with `pid`, `name`, `exitcode`, `is_alive`, `join`,
+            `terminate` and `kill`.
+
+    With no restart left, any method raises an env's own exception, `WorkerDiedError` or
+    `EnvTimeoutError`. A result that does not fit its space is a `ValueError`, and a value that
+    cannot be sent is a `TransportError`. Each error has the number of its env as `env_id`.
     """
 
-    _build_timeout: float | None = None  # only the commands limit the first start
+    _build_timeout: float | None = None  # the commands set this, to limit the first start
 
     def __init__(
         self,
@@ -99,7 +108,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         self.autoreset_mode = conventions.autoreset_mode(autoreset_mode)
         self.max_concurrency = max_concurrency
         self.num_envs = len(self.env_fns)
-        self.parent_pipes: list[Any] = []  # there are none
+        self.parent_pipes: list[Any] = []  # AsyncVectorEnv's attribute; shmvec has no pipes
         self.error_queue = None
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
@@ -132,21 +141,24 @@ class ShmVectorEnv(Lockstep, VectorEnv):
     ) -> tuple[Any, dict[str, Any]]:
         """Resets the envs, and returns their observations and infos.
 
-        An integer `seed` gives env i the seed `seed + i`; a sequence has one for each env.
-        `options` go to every env, except for "reset_mask": a bool array of the envs to reset.
-        A list has one dict or None for each env.
-        A call that Ctrl-C has interrupted is finished and dropped first.
+        If Ctrl-C has interrupted an earlier call, that call is finished and dropped first.
+
+        Args:
+            seed: An integer, which gives env i the seed `seed + i`, or a sequence with one each.
+            options: A dict that goes to every env, or a list with a dict or None for each. In a
+                dict, "reset_mask" is a bool array of the envs to reset; a list cannot hold it.
+                Autoresets get no options.
         """
         self._send_resets(seed, options)
         return self.reset_wait()
 
     def reset_async(self, seed: Any = None, options: conventions.ResetOptions = None) -> None:
-        """Starts a `reset`. Raises AlreadyPendingCallError if another call is pending."""
+        """Starts a `reset`. Raises `AlreadyPendingCallError` if another call is pending."""
         self._send_resets(seed, options)
         self._announced = True
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        """The result of `reset_async`. `timeout` is as in `step_wait`."""
+        """Waits for `reset_async`, and returns its result. `timeout` is as in `step_wait`."""
         self._wait("reset", timeout)
         self._observations, *_, infos, _ = self._engine.take()
         return self._observations, infos
@@ -169,9 +181,10 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         self._announced = True
 
     def step_wait(self, timeout: float | None = None) -> Batch:
-        """The result of `step_async`, or NoAsyncCallError if there was none.
+        """Waits for `step_async`, and returns its result.
 
-        After `timeout` seconds it raises multiprocessing.TimeoutError, and the call stays pending.
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`. The step stays pending, so
+        you can wait again. If no step was started, it raises `NoAsyncCallError`.
         """
         self._wait("step", timeout)
         batch = self._engine.take()
@@ -181,17 +194,25 @@ class ShmVectorEnv(Lockstep, VectorEnv):
     def rollout(
         self, policy: Callable[[Any, Rows], Any], steps: int, *, batch_size: int | None = None
     ) -> Rollout:
-        """Each env takes `steps` steps at its own pace, while `policy` runs on the ready ones.
+        """Lets each env take `steps` steps at its own pace, while `policy` runs on the ready ones.
 
-        The call is `policy(observations, rows)`, and it returns an action for each row, as arrays
-        or tensors. See `Rows`. If it treats each row alone, the results are those of `steps` calls
-        of `step`. The rollout starts where the last `reset`, `step` or `rollout` has ended.
+        The rollout starts where the last `reset`, `step` or `rollout` has ended. It needs
+        autoreset. If the policy treats each row alone, the results equal those of `steps` calls of
+        `step`.
 
-        The size of the batches adapts, so that neither the envs nor the policy wait for long. With
-        `batch_size`, each has exactly that many rows while that many envs have steps left.
+        Args:
+            policy: Is called as `policy(observations, rows)`, and returns an action for each row,
+                as arrays or tensors. `observations` is a copy in the form that `step` uses, and
+                `rows` is a `Rows`. The policy cannot call the vector env.
+            steps: How many steps each env takes.
+            batch_size: Gives each batch exactly this many rows, until fewer envs have steps left.
+                By default the size adapts. If a second call of the policy costs less than the CPUs
+                would idle, half of the envs step while the policy runs on the other half. Otherwise
+                the policy gets all envs together, except for those that are late.
 
-        It raises what `step` would, what the policy raises, and MemoryError at once if the rollout
-        cannot fit. Steps that were taken before an error are not returned.
+        Timeouts and restarts work as in `step`. An env's error, an error in the policy or Ctrl-C
+        ends the rollout, and its steps so far are not returned. The envs are then at different
+        steps, so reset them. A rollout too large for memory is a `MemoryError` before any step.
         """
         return self._rollout(policy, steps, batch_size, None)
 
@@ -214,7 +235,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         self._announced = True
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        """The result of `call_async`. `timeout` is as in `step_wait`."""
+        """Waits for `call_async`, and returns its result. `timeout` is as in `step_wait`."""
         self._wait("call", timeout)
         return self._results()
 

@@ -1,1 +1,1 @@
-"""Fronts for other libraries. Each module imports its own, and nothing in shmvec imports them."""
+"""Fronts for other libraries. Each module imports its library, and `import shmvec` loads none."""

@@ -9,7 +9,10 @@ __all__ = ["LegacyInfos"]
 
 
 class LegacyInfos(VectorWrapper):
-    """Renames `final_obs` to `final_observation`, and makes `final_info` one dict for each env."""
+    """Wraps a vector env with same-step autoreset, and gives its infos in Gymnasium 0.29's format.
+
+    `final_obs` becomes `final_observation`, and `final_info` becomes one dict for each env.
+    """
 
     def __init__(self, env: VectorEnv) -> None:
         if env.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
@@ -17,7 +20,7 @@ class LegacyInfos(VectorWrapper):
         super().__init__(env)
 
     def step(self, actions: Any) -> Any:
-        """The vector env's result, with its infos in the old format."""
+        """Steps the vector env, and returns its result with the infos in the old format."""
         *result, infos = self.env.step(actions)
         if "final_obs" in infos:
             infos["final_observation"] = infos.pop("final_obs")

@@ -26,9 +26,12 @@ _OPTIONS = {**(EnvManager.__init__.__kwdefaults__ or {}), "wait_num": math.inf}
 
 @ENV_MANAGER_REGISTRY.register("shmvec")
 class ShmvecEnvManager(BaseEnvManager):
-    """Its config holds EnvManager's options and `shared_memory`; others are ignored.
+    """DI-engine's manager type "shmvec", in place of "subprocess". Its methods are DI-engine's.
 
-    Without `shared_memory`, observations need not fit their space. The methods are DI-engine's.
+    Its config takes `EnvManager`'s options and `shared_memory`, and ignores others, including
+    `reset_inplace`. With `shared_memory=False`, observations need not fit their space. Rewards and
+    infos pass through as the env gives them, and actions are not checked. A step that fails with
+    attempts left is reported as abnormal.
     """
 
     config: ClassVar[dict[str, Any]] = {**_OPTIONS, "shared_memory": True}
@@ -108,7 +111,7 @@ class ShmvecEnvManager(BaseEnvManager):
         return self._manager.call(env_id, "forward", "reward_shaping", transitions)
 
     def __getattr__(self, key: str) -> Any:
-        """An attribute of each env."""
+        """Returns a list with this attribute of each env."""
         if "_env_ref" not in vars(self) or not hasattr(self._env_ref, key):
             raise AttributeError(f"neither the manager nor its envs have an attribute {key!r}")
         if isinstance(getattr(self._env_ref, key), MethodType):
@@ -122,9 +125,12 @@ class ShmvecEnvManager(BaseEnvManager):
 
 @ENV_MANAGER_REGISTRY.register("shmvec_v2")
 class ShmvecEnvManagerV2(ShmvecEnvManager, BaseEnvManagerV2):
-    """For the task pipeline: observations come stacked, and actions and timesteps are sequences."""
+    """The manager type "shmvec_v2", in place of "subprocess_v2" in DI-engine's task pipeline.
 
-    _offered: list[int] | None = None  # a reset may end before the actions for these come
+    Observations come stacked, and actions and timesteps are sequences.
+    """
+
+    _offered: list[int] | None = None  # the envs of the last ready_obs; more may be ready by step()
 
     @property
     def ready_obs(self) -> Any:
@@ -160,7 +166,7 @@ def _as_attributes(info: dict[str, Any]) -> Any:
 
 
 class _Adapted(gymnasium.Env):
-    """One of DI-engine's envs. Its reward, done and info pass through unchanged, in the info."""
+    """Makes a Gymnasium env of DI-engine's, whose reward, done and info travel in the info."""
 
     action_space: gymnasium.Space = ANYTHING
 

@@ -33,21 +33,32 @@ with needs_extra("tianshou"):
 
 __all__ = ["ShmvecVectorEnv"]
 
-_REWARD = "shmvec.reward"  # in an info on its way to the caller, for a reward that is no float
+_REWARD = "shmvec.reward"  # the info key under which a reward that is no float travels
 
 
 class ShmvecVectorEnv(Front, BaseVectorEnv):
-    """In place of SubprocVectorEnv or ShmemVectorEnv. Its results are DummyVectorEnv's.
+    """Replaces Tianshou's `SubprocVectorEnv` or `ShmemVectorEnv`, with `DummyVectorEnv`'s results.
 
-    As in Tianshou, no env is reset by itself, and observations and rewards need not fit a space.
-    `id` is always an env's number, a sequence of them, or None for all.
+    As in Tianshou, no env resets by itself, and observations and rewards arrive as the env gave
+    them, whatever its spaces say. Arrays that fit the env's Box exactly take the fastest path. In
+    every method, `id` is an env's number, a sequence of them, or None for all.
 
     Args:
         env_fns: For each env, a function that makes it.
         wait_num: `step` returns once this many envs have a result. By default it waits for all.
-        timeout: Seconds after which `step` returns with fewer, though never with none.
-        options: ShmVectorEnv's `context`, `num_workers`, `caller_steps`, timeouts, `max_restarts`
-            and `max_concurrency`. The errors are that class's too.
+        timeout: Seconds after which `step` returns with fewer results, though never with none.
+        **options: `ShmVectorEnv`'s `context`, `num_workers`, `caller_steps`, timeouts,
+            `max_restarts` and `max_concurrency`.
+
+    These things differ from Tianshou's classes:
+
+    - An env's exception keeps its type. A call that waits for all envs then returns no other
+      result.
+    - Stepping an env whose episode has ended is an `AssertionError`. Stepping one that is still
+      stepping, or a negative or repeated id, is a `ValueError`.
+    - With `max_restarts`, a failed step is truncated, with reward 0 and `info["restarted"]`.
+    - Envs whose Boxes of observations differ in shape or dtype are refused at the start.
+    - There is no `workers`. Use `apply`, `stats` and `worker_pids`, as on `ShmVectorEnv`.
     """
 
     __getattribute__ = object.__getattribute__  # Tianshou's own would slow down every access
@@ -78,7 +89,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
 
     @property
     def action_space(self) -> list[Space]:
-        """Each env's, as a copy that `seed` seeds. A collector samples random actions from it."""
+        """A copy of each env's action space, which `seed` seeds. Collectors sample from it."""
         return list(self._action_spaces)
 
     def __getattr__(self, name: str) -> Any:
@@ -131,7 +142,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         return _unpacked(observations), rewards, terminations, truncations, _objects(infos)
 
     def seed(self, seed: Any = None) -> list[Any]:
-        """Calls each env's `seed`, or resets one that has none. Env i gets an integer plus i."""
+        """Calls each env's `seed`, or resets an env that has none. Env i gets `seed + i`."""
         seeds = conventions.seeds(seed, range(self.env_num))
         for space, each in zip(self._action_spaces, seeds, strict=True):
             space.seed(None if each is None else int(each))
@@ -140,7 +151,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         return [each[0] if each else [seeds[env]] for env, each in enumerate(answers)]
 
     def get_env_attr(self, key: str, id: Any = None) -> list[Any]:
-        """The attribute of each env, from whichever wrapper has it, or None if none has."""
+        """Returns each env's attribute from the outermost wrapper that has it, or None."""
         return list(self._call(self._ids(id), Call(key, _Carrier.attribute, (key,))))
 
     def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
@@ -148,7 +159,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         self._call(self._ids(id), Call(key, _Carrier.set_attribute, (key, value), replay_key=key))
 
     def render(self, **keywords: Any) -> list[Any]:
-        """What each env's `render(**keywords)` returns."""
+        """Calls each env's `render(**keywords)`, and returns the results."""
         return list(self._call(None, Call("render", _Carrier.render, (keywords,))))
 
     def close(self) -> None:
@@ -173,7 +184,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         return Setup(*spaces, AutoresetMode.DISABLED, merge_infos=False, may_not_render=True)
 
     def _ids(self, id: Any) -> list[int]:
-        """The engine checks them. A step has no time for doing that twice."""
+        """Returns `id` as a list. An array is not checked here, since the engine does that."""
         if type(id) is np.ndarray and id.ndim == 1 and id.dtype.kind in "iu":
             return id.tolist()
         return chosen_envs(id, self.env_num)
@@ -194,7 +205,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
 
     @contextlib.contextmanager
     def _dropping_on_error(self, envs: list[int]) -> Iterator[None]:
-        """A call that waits for all of its envs fails as a whole."""
+        """Drops the results of `envs` if the block raises, so that the call fails as a whole."""
         try:
             yield
         except BaseException:
@@ -204,10 +215,10 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
 
 
 class _Carrier:
-    """In the worker. Sends an observation as (array, ()), or as (blank, (observation,)).
+    """Wraps an env in its worker, so that any observation fits the engine's fixed space.
 
-    The first form is for an array of exactly the shape and dtype that the env's Box has, and goes
-    through shared memory. The second is for all else, such as a dict with an action mask.
+    An array of exactly the Box's shape and dtype is sent as `(array, ())`, through shared memory.
+    Anything else, such as a dict with an action mask, is sent as `(blank array, (observation,))`.
     """
 
     metadata = render_mode = None
@@ -217,7 +228,7 @@ class _Carrier:
         self._env, self._index = env, index
         self.action_space, space = env.action_space, env.observation_space
         shape, dtype = (space.shape, space.dtype) if isinstance(space, Box) else ((0,), np.uint8)
-        self.observation_space = Box(0, 1, shape, dtype)  # only the layout is made of it
+        self.observation_space = Box(0, 1, shape, dtype)  # only its shape and dtype are used
         self._blank = np.zeros(shape, dtype)
 
     def reset(self, seed: int | None, **keywords: Any) -> tuple[Any, dict[str, Any]]:
@@ -235,7 +246,7 @@ class _Carrier:
         return self._packed(observation), reward, terminated, truncated, info
 
     def seed(self, seeds: list[Any]) -> tuple[Any, ...]:
-        """What the env's `seed` returns, in a tuple that is empty if there is no such method."""
+        """Calls the env's `seed`, and returns `(result,)`, or `()` if there is no such method."""
         with contextlib.suppress(NotImplementedError):
             if callable(method := getattr(self._env, "seed", None)):
                 return (method(seeds[self._index]),)
@@ -266,7 +277,7 @@ class _Carrier:
 
 
 def _unpacked(batch: tuple[np.ndarray, tuple[Any, ...]]) -> np.ndarray:
-    """Stacked if they allow that, and otherwise as an array of objects."""
+    """Returns the observations that `_Carrier` sent: stacked if possible, and else as objects."""
     column, others = batch
     if not any(others):
         return column

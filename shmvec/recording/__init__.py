@@ -1,4 +1,7 @@
-"""Rollouts as Parquet datasets that RLlib and Minari read. docs/recording.md has the format."""
+"""Records episodes as Parquet datasets, which shmvec, RLlib and Minari read.
+
+It needs the extra `[record]`. docs/reference/formats.md describes the files.
+"""
 
 from shmvec.errors import needs_extra
 

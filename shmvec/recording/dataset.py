@@ -15,19 +15,31 @@ from shmvec.recording.runs import Run, Source, damage_handler
 
 
 class Dataset:
-    """The episodes of one file, or of all files below a folder, in `read_episodes`' order.
+    """The episodes of a recording, with `len`, indexing and iteration.
 
-    It has `len`, indexing and iteration, and reads an episode's arrays only when asked for it.
-    Files that are written after it was made are not part of it.
+    Index it with a number, a slice, a list of numbers or a mask such as `dataset.returns > 0`.
+    Episodes come run by run, and each env's in order; those of different envs are only roughly in
+    order of time. Iterating is faster than indexing, and holds one episode at a time, or about 16
+    MiB of short ones; more if a steps layout has hundreds of envs. `len`, `returns` and `lengths`
+    read no observations, except from format 1's episodes layout.
+
+    Args:
+        path: A file, or a folder to search. Symbolic links are followed, and a run is read once
+            however many links or copies lead to it. Files written later are not included.
+        skip_damaged: Makes damage a warning, and keeps the episodes that have no step in what is
+            lost. The first use of `len`, an index, `returns` or `lengths` then reads everything.
 
     Attributes:
-        env_id, observation_space, action_space: Those of one env.
+        env_id: The env's id, if all runs share it.
+        observation_space: The observation space of one env.
+        action_space: The action space of one env.
         metadata: The entries of the recorders' `metadata` that all runs share.
-        runs: For each run, a dict of where it came from, whether it was "closed", and its "parts".
+        runs: A dict for each run, with "id", "path", "env_id", "format", "layout", "infos",
+            "closed", "parts" and the entries of its origin.
 
-    Raises RecordingError for a file that cannot be read, a run that lacks a part, or runs with
-    different spaces. With `skip_damaged`, the first two are warnings, and what is whole is kept;
-    the first use of `len`, an index, `returns` or `lengths` then reads everything.
+    Raises `RecordingError` for a damaged, foreign or newer file, a run that lacks a part, or runs
+    with different spaces. A run that was killed, or still goes on, is no damage: "closed" is False,
+    and its open episodes are unfinished.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, skip_damaged: bool = False) -> None:

@@ -30,8 +30,24 @@ def to_minari(
 ) -> Any:
     """Makes a local Minari dataset of every episode under `path`, and returns it.
 
-    `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description`, ...
-    Without `env`, the recorded spec is kept. `skip_damaged` and the errors are Dataset's.
+    It needs the extra `[minari]`. It writes HDF5, with gzip for large arrays and no JPEG, so
+    nothing is lost. A failed export leaves nothing behind.
+
+    Args:
+        path: A recording, as for `Dataset`.
+        dataset_id: Minari's id, such as "cartpole/expert-v0".
+        skip_damaged: As for `Dataset`.
+        **metadata: Goes to `minari.create_dataset_from_buffers`, as `env`, `author` or
+            `ref_max_score` do. `expert_policy` needs `env`.
+
+    Without `env`, the recorded spec is kept if it is exact and the same in all runs. A spec has no
+    vector wrappers. Minari's `recover_environment` runs the code that it names, so trust the file
+    first.
+
+    Actions keep their recorded dtype. Infos have one more entry than there are steps, as is
+    Minari's way, and the first is missing. `_key` is False where `key` is missing, and a `/` in a
+    key becomes `%2F`. Minari has no place for extras. Minari 0.5.3, the last for Python 3.10, gets
+    images as PNG, and one with a channel axis of length 1 or over 4 is refused.
     """
     with needs_extra("minari"):
         import h5py  # noqa: F401 (Minari would only miss it halfway)
@@ -63,19 +79,19 @@ def to_minari(
                 **{"jpeg_encoding": False} if raw else {},
                 **{"description": f"{source.env_id or 'An env'}, recorded by shmvec"} | metadata,
             )
-        if spec is not None:  # as `env`, Minari would make it, and so run what a file names
+        if spec is not None:  # given as `env`, Minari would run the code that the spec names
             dataset.storage.update_metadata({"env_spec": json.dumps(spec)})
         if scores:
             dataset.storage.update_metadata(scores)
         return minari.MinariDataset(dataset.storage)
     except BaseException:
-        if is_new:  # half of it must not pass for the whole, nor stand in the way of another try
+        if is_new:  # a partial dataset would look complete, and would block another try
             shutil.rmtree(get_dataset_path(dataset_id), ignore_errors=True)
         raise
 
 
 def _reference_scores(metadata: dict[str, Any]) -> dict[str, float]:
-    """Those that Minari would drop. It keeps them only if it has an env, and a highest score."""
+    """Returns the reference scores. Minari drops them unless it has an env and a top score."""
     scores = {name: metadata.get(name) for name in ("ref_min_score", "ref_max_score")}
     if metadata.get("expert_policy") and not (metadata.get("env") or metadata.get("eval_env")):
         raise ValueError("expert_policy needs an env to be scored on: give env= or eval_env=")
@@ -96,7 +112,11 @@ def _common_spec(source: Dataset) -> dict[str, Any] | None:
 
 
 class _Converter:
-    """Minari cannot compress without loss, but it appends to a compressed array that it finds."""
+    """Turns episodes into Minari's buffers.
+
+    Minari has no lossless compression, but it appends to a compressed array that is already in the
+    file. So the converter creates each large array there first, empty.
+    """
 
     def __init__(self, source: Dataset, file: Path, raw: bool) -> None:
         self._file = file
@@ -138,7 +158,7 @@ class _Converter:
         return tree.nest(leaves)
 
     def _infos(self, name: str, infos: dict[str, Any]) -> dict[str, Any]:
-        """Minari's first entry is the reset's, which was not recorded."""
+        """Converts infos, and adds a blank first entry where Minari expects the reset's info."""
         found: dict[str, Any] = {}
         for key, values in infos.items():
             key = re.sub(r"[%/]|^\.$", lambda odd: f"%{ord(odd[0]):02X}", key)
@@ -164,7 +184,7 @@ class _Converter:
 
 
 def _as_png(leaf: Part, frames: np.ndarray) -> np.ndarray:
-    """Minari 0.5.3 reads an image in whatever format it is."""
+    """Encodes frames as PNG. Minari 0.5.3 would write JPEG, but it reads any format."""
     from PIL import Image
 
     if (shape := leaf.space.shape)[2:] not in [(), (2,), (3,), (4,)]:
@@ -176,7 +196,7 @@ def _as_png(leaf: Part, frames: np.ndarray) -> np.ndarray:
 
 
 class _NotAnImage(Sequence[Any]):
-    """An array to HDF5, but not to Minari 0.5.3, which writes any uint8 array as JPEG."""
+    """Hides a uint8 array from Minari 0.5.3, which would write it as JPEG. HDF5 sees it."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array

@@ -1,4 +1,4 @@
-"""What each file says about its run."""
+"""The header: the JSON in each file's metadata, which describes the file's run."""
 
 import json
 import math
@@ -23,7 +23,7 @@ LAYOUTS: dict[str, type[StepsLayout | EpisodesLayout]] = {
 
 HEADER_KEY = b"shmvec"
 _SPACES = ("observation_space", "action_space")
-# Format 1 says none of this.
+# Format 1 stores no origin, so these entries are None for its runs.
 _UNKNOWN_ORIGIN: dict[str, Any] = dict.fromkeys(("spec", "num_envs", "seed", "started"))
 
 
@@ -53,7 +53,7 @@ class Header:
 
     @cached_property
     def step_nbytes(self) -> int:
-        """Of an observation and an action."""
+        """The size of one observation and one action together."""
         leaves = [leaf.space for tree in self.trees for leaf in tree.leaves]
         return sum(np.dtype(dtype_of(s)).itemsize * math.prod(s.shape or ()) for s in leaves)
 

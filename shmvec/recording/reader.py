@@ -17,8 +17,9 @@ from shmvec.recording.runs import OnDamage, Source, damage_handler, opened
 from shmvec.recording.storable import Leaves
 from shmvec.spaces.tree import SpaceTree
 
-# Short episodes share row groups, so they are read together, up to this size. If they are a smaller
-# share of their groups than this, more are taken, which keeps the time in proportion to the data.
+# Short episodes share row groups, so they are read together, in batches of _BATCH_BYTES. A batch
+# grows beyond that until it uses _LEAST_SHARE of the steps in its row groups. That keeps the time
+# in proportion to the data.
 _BATCH_BYTES = 16 << 20
 _LEAST_SHARE = 1 / 16
 _STEP_OVERHEAD = 128
@@ -26,19 +27,29 @@ _STEP_OVERHEAD = 128
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """Observations and actions are batched over time as Gymnasium batches them over envs.
+    """One recorded episode. `len(episode)` is the number of its steps.
 
-    `infos` and `extras` have an array for each key, with an entry for each step. Those of `infos`
-    are masked arrays, masked where the env did not report the key.
+    Attributes:
+        id: The episode's id, unique across runs.
+        observations: Batched over time as Gymnasium batches over envs, with one more than steps.
+        actions: Batched in the same way.
+        rewards: One for each step.
+        terminated: Whether the env has terminated the episode.
+        truncated: Whether the episode was cut short, by the env or by the recording.
+        unfinished: Whether the recording has stopped before the env ended the episode.
+        infos: For each key, a NumPy masked array with an entry for each step, masked where the env
+            did not report the key. torch drops the mask, so use `.filled(0)` first. A key that the
+            run has not seen is read as masked floats.
+        extras: For each key, an array with the entry that came with each action.
     """
 
     id: str
-    observations: Any  # one more than there are steps
+    observations: Any
     actions: Any
     rewards: np.ndarray
     terminated: bool
     truncated: bool
-    unfinished: bool  # truncated because the recording of it stopped, not by the env
+    unfinished: bool
     infos: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -47,9 +58,9 @@ class Episode:
 
 
 def read_episodes(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> Iterator[Episode]:
-    """The episodes of one file, or of all files below a folder, run by run, each env's in order.
+    """Iterates over episodes as `Dataset` does, but the runs may be of different envs.
 
-    Raises RecordingError for a file that cannot be read, or a run that lacks a part. With
+    Raises `RecordingError` for a file that cannot be read, or a run that lacks a part. With
     `skip_damaged` that is a warning, and the episodes that are whole are read.
     """
     source, on_damage = Source.at(path), damage_handler(skip_damaged)
@@ -66,7 +77,7 @@ def read(entries: Iterable[Entry], on_damage: OnDamage) -> Iterator[Episode]:
 
 
 def readable(entries: Iterable[Entry], on_damage: OnDamage) -> list[Entry]:
-    """Those that `read` gives. Only reading them tells."""
+    """Returns the entries whose episodes are undamaged. To find that out, it reads them all."""
     return list(map(itemgetter(0), _joined(entries, on_damage)))
 
 
@@ -98,7 +109,10 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 
 
 def _fill(joiners: dict[Entry, Joiner], failed: set[RowGroup], on_damage: OnDamage) -> None:
-    """Reads each row group once. An episode with steps in one that is damaged is taken out."""
+    """Gives each joiner its pieces, reading each row group once.
+
+    An episode that has steps in a damaged row group is removed from `joiners`.
+    """
     wanted: dict[RowGroup, list[tuple[Entry, Span]]] = defaultdict(list)
     for entry in joiners:
         for group, span in entry.spans:

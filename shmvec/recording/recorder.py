@@ -26,27 +26,45 @@ from shmvec.recording.writer import ChunkWriter
 from shmvec.system.paths import local_path
 from shmvec.system.stdlib import finalizer
 
-_IMAGE_VALUES = 4096  # in an observation; from here on the steps layout is several times slower
+_IMAGE_VALUES = 4096  # with this many values in an observation, the steps layout is far slower
 
 _Self = TypeVar("_Self")
 
 
 class Recorder(VectorWrapper):
-    """Writes every transition of a vector env to a new folder under `path`, which is `run_path`.
+    """Wraps any Gymnasium vector env, and writes its transitions to a new folder under `path`.
 
     Args:
-        layout: "steps" for a row per transition, or "episodes" for one per episode.
-        rows_per_file: None means 100,000 steps or 1,000 episodes, or 256 MiB if that comes first.
-        compression: "lz4", "zstd" or None.
-        compress_columns: The columns to compress; None means all.
-        infos: The keys of the infos to store.
-        metadata: Anything of yours that JSON can hold, to keep with the run.
+        envs: The vector env, in any autoreset mode. Its spaces may be Box, Discrete, MultiDiscrete,
+            MultiBinary and Text, in any nesting of Tuple and Dict with string keys. Another space
+            of strings is stored as Text, and a registered space as its storage space. Anything
+            else, an empty leaf, Text that allows NUL, and vector rewards are refused.
+        path: A local folder. It may start with `~` or `file://`, and other URLs are refused.
+        layout: "steps" for a row per transition, or "episodes" for one per episode. Episodes are
+            many times faster for images, so "steps" warns from 4,096 values in an observation.
+        rows_per_file: None means 100,000 steps or 1,000 episodes, or 256 MiB before compression if
+            that comes first.
+        compression: "lz4", "zstd" or None. It is Parquet's own, so RLlib needs no setting for it.
+        compress_columns: The columns to compress, with "infos" and "extras" for those; None means
+            all. Any name compresses an episode's `item`.
+        infos: The keys of the infos to store. Infos of resets are not stored, and `close()` warns
+            of a key that never came.
+        metadata: A dict to keep with the run, up to 1 MiB as JSON. NumPy values and paths will do.
 
-    Steps reach the disk within 10 s, so a kill loses no more; in the episodes layout, an episode
-    does so once it has ended.
+    Attributes:
+        run_path: The folder of this run.
 
-    Raises TypeError for a space that cannot be stored. An error in writing is raised by the next
-    `step`, `reset`, `flush` or `close`.
+    Observations are stored in their space's dtype. Actions keep the dtype that you gave, so that an
+    episode replays exactly; after several dtypes, the run goes on in one that holds them all.
+
+    A reset step is no transition, and neither is the step that a restart has lost. An episode that
+    a reset, a restart or `close()` cuts short is kept, marked truncated and `unfinished`. If the
+    vector env's `step` raises, every episode ends there in that way, since it is unknown which envs
+    have moved. After a malformed action or extra they just go on.
+
+    An error in writing is raised by the next `step`, `reset`, `flush` or `close`. It names the
+    path, and earlier files stay whole. The vector env's other methods, such as `stats`, are on
+    `unwrapped`.
     """
 
     def __init__(
@@ -103,8 +121,20 @@ class Recorder(VectorWrapper):
     def step(self, actions: Any, extras: Mapping[str, Any] | None = None) -> Any:
         """Steps the envs and records the transitions. It waits if the disk cannot keep up.
 
-        `extras` has batches to store with the actions, under the same keys on every step. An extra
-        or an info that changes its shape or type is a ValueError.
+        Args:
+            actions: A batch of actions.
+            extras: Batches to store with the actions, as arrays, lists or tensors, under the same
+                keys on every step. Other wrappers do not pass them on, so keep the recorder
+                outermost.
+
+        An extra or an info is a number, an array or a string; an info may also be a dict of those,
+        or None. Each key keeps the shape and type that it first had, though float32 may follow
+        float64, and the like. Anything else, such as an integer after a float, is a `ValueError`.
+        `SyncVectorEnv` casts all envs' infos to the first env's type before the recorder sees them.
+
+        There may be 1,024 names, all strings that do not start with `_`. An extra cannot have the
+        name of a column, nor RLlib's `t`, `type`, `dones`, `agent_id`, `agent_index`, `module_id`
+        or `unroll_id`.
         """
         self._check_open()
         notes = self._notes.take_extras(extras)
@@ -117,8 +147,8 @@ class Recorder(VectorWrapper):
     def rollout(self, policy: Any, steps: int, *, batch_size: int | None = None) -> Rollout:
         """Runs the vector env's `rollout`, and records its transitions while it runs.
 
-        The recorder must lie directly on a ShmVectorEnv. After an error or Ctrl-C, the steps that
-        had arrived are recorded.
+        The recorder must lie directly on a `ShmVectorEnv`. It stores no extras; `step` does. After
+        an error or Ctrl-C, the steps that had arrived are recorded.
         """
         self._check_open()
         if not isinstance(self.env, ShmVectorEnv):
@@ -137,7 +167,10 @@ class Recorder(VectorWrapper):
             self._starting = self._starting | (recorded < taken)
 
     def _record_cells(self, recorded: np.ndarray, done: np.ndarray, batch_at: Any) -> None:
-        """Catches up with a rollout. A frame has the next step of each env that has taken one."""
+        """Records a rollout's steps from `recorded` up to `done`, which are counts by env.
+
+        Each frame holds the next step of every env that has one left.
+        """
         self._writer.check()
         while (moved := recorded < done).any():
             cells = recorded * self.num_envs + np.arange(self.num_envs)
@@ -149,7 +182,11 @@ class Recorder(VectorWrapper):
     def _record(
         self, action_leaves: Leaves, notes: Any, result: Any, starting: Any, lost: Any, moved: Any
     ) -> None:
-        """`lost` are the rows that a restart has lost. `moved` is None, or the rows that count."""
+        """Copies one batch of results into the writer's chunk.
+
+        `lost` has the rows whose step a restart has lost. `moved` is a mask of the rows that have
+        taken a step, or None if all have.
+        """
         observations, rewards, terminated, truncated, infos = result
         done, stepped, resting = np.logical_or(terminated, truncated), ~starting, None
         if moved is not None:
@@ -176,7 +213,7 @@ class Recorder(VectorWrapper):
             chunk.notes[frame] = notes
             chunk.notes_nbytes += sum(values[:1].nbytes for *_, values in notes) * self.num_envs
         else:
-            chunk.notes.pop(frame, None)  # those of a step that failed half way
+            chunk.notes.pop(frame, None)  # a step that failed half way may have left notes here
         restarts = self._same_step and done.any()
         for env in np.flatnonzero(done & stepped) if restarts else ():
             final = self._final_observation(infos["final_obs"][env])
@@ -189,7 +226,10 @@ class Recorder(VectorWrapper):
         self._starting = ended if resting is None else ended | resting
 
     def flush(self) -> None:
-        """Returns when every episode that has ended is on disk. Each call finishes a file."""
+        """Returns when every episode that has ended is on disk.
+
+        Each call finishes a file, so call it for a checkpoint and not on every step.
+        """
         self._check_open()
         self._writer.flush()
 
@@ -198,15 +238,15 @@ class Recorder(VectorWrapper):
         return self._inner.call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """That of the vector env."""
+        """Returns each env's attribute `name`."""
         return self._inner.get_attr(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """That of the vector env."""
+        """Sets an attribute of each env. A list or tuple holds one value for each."""
         self._inner.set_attr(name, values)
 
     def apply(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Any, ...]:
-        """That of the vector env, which must be shmvec's. What `fn` does is not recorded."""
+        """Runs `fn(env, *args)` in each env, as `ShmVectorEnv.apply` does. Nothing is recorded."""
         return self._inner.apply(fn, *args, **options)
 
     @property
@@ -219,7 +259,7 @@ class Recorder(VectorWrapper):
             raise ValueError("the recorder is closed")
 
     def _admit(self, stepped: np.ndarray, done: np.ndarray) -> np.ndarray:
-        """Which of these transitions to keep."""
+        """Returns a mask of the transitions to keep. A subclass may keep fewer than all."""
         return stepped
 
     def _add_starts(self, envs: np.ndarray, observations: Leaves) -> None:

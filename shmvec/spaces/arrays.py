@@ -22,9 +22,13 @@ _CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.OneOf)
 
 
 def create_shared_memory(space: Space, n: int = 1, ctx: Any = multiprocessing) -> Any:
-    """Room for `n` values of `space`, as Arrays of the multiprocessing context `ctx`.
+    """Makes room for `n` values of `space`, as Arrays of the multiprocessing context `ctx`.
 
-    They are nested as the space is. Raises MemoryError if they would not fit.
+    The Arrays are nested as the space is. Raises `MemoryError` if they would not fit.
+
+    This and the next two functions have Gymnasium's signatures and containers, and mix with its
+    own. A space that you registered with Gymnasium's goes to your function. They walk the space on
+    each call, so `SharedBuffer` is much faster.
     """
     create = gymnasium_utils.create_shared_memory
 
@@ -48,9 +52,9 @@ def create_shared_memory(space: Space, n: int = 1, ctx: Any = multiprocessing) -
 
 
 def read_from_shared_memory(space: Space, shared_memory: Any, n: int = 1) -> Any:
-    """The `n` values in `shared_memory`, as a batch of nested views that show later writes.
+    """Returns the `n` values in `shared_memory`, as a batch of nested views that show later writes.
 
-    Text and OneOf are decoded now.
+    Text and OneOf are no views: they are decoded at the call.
     """
     read = gymnasium_utils.read_from_shared_memory
 
@@ -100,7 +104,7 @@ def write_to_shared_memory(space: Space, index: int, value: Any, shared_memory: 
 
 
 def _tree(space: Space, function: Any) -> SpaceTree:
-    """A space that the user has registered with Gymnasium's `function` is a leaf."""
+    """Returns the tree of `space`. A space that the user registered with `function` is a leaf."""
     return SpaceTree(
         space,
         "value",

@@ -13,11 +13,26 @@ from shmvec.system.segment import Segment, check_sendable, open_memory
 
 
 class SharedBuffer(Buffer):
-    """`n` values of `space` in memory that processes share.
+    """A batch of `n` values of `space`, in memory that processes share.
 
-    `memory` lays it over a `SharedMemory` or any writable buffer, of at least
-    `required_nbytes(space, n)` bytes, instead of new memory. It can be an argument of a Process, or
-    go through a Pipe or Queue. Raises TypeError for a space without a fixed size.
+    Args:
+        space: Box, Discrete, MultiDiscrete, MultiBinary, Text, OneOf or a registered space, in any
+            nesting of Tuple and Dict. A space without a fixed size is a `TypeError`.
+        n: The number of rows.
+        memory: Your own memory to use, with at least `required_nbytes(space, n)` bytes: a
+            `SharedMemory`, or any writable, contiguous buffer that holds no Python objects. Its
+            contents are left as they are, and you may close the `SharedMemory` afterwards.
+
+    Attributes:
+        nbytes: The size of the batch.
+
+    A buffer can be an argument of a `Process`, or go through a `Pipe` or `Queue` to one that is
+    running. The sender must live until it has arrived. A pickled buffer can be loaded once, and
+    only by a process with the sender's `authkey`, as its children have.
+
+    Unrelated processes attach by name, with `memory=SharedMemory(name)`. Python unlinks that when
+    such a process exits, unless it passes `track=False`, or before Python 3.13 calls
+    `multiprocessing.resource_tracker.unregister(memory._name, "shared_memory")`.
     """
 
     def __init__(self, space: Space, n: int, memory: Any = None) -> None:
@@ -36,7 +51,7 @@ class SharedBuffer(Buffer):
 
     @staticmethod
     def required_nbytes(space: Space, n: int) -> int:
-        """The size of `SharedBuffer(space, n)`, without making one."""
+        """Returns the size of `SharedBuffer(space, n)`, without making one."""
         return BatchLayout(space, n, "value").nbytes
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Where each leaf of a space lies in a batch. docs/buffers.md describes the result."""
+"""Where each leaf of a space lies in a batch. docs/reference/formats.md describes the result."""
 
 import copy
 import math
@@ -41,7 +41,7 @@ class Kind(IntEnum):
 
 @dataclass
 class LayoutNode:
-    """One part of a space. It holds no space, whose bounds may be as large as a batch."""
+    """How one part of a space is stored. The space is left out, since its bounds can be huge."""
 
     kind: Kind
     path: str
@@ -54,7 +54,7 @@ class LayoutNode:
     encode: Callable[[Any], Any] | None = None
     decode: Callable[[Any], Any] | None = None
     stack: Callable[[list[Any]], Any] = tuple  # makes a batch of decoded rows
-    split: Callable[[Any], Iterable[Any]] | None = None  # the reverse, if plain iteration won't do
+    split: Callable[[Any], Iterable[Any]] | None = None  # splits a batch; None means iterating
 
     @property
     def row_nbytes(self) -> int:
@@ -77,11 +77,13 @@ def register_space(
     encode: Callable[[Any, Any], Any],
     decode: Callable[[Any, Any], Any],
 ) -> None:
-    """Lets a space of your own, and its subclasses, live in shared memory.
+    """Lets a space of your own, and its subclasses, live in shared memory instead of being pickled.
 
-    `storage(space)` gives a space of fixed size to store it as. `encode(space, value)` turns a
-    value into one of that space, and `decode(space, stored)` turns it back. Raises TypeError if
-    `space_type` is not a subclass of `gymnasium.Space`.
+    Args:
+        space_type: A subclass of `gymnasium.Space`. Anything else is a `TypeError`.
+        storage: `storage(space)` gives a space of fixed size to store it as.
+        encode: `encode(space, value)` turns a value into one of the storage space.
+        decode: `decode(space, stored)` turns it back.
     """
     if not (isinstance(space_type, type) and issubclass(space_type, Space)):
         raise TypeError(f"space_type must be a subclass of gymnasium.Space, not {space_type!r}")
@@ -89,9 +91,10 @@ def register_space(
 
 
 class BatchLayout:
-    """A batch of `n` values of `space`. Paths in errors start with `name`.
+    """The columns of a batch of `n` values of `space`. Paths in errors start with `name`.
 
-    With `packed`, every leaf that is not an array or a registered space is left to the mailboxes.
+    With `packed`, a leaf that is neither an array nor a registered space gets no column. Its values
+    travel in the envs' mailboxes.
     """
 
     def __init__(self, space: Space, n: int, name: str, *, packed: bool = False) -> None:
@@ -107,7 +110,7 @@ class BatchLayout:
         self.root, *_ = self.nodes = list(nodes.values())
 
     def resized(self, n: int, stack: Callable[[list[Any]], Any] | None = None) -> "BatchLayout":
-        """For `n` values. `stack` replaces that of every node."""
+        """Returns this layout for `n` values. A given `stack` replaces that of every node."""
         layout, twins = copy.copy(self), {id(node): replace(node) for node in self.nodes}
         layout.n, layout.nbytes = n, 0
         layout.root, *_ = layout.nodes = list(twins.values())
@@ -153,9 +156,10 @@ class BatchLayout:
 
 
 def action_layout(space: Space, n: int, keyless: bool = False) -> BatchLayout:
-    """Dicts take the key order of the batched space, which is what Gymnasium gives its envs.
+    """Returns the layout of a batch of actions.
 
-    With `keyless`, the outermost keeps its own.
+    A Dict takes the key order of the batched space, since that is what Gymnasium gives its envs.
+    With `keyless`, the outermost Dict keeps its own order.
     """
     layout = BatchLayout(space, n, "actions", packed=True)
     batched = {part.path: part for part in SpaceTree(batch_space(space, 1), "actions")}

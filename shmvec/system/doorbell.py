@@ -13,11 +13,19 @@ _Parts = tuple[int, Segment, list[tuple[Descriptor, Descriptor]]]
 
 
 class Doorbell(Bell):
-    """`n` channels that count rings. Anyone may ring a channel; one at a time may wait on it.
+    """Signals between processes, over `n` channels that count rings.
 
-    `memory` lays it over a `SharedMemory` or any writable buffer, of at least `required_nbytes(n)`
-    bytes that were zeros at first, so that unrelated processes can share it. It can be an argument
-    of a Process, or go through a Pipe or Queue. A `with` block closes it.
+    Any process may ring a channel, and one at a time may wait on it. Waits release the GIL and end
+    on Ctrl-C. A doorbell travels between processes as a `SharedBuffer` does, and a `with` block
+    closes it. It does not know when a process dies, so wait with a timeout and check your processes
+    in between. A dead process's rings stay, so consume them before you replace it.
+
+    Args:
+        n: The number of channels.
+        memory: A `SharedMemory` or any writable buffer, so that unrelated processes can attach by
+            name. Its first `required_nbytes(n)` bytes must be zeros at first, as a new
+            `SharedMemory`'s are. Attaching changes nothing, so earlier rings are still heard.
+            Outside Linux, a wait on such a doorbell polls once a millisecond.
     """
 
     def __init__(self, n: int = 1, memory: Any = None) -> None:
@@ -27,13 +35,13 @@ class Doorbell(Bell):
 
     @staticmethod
     def required_nbytes(n: int = 1) -> int:
-        """The size of `Doorbell(n)`, without making one."""
+        """Returns the size of `Doorbell(n)`, without making one."""
         if not 1 <= operator.index(n) <= _MAX_CHANNELS:
             raise ValueError(f"n must be from 1 to {_MAX_CHANNELS}, not {n}")
         return Bell.nbytes(int(n))
 
     def close(self) -> None:
-        """Lets go of this process's copy. Others go on working."""
+        """Closes this process's copy. The doorbell goes on working in other processes."""
         super().close()
         if self._segment is not None:
             self._segment.close()

@@ -1,8 +1,27 @@
 """Gymnasium's wrappers with compiled kernels, and the same results bit for bit.
 
-Each takes its parent's arguments, and hands to its parent whatever the kernel does not cover.
-On a version of Gymnasium that they were not tested with, that is every step. ActionChunk is
-shmvec's own.
+Each takes the arguments of Gymnasium's wrapper of that name, which is its parent class. Errors,
+warnings and statistics are equal too, and what is returned never changes later. The kernels take:
+
+- `NormalizeObservation`: arrays of float32, float64, integers or bools.
+- `NormalizeReward`, `ClipReward`: Python's numbers, and NumPy's float64, float32 and int64.
+- `ClipAction`, `ClipObservation`: arrays of float32 or float64, with two numbers or two arrays of
+  the full shape as bounds.
+- `FlattenObservation`, `FrameStackObservation`: Box, Discrete, MultiDiscrete and MultiBinary, in
+  any Dict or Tuple.
+- `GrayscaleObservation`: every frame.
+- `ResizeObservation`, `AtariPreprocessing`: shrinking to between a quarter of the width and all of
+  it, on x86-64 with AVX2 and on 64-bit Arm. OpenCV keeps whole factors, at which it is quick. Its
+  rounding depends on how it was compiled, so at the first frame the kernel is compared with it on
+  four frames of noise, and is only used if every pixel agrees.
+
+Anything else goes to the parent class, and is as right but no faster. That includes NaN and
+infinity, a wrapper with a class mixed in behind it, and statistics whose `update` you have
+replaced.
+
+Three things differ from Gymnasium. `spec` names `shmvec.wrappers` as the entry point. A result may
+be in C order where Gymnasium's follows the input's order. `FrameStackObservation` does not refill
+its scratch array `stacked_obs`.
 """
 
 from shmvec.wrappers import versions
@@ -41,4 +60,4 @@ __all__ = [
 for _name in __all__:
     if _name not in globals():
         globals()[_name] = versions.plain_subclass(_name)
-    globals()[_name].__module__ = __name__  # specs and pickles store it, so it is the public one
+    globals()[_name].__module__ = __name__  # specs and pickles must name the public module

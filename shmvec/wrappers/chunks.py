@@ -27,8 +27,8 @@ class ActionChunk(gymnasium.Wrapper, RecordConstructorArgs):
         k: The number of actions in a chunk.
         observe: Makes the observation as `observe(env, observation)`, after a reset and once for
             each chunk. Render a camera here, and it renders only when the policy looks.
-        observation_space: That of what `observe` returns. By default it is inferred from the first
-            observation, and asking for it before the first reset makes one, without a seed.
+        observation_space: The space of what `observe` returns. By default it is inferred from the
+            first observation, so asking for it before any reset causes a reset without a seed.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class ActionChunk(gymnasium.Wrapper, RecordConstructorArgs):
 
     @property
     def observation_space(self) -> Space:
-        """The env's own, or that of what `observe` returns."""
+        """The space of what `observe` returns, or without `observe` the env's own."""
         if self._observation_space is None and self._observe is not None:
             self.reset()
         given = self._observation_space
@@ -74,7 +74,7 @@ class ActionChunk(gymnasium.Wrapper, RecordConstructorArgs):
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        """Runs a chunk. One that has not `k` actions is a ValueError, and none of it runs."""
+        """Runs a chunk. A chunk of the wrong length is a ValueError, and none of it runs."""
         actions = list(iterate(self.action_space, action))
         if len(actions) != self.k:
             raise ValueError(f"a chunk must have {self.k} actions, not {len(actions)}")
@@ -85,7 +85,7 @@ class ActionChunk(gymnasium.Wrapper, RecordConstructorArgs):
 
 
 def run_chunk(step: Callable[[Any], Any], actions: Iterable[Any]) -> tuple[Any, ...]:
-    """Steps until the actions or the episode end. Returns the last result, with all rewards."""
+    """Steps until the actions or the episode end. Returns the last result, rewards summed."""
     total: Any = np.float64(0)  # NumPy would round the sum of a float and a float32 to the latter
     for action in actions:
         observation, reward, terminated, truncated, info = step(action)

@@ -15,11 +15,12 @@ from shmvec.wrappers.versions import IS_TESTED
 
 
 class ClipObservation(wrappers.TransformObservation[WrapperObsType, ActType, ObsType]):
-    """Gives `numpy.clip(observation, low, high)`, for an env whose observations are a Box.
+    """Gives `numpy.clip(observation, low, high)`. Gymnasium needs a lambda for that.
 
-    A bound is a number, an array that broadcasts to the Box's shape, or None. The observation
-    space is that Box, clipped in the same way. Bounds that are NaN, crossed, misshapen or both
-    None raise InvalidBound.
+    The env's observation space must be a Box, and is clipped in the same way. A bound is a number,
+    an array that broadcasts to the Box's shape, or None. As in NumPy, a list or a float64 array
+    makes the result float64. Bounds that are NaN, crossed, misshapen or both None raise
+    `gymnasium.error.InvalidBound`.
     """
 
     def __init__(self, env: gymnasium.Env, low: Any, high: Any) -> None:

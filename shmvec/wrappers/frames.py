@@ -14,7 +14,7 @@ from shmvec.wrappers.mixins import YieldsToMixins
 from shmvec.wrappers.replay import Step, replay
 from shmvec.wrappers.versions import INSTALLED
 
-# These pass observations on without a look. The checker looks at the first two.
+# These wrappers pass observations on unread, except that the checker reads the first two steps'.
 _BLIND_WRAPPERS = {
     wrappers.OrderEnforcing,
     wrappers.PassiveEnvChecker,
@@ -61,8 +61,9 @@ class FrameStackObservation(
 class AtariPreprocessing(YieldsToMixins, wrappers.AtariPreprocessing):
     """Random starts, frame skipping, the maximum of two frames, grayscale and resizing.
 
-    It needs OpenCV, and an ALE env with `frameskip=1`. Put it directly on `gymnasium.make`'s env:
-    that then draws none of the colour frames which this wrapper would throw away.
+    It needs OpenCV, and an ALE env with `frameskip=1`. That env draws a colour frame in each
+    skipped step, which this wrapper would throw away. The wrapper stops that drawing, if nothing
+    lies between the two but the wrappers of `gymnasium.make` and `RecordEpisodeStatistics`.
     """
 
     _steps = 0
@@ -82,7 +83,7 @@ class AtariPreprocessing(YieldsToMixins, wrappers.AtariPreprocessing):
             game._obs_type = kind
 
     def _unwatched_game(self) -> Any:
-        """ALE's env, if nothing between it and this wrapper uses its observations."""
+        """Returns ALE's env, or None if a wrapper in between may use its observations."""
         env: Any = self.env
         while type(env) in _BLIND_WRAPPERS:
             env = env.env
@@ -111,10 +112,10 @@ def _resize(source: tuple[int, ...], target: tuple[int, int], otherwise: Any, fr
 
 @cache
 def _shrinker(source: tuple[int, ...], target: tuple[int, int]) -> Shrinker | None:
-    """None unless it agrees with this OpenCV, whose rounding depends on how it was compiled.
+    """Returns the kernel for these sizes, or None if it differs from the installed OpenCV.
 
-    It is first asked for at a frame, so that a process that only builds an env and then forks has
-    not started OpenCV's threads.
+    OpenCV's rounding depends on how it was compiled. The comparison waits for the first frame, so
+    that a process which only builds an env and then forks has not started OpenCV's threads.
     """
     import cv2
 

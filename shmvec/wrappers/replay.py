@@ -9,7 +9,7 @@ Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
 def replay(wrapper: gymnasium.Wrapper, step: Callable[[Any], Step], result: Any) -> Step:
-    """Runs the parent's `step` over a stand-in for the env, which gives `result`."""
+    """Runs the parent's `step` with the env replaced by a stand-in, which just returns `result`."""
     env = wrapper.env
     try:
         wrapper.env = _Stepped(env, result)

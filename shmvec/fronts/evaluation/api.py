@@ -1,4 +1,4 @@
-"""The two public functions. They check their arguments, and start the same Run."""
+"""`evaluate` and `evaluate_suite`. Both check their arguments, and then start a `Run`."""
 
 import contextlib
 import os
@@ -51,28 +51,34 @@ def evaluate(
     check_seeds: bool = True,
     **options: Any,
 ) -> Evaluation:
-    """Runs exactly one episode from each seed, with the results of a plain loop.
+    """Runs exactly one episode from each seed, and hands the next seed to whichever env is free.
 
-    Each call of the policy waits for all envs, so a seeded stochastic policy repeats. Where resets
-    are slow, `evaluate_suite` is faster.
+    With a deterministic policy, the results equal those of a plain loop. Each call of the policy
+    waits for all envs, so a seeded stochastic policy repeats with the same `num_envs`. Where resets
+    are slow, `evaluate_suite` is faster. On a terminal there is a progress bar.
+
+    Before each episode, its seed also seeds the global `np.random`, `random` and an imported torch
+    in the env's worker. Your own process's generators are left alone.
 
     Args:
         env_fn: Makes an env.
-        policy: Maps a batch of observations to a batch of actions. The batch's size varies.
-        seeds: Integers from 0 up, one for each episode.
+        policy: Maps a batch of observations to a batch of actions, as arrays or tensors. The
+            batch's size varies.
+        seeds: Up to a million integers from 0 up, one for each episode.
         num_envs: How many episodes may run at once.
         max_steps: Where to cut an episode that has not ended.
         recurrent: Calls `policy(observations, env_ids, starts)`. `env_ids` has each row's env,
             below `num_envs`, and `starts` says whether the row is the first of an episode.
-        check_seeds: Whether to check that an episode depends on its seed alone. That costs about
-            one more reset of each env, and up to 1,000 steps of the first episode a second time.
-        options: ShmVectorEnv's keyword options. By default each env has a process of its own. An
-            episode that is lost runs again from its seed, up to `max_restarts` times.
+        check_seeds: Whether to check that an episode depends on its seed alone. Every new env is
+            reset with the first seed, and one of them twice. Later, a used env repeats up to 1,000
+            actions of that first episode, unseen by the policy but not by wrappers such as
+            `RecordVideo`. An env that starts the same way for every seed passes.
+        **options: `ShmVectorEnv`'s `num_workers`, `caller_steps`, `context`, timeouts,
+            `max_restarts` and `reward_shape`. An episode that is lost to a crash, an exception or a
+            timeout runs again from its seed, up to `max_restarts` times.
 
-    An episode's seed also seeds the global `np.random`, `random` and torch of its env's worker.
-
-    Raises ValueError if the check fails, and what ShmVectorEnv would, after closing the envs. An
-    env's error has the seed of its episode as `seed`, and in a note.
+    Raises `ValueError` if the check finds any bit of difference. An env's error is raised after the
+    envs are closed, and has the seed of its episode as `seed` and in a note.
     """
 
     def with_rows(observations: Any, rows: Rows) -> Any:
@@ -111,35 +117,50 @@ def evaluate_suite(
     check_seeds: bool = True,
     **options: Any,
 ) -> SuiteEvaluation:
-    """Runs one episode for each trial, with the results of a plain loop. No env waits for another.
+    """Runs one episode for each trial. No env waits while another is built or reset.
+
+    With a deterministic policy, the results equal those of a plain loop over the trials.
+
+    An env stays with its task while that has trials left. Then its process ends, and a new process
+    builds an env of the next task. Toward the end, free places help with the task that has most
+    left. With `num_workers`, the envs of a worker share one task and move on together.
 
     Args:
-        tasks: By name, a function that makes the task's env. All need the same spaces.
+        tasks: A dict from each name, a string or an integer, to a function that makes the task's
+            env. All need equal action spaces, and observations of the same structure, shapes and
+            dtypes, though bounds may differ. An unlike task is a `ValueError` once it is built.
         policy: Is called as `policy(observations, rows)` on the envs that are ready, and returns an
-            action for each row. `rows.trials` has each row's index in `trials`: see `Rows`.
-        trials: A `Trial(task, seed, options)` for each episode.
-        num_envs: How many envs may exist at once. An env of another task gets a new process.
+            action for each row, as arrays or tensors. `rows` is a `Rows`.
+        trials: A `Trial(task, seed, options)` for each episode, up to a million.
+        num_envs: How many envs may exist at once.
         max_steps: Where to cut an episode that has not ended.
-        success: A key of the info, or a function of the env. An episode ends at its first success.
+        success: A key of the info, or a function of the env, that gives True or False, or 1 or 0.
+            It is read after each step, and the first success ends the episode. An info that lacks
+            the key is no success. If a task never has the key, that is a warning after its first
+            trial and a `ValueError` at the end, unless the envs give the key only at a success.
         chunk: The policy returns this many actions for each row, in a second axis, and the worker
             runs them in turn. Lengths, `max_steps` and `success` still go by single steps.
         observe: Makes what the policy sees, as `observe(env, observation)` in the worker. It only
-            runs when the policy is about to look, so render cameras here.
+            runs when the policy is about to look, so render cameras here. It may return arrays,
+            numbers and strings, in dicts and tuples, whose shapes and dtypes never change.
         out: A folder that keeps each finished trial at once, in trials.jsonl. The same call again
-            runs only those that are missing. Other trials or settings are a ValueError.
+            runs only those that are missing. Other trials or settings are a `ValueError`.
         metadata: Counts as a setting of `out`. Name the policy's checkpoint here, or use a folder
-            for each: shmvec cannot see that a policy has changed.
+            for each, because shmvec cannot see that a policy has changed.
         videos: "failures" or "all", for an MP4 of each such trial under `out`. It needs the extra
-            shmvec[video], and calls `env.render()` after every step.
+            `[video]`, and calls `env.render()` after every step. A trial that raises keeps its
+            video up to there, and one whose worker dies has none.
         on_error: "raise", or "record" to count a trial that keeps failing as no success and go on.
-        batch_size: Each batch has exactly that many rows, while that many envs have trials. With
-            `num_envs`, timing changes no batch. By default the size adapts.
-        check_seeds: Whether to check each task as `evaluate` does.
-        options: ShmVectorEnv's keyword options, such as the timeouts. A trial that is lost to an
-            exception, a crash or a timeout runs again, up to `max_restarts` times.
+            Unlike spaces, a failed check of the seeds, an error in the policy, a success that is no
+            boolean, and a file that cannot be written are always raised.
+        batch_size: Gives each batch exactly this many rows, while that many envs have trials. By
+            default the size adapts. With `num_envs`, a run without failures repeats exactly.
+        check_seeds: Whether to check each task as `evaluate` does. That costs a reset for each env
+            and an episode for each task.
+        **options: As in `evaluate`. `max_restarts` counts for each trial.
 
-    An env's error is raised after closing the envs. It has its `task`, `seed` and `trial`, also in
-    a note. Any error or Ctrl-C has the trials that were finished by then as `partial`.
+    An env's error is raised after the envs are closed. It has its `task`, `seed` and `trial`, also
+    in a note. Any exception, Ctrl-C included, has the finished trials' results as `partial`.
     """
     conventions.check_call("evaluate_suite", "policy", policy, "observations", "rows")
     counts = {"max_steps": max_steps, "chunk": chunk, "batch_size": batch_size}

@@ -11,15 +11,19 @@ import numpy as np
 from shmvec.fronts.evaluation.trials import Name
 
 _Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
-_FEW_DEGREES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)  # the same for Student's t, from 1 degree
+_FEW_DEGREES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)  # Student's factor for 1 to 5 degrees
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """What `evaluate` returns. Each field has one entry for each seed, in the order given.
 
-    `terminated` is False for an episode that was truncated, or cut at `max_steps`. `final_infos`
-    has the info of each episode's last step.
+    Attributes:
+        seeds: The episode's seed.
+        returns: The sum of its rewards.
+        lengths: The number of its steps.
+        terminated: False if the episode was truncated, or cut at `max_steps`.
+        final_infos: The info of its last step.
     """
 
     seeds: np.ndarray
@@ -31,16 +35,19 @@ class Evaluation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SuiteEvaluation(Evaluation):
-    """What `evaluate_suite` returns. Printing it gives a table by task.
+    """What `evaluate_suite` returns: an `Evaluation` with one entry for each trial, in your order.
 
-    Evaluation's fields, `tasks`, `successes` and `trials` have one entry for each trial, in the
-    order given. `trials` has their indices, which only have gaps in an error's `partial` result.
-    `successes` is None if no `success` was given. `terminated` is the env's own flag, so it stays
-    False where only the success has ended the episode.
+    Printing it gives a table by task, with Wilson's 95% interval for each rate and Student's for
+    each mean return. The last line pools all trials. `terminated` is the env's own flag, so it
+    stays False where only the success has ended the episode.
 
-    `errors` has the exception of each trial that `on_error="record"` has given up on, by its index.
-    Such a trial is no success, and has the return NaN and the length 0. `videos` has the path of
-    each video, by the index of its trial.
+    Attributes:
+        tasks: Each trial's task.
+        successes: Whether each trial has succeeded; None if no `success` was given.
+        trials: Each trial's index. These only have gaps in an error's `partial` result.
+        errors: By trial index, the exceptions that `on_error="record"` has kept. Such a trial is no
+            success, and has the return NaN and the length 0. The table's means leave it out.
+        videos: By trial index, the path of each video.
     """
 
     tasks: list[Name]
@@ -81,7 +88,7 @@ class SuiteEvaluation(Evaluation):
         return rows
 
     def _summary(self, rows: list[int]) -> dict[str, str]:
-        """The return and the length are means over the trials that had no error."""
+        """Returns one line of the table. Its means leave out the trials that had an error."""
         cells = {"trials": str(len(rows))}
         if self.successes is not None:
             wins = int(self.successes[rows].sum())
@@ -95,14 +102,14 @@ class SuiteEvaluation(Evaluation):
 
 
 def wilson_interval(wins: int, count: int) -> tuple[float, float]:
-    """At 95%. Unlike the normal approximation, it holds for few trials and for rates of 0 or 1."""
+    """Returns Wilson's 95% interval, which holds for few trials and for rates of 0 or 1."""
     middle = wins + _Z**2 / 2
     spread = _Z * math.sqrt(wins * (count - wins) / count + _Z**2 / 4)
     return max(0, middle - spread) / (count + _Z**2), min(1, (middle + spread) / (count + _Z**2))
 
 
 def student_t(degrees: int) -> float:
-    """The factor for an interval at 95%, to 0.2%. The series is Cornish and Fisher's."""
+    """Returns Student's factor for a 95% interval, to 0.2%, by the Cornish-Fisher series."""
     if degrees <= len(_FEW_DEGREES):
         return _FEW_DEGREES[degrees - 1]
     return _Z + 2.372271 / degrees + 2.822499 / degrees**2 + 2.555850 / degrees**3
@@ -117,5 +124,5 @@ def _mean_with_interval(values: np.ndarray) -> str:
 
 
 def _shown(task: Name) -> str:
-    """A name that would move the cursor, or pass for the last line, is quoted."""
+    """Returns a task's name for the table, quoted if it has control characters or is "all"."""
     return str(task) if str(task).isprintable() and task != "all" else repr(task)

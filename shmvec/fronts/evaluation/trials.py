@@ -1,4 +1,4 @@
-"""What is to be evaluated, and the checks on how the user has written it."""
+"""`Trial`, and the checks of the tasks, trials and seeds that a user gives."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -37,7 +37,7 @@ def checked_tasks(tasks: Any) -> dict[Name, Any]:
 
 
 def checked_trials(trials: Any, tasks: Mapping[Name, Any]) -> list[Trial]:
-    """Plain tuples count as trials too."""
+    """Returns the trials as a list of `Trial`. The user may also give plain tuples."""
     names, checked = {name: name for name in tasks}, []
     for place, trial in enumerate(_listed(trials, "trials", "[shmvec.Trial(task, seed), ...]")):
         if not (isinstance(trial, tuple | list) and len(trial) in (2, 3)):

@@ -1,4 +1,4 @@
-"""The worker's side: a ParallelEnv in the form of one env, with a Dict of its agents' spaces."""
+"""Adapters that run in the worker, and present a ParallelEnv as one env with Dict spaces."""
 
 import inspect
 from collections import Counter
@@ -16,7 +16,7 @@ _ABSENT = object()
 
 
 class _AsGymnasium:
-    """What the engine and the fronts ask of an env, besides steps and resets."""
+    """The members of a Gymnasium env that shmvec uses, besides `step` and `reset`."""
 
     env: Any
 
@@ -40,7 +40,7 @@ class _AsGymnasium:
             self.env.close()
 
     def _owner(self, name: str) -> Any:
-        """The outermost layer that has the attribute itself. Only some layers pass one through."""
+        """Returns the outermost wrapper that holds the attribute, since not all forward it."""
         layer, seen = self.env, set()
         while layer is not None and id(layer) not in seen:
             if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT:

@@ -17,35 +17,53 @@ ByAgent = dict[Any, Any]
 
 
 class ParallelVectorEnv(AgentFront[Roster]):
-    """Steps PettingZoo ParallelEnvs. A result is a dict with every agent, and a row for each env.
+    """Steps PettingZoo `ParallelEnv`s. A result is a dict by agent, with a row for each env.
 
-    After each call, `present[agent]` says for each env whether the agent has a result, and
-    `alive[agent]` whether it acts next. The rows of an absent agent are zeros and False. An episode
-    ends when its env has no agents left. An info whose key is no agent, such as "common", comes
-    back under that key.
+    It takes `env_fns` and `ShmVectorEnv`'s `autoreset_mode`, `context`, `num_workers`,
+    `caller_steps`, timeouts and `max_restarts`. An episode ends when its env has no agents left, or
+    terminates or truncates all that it has. A restart truncates the agents that were alive, and
+    sets `infos[agent]["restarted"]` for all.
 
-    The keyword options and the errors are ShmVectorEnv's. A turn-based env is a TypeError. Envs
-    whose agents differ, an agent outside `possible_agents`, and a live agent without an action or
-    an observation are a ValueError.
+    Attributes:
+        present: By agent, whether it has a result in each env after the last call. If not, its row
+            is zeros and False, or None for a space such as Text.
+        alive: By agent, whether it acts next in each env. An env gets only these agents' actions.
+
+    When an env has no agents left:
+
+    - With "NextStep", the next step resets it, and gives the new agents' observations.
+    - With "SameStep", the rewards and flags are the old episode's, and the observations the new
+      one's. `present` has the agents of either. `infos[agent]` has "final_obs" and "final_info".
+    - With "Disabled", call `reset(options={"reset_mask": mask})`. The other envs repeat their rows.
+
+    An info whose key is no agent, such as "common", comes back as `infos["common"]`; with
+    "SameStep", an episode's last is in `infos["final_info"]`. Observations, rewards and flags under
+    such keys are left out. A missing reward counts as 0, and a missing flag as False. Rewards are
+    scalars.
+
+    These are errors, which no restart hides: a turn-based env; envs whose `possible_agents` or
+    spaces differ, in order too; a live agent outside `possible_agents`; a reward or flag for an
+    unknown agent in place of a live one's; and a live agent without an action or an observation, in
+    the step that it leaves too.
     """
 
     _adapter = DictsEnv
     _roster_type = Roster
 
     def single_observation_space(self, agent: Any) -> Space:
-        """That of the agent in one env."""
+        """Returns the agent's observation space in one env."""
         return self._roster.observation_spaces[agent]
 
     def single_action_space(self, agent: Any) -> Space:
-        """That of the agent in one env."""
+        """Returns the agent's action space in one env."""
         return self._roster.action_spaces[agent]
 
     def observation_space(self, agent: Any) -> Space:
-        """That of the agent's batch."""
+        """Returns the space of the agent's batch of observations."""
         return self._observation_spaces[agent]
 
     def action_space(self, agent: Any) -> Space:
-        """That of the agent's batch."""
+        """Returns the space of the agent's batch of actions."""
         return self._action_spaces[agent]
 
     def reset(

@@ -15,13 +15,18 @@ from shmvec.native.infos import merge_dicts
 
 
 class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
-    """Steps PettingZoo ParallelEnvs for one shared policy. `num_envs` counts the rows.
+    """A Gymnasium vector env of PettingZoo envs, with one row for each agent, for a shared policy.
 
-    Agent a of env e has row `e * len(possible_agents) + a`. All rows of an env end together, when
-    it has no agents left. Until then, an agent that has left observes zeros, and its actions are
-    dropped. Seeds, `call`, `render` and `state` go by env, not by row.
+    Agent a of env e has the row `e * len(possible_agents) + a`, and `num_envs` counts the rows.
+    Seeds, `call`, `get_attr`, `set_attr`, `apply`, `render` and `state` go by env, not by row.
 
-    The options and the errors are ParallelVectorEnv's, and unlike spaces are a ValueError.
+    An agent that leaves gets its last observation and reward. After that, and before it joins, it
+    observes zeros, earns nothing and has its actions dropped. All rows of an env end together. An
+    agent that takes part in the last step has that step's flags. Any other is terminated, so that
+    no value is bootstrapped from its zeros. An info that belongs to no agent goes to each row.
+
+    The options and errors are `ParallelVectorEnv`'s. All agents need equal spaces, made of arrays,
+    which may be in Dicts and Tuples.
     """
 
     _adapter = RowsEnv

@@ -38,7 +38,7 @@ class AgentFront(Lockstep, Generic[_Roster]):
         self.closed = False
 
     def state(self) -> Any:
-        """What each env's `state()` returns, stacked: one row for each env."""
+        """Returns what each env's `state()` gives, stacked with one row for each env."""
         return _stacked(self.call("state"))
 
     def close(self, **options: Any) -> None:
@@ -55,7 +55,7 @@ class AgentFront(Lockstep, Generic[_Roster]):
         return self._roster.setup(self.autoreset_mode)
 
     def _batch(self) -> Any:
-        """The engine's, once it is there."""
+        """Waits for all envs, and returns the engine's batch."""
         self._engine.wait()
         return self._engine.take()
 

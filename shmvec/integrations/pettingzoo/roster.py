@@ -1,4 +1,4 @@
-"""The caller's side: which agents there are, and their part of the engine's batches."""
+"""The roster: the caller's list of the agents, which splits the engine's batches among them."""
 
 import copy
 import math
@@ -18,13 +18,17 @@ from shmvec.spaces.tree import SpaceTree
 
 TERMINATED, TRUNCATED, PRESENT, ALIVE = map(int, Flag)
 
-Infos = list[dict[Any, Any]]  # one for each agent, env by env; or none if all are empty
+Infos = list[dict[Any, Any]]  # one for each agent, env by env; an empty list if all are empty
 
 
 class Roster:
-    """For envs whose observations and actions are dicts by agent."""
+    """The roster of envs whose observations and actions are dicts by agent.
 
-    _keyless = True  # sending and hashing the names would take a tenth of a cheap step
+    The engine knows one reward and two flags for each env. So the agents' own rewards and flags
+    travel as arrays in the observation, under the key None.
+    """
+
+    _keyless = True  # the agents' names are not sent, which saves a tenth of a cheap step
 
     def __init__(self, descriptions: list[Description]) -> None:
         self.observation_spaces, self.action_spaces = first = _by_agent(descriptions[0])
@@ -73,7 +77,7 @@ class Roster:
         return rewards, flags, each
 
     def common_infos(self, infos: Infos) -> Infos:
-        """For each env, the infos that belong to no agent. The list is empty if there are none."""
+        """Returns each env's infos that belong to no agent, or an empty list if no env has any."""
         common = [dict(info.get(None, ())) for info in (infos if any(infos) else ())]
         for own, info in zip(common, infos, strict=False):
             if final := info.get("final_info", {}).get(None):
@@ -90,7 +94,7 @@ class Roster:
         return [info.get(place) or {} for place in range(len(self.agents))]
 
     def _cut_short(self, last: dict[Any, Any]) -> dict[Any, Any]:
-        """The observation that ends an episode which is lost after the observation `last`."""
+        """Returns the observation for a step that a restart has lost, given the `last` good one."""
         alive, flags = last[None][1][ALIVE], np.zeros_like(last[None][1])
         flags[TRUNCATED] = flags[PRESENT] = alive
         space = spaces.Dict(list(self.observation_spaces.items()))
@@ -100,7 +104,7 @@ class Roster:
 
 
 class RowRoster(Roster):
-    """For envs whose observations and actions have a row for each agent."""
+    """The roster of envs whose observations and actions are arrays with a row for each agent."""
 
     _keyless = False
 
@@ -145,7 +149,7 @@ class RowRoster(Roster):
         return {"rows": observations}, batch_space(self.action_space, count)
 
     def _infos_of(self, info: dict[Any, Any]) -> Infos:
-        """Each row gets a copy of the entries that belong to no agent. Its own prevail."""
+        """Returns each agent's info, on top of a copy of the entries that belong to no agent."""
         each = super()._infos_of(info)
         return [copy.deepcopy(info[None]) | own for own in each] if None in info else each
 

@@ -1,4 +1,4 @@
-"""Collection on a Ray cluster, and RLlib's env runners on shmvec. See docs/ray.md."""
+"""Collection on a Ray cluster, and RLlib's env runners on shmvec. It needs the extra `[ray]`."""
 
 from shmvec.errors import needs_extra
 

@@ -23,18 +23,27 @@ CONTEXT = WithoutMain()
 
 @dataclass
 class Fragment:
-    """Arrays are time by env. Ended envs reset at once, so every entry is a real transition.
+    """One actor's rollout. Its arrays are indexed by step and then by env.
 
-    The exception needs `max_restarts`. Where `restarted` is set, the env failed and took no step:
-    the entry only truncates its episode, with reward 0. Leave those entries out of training.
+    Ended envs reset in the same step, so every entry is a transition unless it is `restarted`.
+    `actions`, `rewards`, `terminations`, `truncations` and `restarted` are as in `Rollout`. With
+    `record_to`, the three fields of observations are None.
+
+    Attributes:
+        actor: The number of the actor.
+        policy_version: The version of the weights that the policy had.
+        steps: The number of env steps.
+        observations: What each action was chosen on.
+        last_observations: The observations that follow the last step.
+        final_observations: `{(step, env): observation}` where an episode has ended.
     """
 
     actor: int
     policy_version: int
     steps: int
-    observations: Any  # what each action was chosen on; None when recording, like the next two
-    last_observations: Any  # what follows the last row
-    final_observations: dict[tuple[int, int], Any] | None  # by (time, env), where an episode ended
+    observations: Any
+    last_observations: Any
+    final_observations: dict[tuple[int, int], Any] | None
     actions: Any
     rewards: np.ndarray
     terminations: np.ndarray
@@ -62,7 +71,7 @@ class Actor:
         self._envs: Any = None
 
     def start(self) -> None:
-        """Not in the constructor, where Ray would turn an env's exception into a dead actor."""
+        """Builds the envs. An env's exception in the constructor would kill the actor."""
         if self._envs is not None:
             return
         plan = self._plan
@@ -87,7 +96,11 @@ class Actor:
         return self._envs.action_space.sample()
 
     def sample(self, steps: int, version: int, weights: list[Any]) -> Fragment:
-        """`weights` holds a reference, in a list so that Ray does not fetch it for every call."""
+        """Collects one fragment.
+
+        `weights` holds an object reference. It is in a list so that Ray does not fetch it each
+        time.
+        """
         self.start()
         if version != self._version:
             load = getattr(self._policy, "set_weights", None)

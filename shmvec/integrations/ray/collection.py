@@ -23,7 +23,7 @@ from shmvec.system.stdlib import finalizer
 
 logger = logging.getLogger("shmvec")
 
-_IN_FLIGHT = 2  # for each actor: it fills one fragment while the other travels
+_IN_FLIGHT = 2  # fragments for each actor, so that it fills one while the other travels
 _ACTOR_RESTARTS = 10
 _COMPLAIN_EVERY = 15
 _WAIT_FOR_A_NODE = 60
@@ -51,14 +51,32 @@ def collect(
     record_to: str | os.PathLike[str] | None = None,
     record_options: dict[str, Any] | None = None,
 ) -> "Collection":
-    """Rollout fragments from `num_actors` Ray actors; endless without `total_steps`.
+    """Starts Ray actors that collect rollouts, and returns an iterator of their fragments.
 
-    `policy_fn()` runs in each actor and returns the policy. None means random actions.
-    Each actor has `cpus_per_actor` CPUs and a ShmVectorEnv of `envs_per_actor` envs, made with
-    `vector_kwargs`. Each env has a process of its own; with `{"num_workers": "auto"}` there is one
-    for each of the actor's CPUs. A fragment is `fragment_length` steps of each env. With
-    `record_to`, the actors write through a Recorder with `record_options`, and fragments carry no
-    observations.
+    Without a connection to Ray, it starts a local cluster and ends it afterwards. A request that
+    the cluster's nodes cannot hold raises at once, and CPUs that are merely in use get a warning.
+
+    Args:
+        env_fn: Makes an env.
+        policy_fn: Runs in each actor and returns the policy, which maps a batch of observations to
+            a batch of actions. None means random actions.
+        num_actors: How many actors to start.
+        envs_per_actor: The size of each actor's `ShmVectorEnv`.
+        fragment_length: The steps of each env in a fragment. The last fragment may be shorter.
+        total_steps: Exactly this many arrive, if it is a multiple of `envs_per_actor`. With None,
+            collection goes on until you close or drop the iterator.
+        seed: The first env's seed. The other envs count up from it.
+        cpus_per_actor: How many CPUs each actor reserves.
+        vector_kwargs: Options for `ShmVectorEnv`. Each env has a process of its own by default, and
+            `{"num_workers": "auto"}` starts one worker for each of the actor's CPUs.
+        record_to: A folder in which each actor records its own run. Fragments then carry no
+            observations. Each finishes a file, so choose a long `fragment_length`.
+        record_options: Options for the `Recorder`.
+
+    An env's exception keeps its type, and names the env and the actor. Ray restarts a lost actor up
+    to ten times, with fresh random seeds and the latest weights, and its unfinished fragments go to
+    whichever actors are running. A recording may then have up to two fragments more than
+    `total_steps`, and in the episodes layout it loses the episodes under way.
     """
     check_count("num_actors", num_actors, 1)
     check_count("envs_per_actor", envs_per_actor, 1)
@@ -82,7 +100,7 @@ def collect(
 
 @dataclass
 class _Post:
-    """An actor, and its calls in order. Each stands for so many steps; `start` stands for none."""
+    """An actor and its pending calls, oldest first, each with its number of steps."""
 
     index: int
     actor: Any
@@ -91,7 +109,7 @@ class _Post:
 
     def start(self) -> None:
         self.running = False
-        # Retried until Ray has found the actor a place. Fragments never are: the driver does that.
+        # Ray retries `start` until the actor has a place. Lost fragments are the driver's job.
         self.calls = deque([(self.actor.start.options(max_task_retries=-1).remote(), 0)])
 
 
@@ -130,7 +148,10 @@ class Collection:
             raise
 
     def push_weights(self, weights: Any) -> int:
-        """Fragments that start from now on use these weights. Returns their version."""
+        """Gives `weights` to each policy's `set_weights` or `load_state_dict`; returns a version.
+
+        Two fragments for each actor are already in flight, and those keep the old version.
+        """
         self._weights = [ray.put(weights)]
         self.policy_version += 1
         return self.policy_version

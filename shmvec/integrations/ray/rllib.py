@@ -16,10 +16,16 @@ from shmvec.integrations.ray.actor import CONTEXT
 def register_env(
     name: str, creator: Callable[[dict[str, Any]], gymnasium.Env], **vector_kwargs: Any
 ) -> None:
-    """Like `ray.tune.register_env`. `vector_kwargs` go to each runner's ShmVectorEnv.
+    """Registers an env with RLlib, so that each env runner steps it in a `ShmVectorEnv`.
 
-    `creator` gets an EnvContext with the runner's `worker_index` and the env's `vector_index`.
-    The algorithm's config needs `gym_env_vectorize_mode="vector_entry_point"`.
+    The algorithm's config needs `gym_env_vectorize_mode="vector_entry_point"`. Workers do not
+    import your script, so it needs no `__main__` guard. The envs are closed even when Ray kills the
+    runner.
+
+    Args:
+        name: The env's name, as for `ray.tune.register_env`.
+        creator: Makes an env from an `EnvContext`, which has `worker_index` and `vector_index`.
+        **vector_kwargs: Options for `ShmVectorEnv`. By default each env has a process of its own.
     """
     from ray import tune
 
@@ -47,7 +53,7 @@ def _vector_env(
 
 
 def _runners_context() -> Any:
-    """RLlib turns it into a plain dict as it calls us, so it is only in the calling frames."""
+    """Finds the runner's EnvContext in the calling frames, since RLlib passes a plain dict."""
     from ray.rllib.env.env_context import EnvContext
 
     frame = inspect.currentframe()

@@ -19,11 +19,13 @@ from shmvec.integrations.sb3.vec_env import ShmVecEnv
 
 
 class AgentVecEnv(ShmVecEnv):
-    """Steps PettingZoo ParallelEnvs for one shared policy. `num_envs` counts the rows.
+    """A Stable-Baselines3 `VecEnv` of PettingZoo envs, with one row for each agent.
 
-    Rows and errors are as in AgentVectorEnv, and the arguments are ShmVecEnv's. `indices` name
-    rows: a call runs once in each env, and its rows share the result, except that each gets its own
-    agent's part of "action_masks". The rows of an env must not be given unlike options.
+    The rows and errors are `AgentVectorEnv`'s, and the arguments are `ShmVecEnv`'s. Unlike
+    SuperSuit it sets "TimeLimit.truncated", so Stable-Baselines3 bootstraps at a time limit.
+
+    `indices` name rows. A call runs once in each env, and that env's rows share the result;
+    `env_method` has one exception. All rows of an env must be given the same reset options.
     """
 
     _adapter = RowsEnv
@@ -38,7 +40,7 @@ class AgentVecEnv(ShmVecEnv):
         return [seeds[row // len(self.possible_agents)] for row in range(self.num_envs)]
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        """One frame for each env, not for each row."""
+        """Returns one frame for each env, not for each row."""
         return super().get_images()[:: len(self.possible_agents)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:

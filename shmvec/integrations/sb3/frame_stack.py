@@ -10,10 +10,11 @@ from shmvec.native.rearrange import push_frames
 
 
 class VecFrameStack(vec_env.VecFrameStack):
-    """In place of Stable-Baselines3's, with the same results, over any VecEnv.
+    """Replaces Stable-Baselines3's `VecFrameStack`, over any `VecEnv`, with the same results.
 
     It stacks the last `n_stack` observations of a Box, or of each Box in a Dict. `channels_order`
-    is "first", "last", a dict of those by key, or None to tell from the shape of an image.
+    is "first", "last", a dict of those by key, or None to tell from the shape of an image. Unlike
+    the original's, its `reset()` does not wipe the batch that was returned last.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class VecFrameStack(vec_env.VecFrameStack):
 
 
 class _Stacks(vec_env.StackedObservations):
-    """Those of one Box."""
+    """The frame stacks of one Box, for all envs."""
 
     stacked_obs: np.ndarray
 

@@ -28,10 +28,20 @@ from shmvec.native.infos import set_unless
 
 
 class ShmVecEnv(Front, VecEnv):
-    """In place of SubprocVecEnv or DummyVecEnv. Its results are DummyVecEnv's.
+    """Replaces Stable-Baselines3's `SubprocVecEnv` or `DummyVecEnv`, with `DummyVecEnv`'s results.
 
-    `start_method` is ShmVectorEnv's `context`, and the keyword options and the errors are that
-    class's too. `indices` are always an env's number, a sequence of them, or None for all.
+    It also takes `ShmVectorEnv`'s `num_workers`, `caller_steps`, timeouts, `max_restarts` and
+    `reset_ahead`, raises that class's errors, and has its `apply`, `stats` and `worker_pids`. It
+    has no `rollout`. In every method, `indices` is an env's number, a sequence of them, or None for
+    all.
+
+    Args:
+        env_fns: For each env, a function that makes it.
+        start_method: "fork", "forkserver" or "spawn". The default is multiprocessing's.
+
+    A restart looks like a time limit, with `info["restarted"]`. It runs the env's factory again: a
+    `Monitor` goes on with its file, but what `env_method` has changed is gone. So change envs with
+    `set_attr` or `apply(..., persist=True)`.
     """
 
     def __init__(
@@ -69,7 +79,7 @@ class ShmVecEnv(Front, VecEnv):
         self._engine.step(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
-        """The observations, rewards, dones and infos of `step_async`. Ended envs are reset."""
+        """Returns the step's observations, rewards, dones and infos. Ended envs are reset."""
         if not self._engine.find("step", 1):
             raise NoAsyncCallError("step_wait() needs a call to step_async() first", "step")
         self._engine.wait()
@@ -88,7 +98,7 @@ class ShmVecEnv(Front, VecEnv):
         self._engine.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        """Each env's frame; None, with a warning, unless the render mode is rgb_array."""
+        """Returns each env's frame, or warns and gives None if the mode is not rgb_array."""
         if self.render_mode != "rgb_array":
             warnings.warn(
                 f"images need rgb_array, not render mode {self.render_mode}", stacklevel=2
@@ -101,7 +111,7 @@ class ShmVecEnv(Front, VecEnv):
         return all(self._call(None, Call(attr_name, _has_attr, (attr_name,))))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        """The attribute of each env, from whichever wrapper has it."""
+        """Returns the attribute of each env, from whichever wrapper has it."""
         return self._call(indices, Call(attr_name, conventions.get_attr, (attr_name,)))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
@@ -131,13 +141,13 @@ class ShmVecEnv(Front, VecEnv):
         return replace(setup, lockstep=True, merge_infos=False, may_not_render=True)
 
     def _describe(self, descriptions: list[Description]) -> tuple[Setup, tuple[int, Space, Space]]:
-        """As in SB3, the first env speaks for all. Every observation is checked against it."""
+        """Takes the first env's spaces for all, as Stable-Baselines3 does."""
         spaces = descriptions[0][:2]
         return Setup(*spaces, AutoresetMode.SAME_STEP), (len(descriptions), *spaces)
 
     @staticmethod
     def _adapter(env: Any, index: int) -> Any:
-        """Stable-Baselines3 has its own conversion for the old Gym's envs."""
+        """Checks a new env in its worker. Stable-Baselines3 converts an old Gym env itself."""
         is_gyms = any(cls.__module__ == "gym.core" for cls in type(env).__mro__)
         return _patch_env(env if is_gyms else single_agent(env))
 
