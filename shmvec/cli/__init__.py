@@ -19,7 +19,10 @@ _COMMANDS = {
 
 
 def command() -> int:
-    """Keeps standard output for the result. What envs print, in C too, goes to standard error."""
+    """The entry point of the program. Returns its exit code.
+
+    Standard output is kept for the result. What envs print, even from C, goes to standard error.
+    """
     encoding = sys.stdout.encoding if sys.stdout else None
     arguments = _parse(sys.argv[1:])
     with open(take_standard_output(), "w", encoding=encoding, errors="backslashreplace") as out:
@@ -32,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """One line, where argparse prints the whole usage first."""
+        """Exits with a one-line message. argparse would print the whole usage first."""
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 

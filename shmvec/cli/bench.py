@@ -26,20 +26,23 @@ from shmvec.wrappers import versions
 SYNC, ASYNC = "SyncVectorEnv", "AsyncVectorEnv"
 
 _SECONDS = 10
-_UNSTEADY = 0.2  # a spread at which settings cannot be told apart
+_UNSTEADY = 0.2  # with a larger spread of the timings, settings cannot be told apart
 _ROUNDS_NEEDED = 2  # one to warm up and one to time
 
 
 @dataclasses.dataclass
 class _Contender:
+    """One way to step the envs, and what was measured of it: a row in the table of results."""
+
     name: str
     make: Callable[[list[Any]], Any]
-    processes: int  # that step envs side by side
-    shares: bool  # envs may share a process
-    options: dict[str, Any] | None = None  # for ours
+    processes: int  # how many processes step envs side by side
+    shares: bool  # whether envs may share a process
+    options: dict[str, Any] | None = None  # ShmVectorEnv's options; None for Gymnasium's classes
     rate: timing.Rate | None = None
     error: str | None = None
-    waits: waiting.Waiting | None = None  # for the fastest of ours with all envs in workers
+    # Only shmvec's fastest contender with all envs in workers has this measurement.
+    waits: waiting.Waiting | None = None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +108,10 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
 
 
 def _contenders(envs: int) -> list[_Contender]:
-    """The most telling come first. The very first gives the results that the others must equal."""
+    """The contenders to time, with the most informative first.
+
+    The very first has a process for each env, and gives the results that the others must equal.
+    """
     cpus = usable_cpus()
 
     def ours(processes: int, **options: Any) -> _Contender:
@@ -127,7 +133,11 @@ def _contenders(envs: int) -> list[_Contender]:
 
 
 def _async_vector_env(env_fns: list[Any]) -> AsyncVectorEnv:
-    """It builds the first env here, for its spaces, before it forks. That one is a stand-in."""
+    """Makes an AsyncVectorEnv without building a real env in this process.
+
+    AsyncVectorEnv builds the first env in the caller, for its spaces, before it forks. Here it gets
+    a stand-in with the same spaces instead.
+    """
     stand_in, caller, first = Env[Any, Any](), os.getpid(), env_fns[0]
     with ShmVectorEnv([first]) as one:
         stand_in.observation_space = one.single_observation_space
@@ -147,12 +157,12 @@ def _seconds_needed(profile: layers.Profile, envs: int, processes: int) -> float
 
 
 def _seconds_for(needs: list[float]) -> int:
-    """With room to time each several times."""
+    """The length of a benchmark that has room to time each contender several times."""
     return math.ceil(1.5 * sum(needs) + 1)
 
 
 def _leave_out(contenders: list[_Contender], needs: list[float], seconds: float) -> None:
-    """Those that the envs are too slow for. The first two always stay."""
+    """Gives an error to each contender that does not fit into `seconds`. The first two stay."""
     left = 0.8 * seconds - sum(needs[:2])
     for contender, need in zip(contenders[2:], needs[2:], strict=True):
         if need <= max(left, 0.1):
@@ -172,24 +182,28 @@ def _measure(
 ) -> None:
     """Makes all of the vector envs, then times them in turn, for `least` seconds or more.
 
-    One of ours that shares a process is only timed if it gives the results of the first.
+    A ShmVectorEnv whose envs share a process is only timed if it gives the same results as the
+    first contender, which has a process for each env.
     """
     chosen = [each for each in contenders if not each.error]
     subjects, opened = {}, {}
     with contextlib.ExitStack() as stack:
-        report = stack.enter_context(progress_bar("timing", 2))  # half for starting the envs
+        report = stack.enter_context(progress_bar("timing", 2))  # starting the envs is half
         for started, each in enumerate(sorted(chosen, key=_place_at_start), 1):
             try:
                 with common.quiet_logger() if each.shares else contextlib.nullcontext():
                     made = each.make([target.make] * envs)
-                stack.callback(made.close, terminate=each.name == ASYNC)  # its close() can hang
+                # AsyncVectorEnv's close() can hang, unless it terminates the workers.
+                stack.callback(made.close, terminate=each.name == ASYNC)
                 if each is chosen[0]:
                     separate = record_run(made, least / 10)
                 elif each.shares and each.options:
                     each.error = independence.change(separate, made)
                 if not each.error:
                     subject = timing.stepping(made, together=together)
-                    made.step(made.action_space.sample())  # if it fails, the others still count
+                    # A contender that cannot step fails here, where that does not stop the others
+                    # from being timed.
+                    made.step(made.action_space.sample())
                     subjects[each.name], opened[each.name] = subject, made
             except Exception as error:
                 if each is chosen[0]:
@@ -206,13 +220,17 @@ def _measure(
 
 
 def _fastest(contenders: list[_Contender], independence: Independence) -> _Contender:
-    """Of ours that are known to be safe."""
+    """The fastest of shmvec's contenders, among those that are known to be safe for this env."""
     safe = [c for c in contenders if c.options and not (c.shares and independence.unknown)]
     return max(safe, key=lambda each: each.rate.median if each.rate else 0)
 
 
 def _place_at_start(contender: _Contender) -> int:
-    """Nothing is forked once an env has been built here: with OpenGL, that would hang."""
+    """A key that sorts the contenders into the order in which they are started.
+
+    Those that build envs in this process come last. With OpenGL, a process that is forked after an
+    env has been built here would hang.
+    """
     options = contender.options or {}
     if contender.name == SYNC or options.get("num_workers") == 0:
         return 3

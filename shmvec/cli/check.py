@@ -1,4 +1,4 @@
-"""Tell whether an env is fit to vectorise. Exits with 1 on a fault."""
+"""Tell whether an env is fit to vectorise, and exit with 1 if it has a fault."""
 
 import argparse
 import contextlib
@@ -26,12 +26,16 @@ from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 _ENVS = 2
 _SECONDS_PER_RUN = 1.5
-_FEWEST_STEPS, _MOST_STEPS = 300, 5000  # between them, a run waits for an episode to end
-# A set of two has the same order under all of n hash seeds once in 2**n.
+# A run takes the fewest steps if an episode has ended by then. Otherwise it goes on until one ends,
+# up to the most steps.
+_FEWEST_STEPS, _MOST_STEPS = 300, 5000
+# One hash seed is not enough to show that an env depends on hash order. A set of two items keeps
+# its order under n other hash seeds with a chance of 1 in 2**n.
 _FEWEST_HASH_SEEDS, _MOST_HASH_SEEDS, _SECONDS_FOR_HASH_SEEDS = 4, 12, 4
 _OTHER_SEED = 1000
 
-# What it means when a run differs from the first.
+# What the user is told when a run differs from the first. Most of these texts continue a sentence
+# such as "reward differs at step 3".
 _UNSEEDED = (
     "from a second run with the same seeds. The env has unseeded randomness: draw from "
     "self.np_random, after super().reset(seed=seed). For the frames of MuJoCo's free camera, "
@@ -53,7 +57,8 @@ _HASHED = (
 )
 _CORRECTED = "from SyncVectorEnv's. See the corrections in docs/switching.md"
 
-Findings = dict[str, tuple[bool, str]]  # by subject: whether it is a fault, and the message
+# By the subject of a finding: whether the finding is a fault, and its message.
+Findings = dict[str, tuple[bool, str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -102,13 +107,13 @@ def _advice(error: Exception) -> str:
         return "Leave that value out, or return a plain one."
     if common.raised_by_env(error):
         return "Fix the env, or the arguments that it gets."
-    if isinstance(error, OSError | MemoryError):  # a limit, which the message names
+    if isinstance(error, OSError | MemoryError):  # the message itself names the limit
         return ""
     return "Make the env return what its spaces declare, or correct the spaces."
 
 
 def _check_host() -> None:
-    """An error that a sound env gets too is no fault of the user's."""
+    """Raises UsageError if even CartPole cannot start here. The user's env is then not to blame."""
     try:
         for context in (None, "spawn"):
             ShmVectorEnv([partial(gymnasium.make, "CartPole-v1")] * _ENVS, context=context).close()
@@ -125,7 +130,10 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
         return contextlib.closing(ShmVectorEnv([make] * _ENVS, **timeouts, **more))
 
     def first_difference(envs: Any, cause: str) -> Difference | None:
-        """Outside the infos. Those that differ get a note."""
+        """Repeats the first run on `envs`, and returns the first difference outside the infos.
+
+        A difference in an info only adds a note to the findings.
+        """
         for found in first.repeat(envs):
             if not found.in_info:
                 return found
@@ -176,7 +184,11 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
 
 
 def _first_run(envs: Any, steps: int | None) -> tuple[Run, Counter[str]]:
-    """The run, and how often an episode ended in each way before a reset."""
+    """Makes the run that the others are compared with.
+
+    Also returns how many episodes were terminated, and how many truncated. An episode only counts
+    if the run includes the reset after it.
+    """
     deadline = time.monotonic() + _SECONDS_PER_RUN
     run, ends = Run(envs), Counter[str]()
     while len(run.actions) < (steps or (_FEWEST_STEPS if ends.total() else _MOST_STEPS)):
@@ -216,7 +228,10 @@ def _show_layout(space: gymnasium.Space, out: IO[str]) -> None:
 
 
 class _Probe(gymnasium.Wrapper):
-    """Looks at the env's results in the worker, before they are converted."""
+    """Checks the env's results in the worker, before shmvec converts them.
+
+    It finds observations that are outside their space, and infos that need pickling.
+    """
 
     def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
         super().__init__(make())
@@ -229,7 +244,8 @@ class _Probe(gymnasium.Wrapper):
         return self._inspected(self.env.step(action))
 
     def _inspected(self, result: Any) -> Any:
-        with contextlib.suppress(Exception):  # what is malformed gets the transport's own error
+        # A malformed result is passed on, so that the transport raises its own error for it.
+        with contextlib.suppress(Exception):
             for path, message in _outside(self.observation_space, result[0]):
                 self.findings.setdefault(path, (True, message))
             for path, kind in _pickled(result[-1], "info"):

@@ -26,7 +26,7 @@ from shmvec.fronts.foreign import ForeignEnvError, single_agent
 from shmvec.fronts.registration import check_single
 from shmvec.fronts.sharing import default_workers
 
-# These register their ids only when they are imported.
+# By the prefix of an env's id, the package to import. Each registers its ids only when imported.
 _PACKAGES = {"ale/": "ale_py", "minigrid-": "minigrid", "babyai-": "minigrid"}
 _IMPORT_HINT = " If a package registers the id, write package:id."
 
@@ -36,7 +36,7 @@ class UsageError(Exception):
 
 
 def blaming_user_code(what: str, error: Exception) -> UsageError:
-    """With the traceback from where the user's code was called, as `error` is being handled."""
+    """A UsageError that shows the traceback of `error`, from the user's first frame on."""
     frames = traceback.format_exception(type(error), error, _first_foreign(error.__traceback__))
     return UsageError(f"{what}:\n{''.join(frames).rstrip()}")
 
@@ -51,11 +51,13 @@ def _first_foreign(entry: Any) -> Any:
 
 @dataclass
 class Target:
+    """The env that the user has named on the command line."""
+
     make: Callable[[], gymnasium.Env]
     env_id: str | None  # as `gymnasium.make` takes it; None for a factory
     name: str
-    kwargs: dict[str, Any]  # those that `make` passes on
-    num_workers: NumWorkers = None  # the default for this env
+    kwargs: dict[str, Any]  # the keyword arguments that `make` passes to the env or factory
+    num_workers: NumWorkers = None  # the default `num_workers` for this env
 
 
 def add_env_arguments(parser: argparse.ArgumentParser, nargs: Any = None) -> None:
@@ -73,7 +75,10 @@ def add_env_arguments(parser: argparse.ArgumentParser, nargs: Any = None) -> Non
 
 
 def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
-    """Of `kwargs`, the later win."""
+    """Looks up an id, a package:id or a module:factory.
+
+    `kwargs` has a dict for each --env-kwargs. Where a key is in several, the last one wins.
+    """
     merged = {key: value for each in kwargs for key, value in each.items()}
     module, _, rest = name.rpartition(":")
     if module and callable(factory := _attribute(module, rest)):
@@ -92,7 +97,10 @@ def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
 
 
 def _make(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-    """Tells a mistake in the command, or a missing package, from a fault of the env's."""
+    """Builds the env. A mistake in the command, or a missing package, becomes a UsageError.
+
+    A fault of the env itself is raised as it is.
+    """
     try:
         return single_agent(factory(**kwargs))
     except (ImportError, ForeignEnvError, gymnasium.error.DependencyNotInstalled) as error:
@@ -108,7 +116,7 @@ def _make(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any
 def _lacks_arguments(factory: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     try:
         inspect.signature(factory).bind(**kwargs)
-    except (TypeError, ValueError) as error:  # the latter if it has no signature
+    except (TypeError, ValueError) as error:  # ValueError means that there is no signature
         return isinstance(error, TypeError)
     return False
 
@@ -128,7 +136,7 @@ def call_policy(policy: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def explained(error: Exception, doing: str) -> Exception:
-    """A UsageError, unless the cause is a bug in shmvec."""
+    """The exception to raise for `error`: a UsageError, or `error` itself for a bug in shmvec."""
     if isinstance(error, UsageError):
         return error
     if raised_by_env(error):
@@ -183,7 +191,7 @@ def raised_by_env(error: BaseException) -> bool:
 
 
 def env_traceback(error: BaseException) -> str:
-    """Of an exception that an env has raised, in a worker or in this process."""
+    """The traceback of an exception that an env has raised, in a worker or in this process."""
     if not isinstance(error.__cause__, RemoteTraceback):
         return "".join(traceback.format_exception(error)).rstrip()
     advice = [note for note in getattr(error, "__notes__", []) if "num_workers" in note]
@@ -192,7 +200,7 @@ def env_traceback(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def quiet_logger() -> Iterator[None]:
-    """For a trial whose failure the command reports in its own words."""
+    """Turns shmvec's logger off, for a test whose failure the command reports in its own words."""
     logger = logging.getLogger("shmvec")
     before, logger.disabled = logger.disabled, True
     try:
@@ -202,5 +210,5 @@ def quiet_logger() -> Iterator[None]:
 
 
 def console(file: IO[str]) -> Console:
-    """Prints the user's names as they are, without reading markup into them."""
+    """A console that prints the user's names as they are, without reading markup into them."""
     return Console(file=file, markup=False, emoji=False, highlight=False)

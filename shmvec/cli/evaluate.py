@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
-    """Exits with 1 if an episode has ended in an error that was recorded."""
+    """Returns the exit code, which is 1 if an episode has ended in an error that was recorded."""
     if arguments.videos and not arguments.out:
         raise common.UsageError("--videos needs --out")
     if arguments.videos == "failures" and not arguments.success:
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
 
 
 def _find(name: str, arguments: argparse.Namespace) -> common.Target:
-    """For videos, an env with an id gets a render mode. A factory has to choose its own."""
+    """Finds the env, and gives it a render mode for --videos. A factory has to set its own."""
     target = common.find_env(name, arguments.env_kwargs)
     if arguments.videos and target.env_id:
         return common.find_env(name, [{"render_mode": "rgb_array"}, *arguments.env_kwargs])
@@ -88,7 +88,10 @@ def _find(name: str, arguments: argparse.Namespace) -> common.Target:
 
 
 def _with_rows(policy: Callable[..., Any]) -> Callable[[Any, Rows], Any]:
-    """It gets the rows if it needs a second argument, or has one of that name."""
+    """Adapts the user's policy to the call `policy(observations, rows)`.
+
+    The policy only gets the rows if its second parameter is required, or is named `rows`.
+    """
     with contextlib.suppress(ValueError):  # some compiled functions have no signature
         for second in list(inspect.signature(policy).parameters.values())[1:2]:
             is_needed = second.default is second.empty and second.kind < second.VAR_POSITIONAL

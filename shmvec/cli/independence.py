@@ -1,4 +1,4 @@
-"""For `bench`: whether envs that share a process give the results of separate processes."""
+"""For `bench`: tests whether envs give the same results in one process as in separate ones."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +16,10 @@ _LEAST_TIMEOUT = 3.0
 
 
 def record_run(envs: Any, seconds: float) -> Run:
-    """Of the usual number of steps, and on to an episode's end, as far as `seconds` allow."""
+    """Makes a run of the usual number of steps, or longer if no second episode has begun by then.
+
+    The run stops early once `seconds` have passed.
+    """
     run, deadline = Run(envs), time.monotonic() + seconds
     while len(run.actions) < (_USUAL_STEPS if run.has_second_episode else _MOST_STEPS):
         if len(run.actions) >= _FEWEST_STEPS and time.monotonic() > deadline:
@@ -28,8 +31,9 @@ def record_run(envs: Any, seconds: float) -> Run:
 class Independence:
     """Tries two envs in one worker, where a crash or a hang cannot harm this process.
 
-    `objection` says what went wrong there, if anything. `unknown` says why results could not be
-    compared, if so. `slowest` is the longest that one env should take to build, reset or step.
+    `objection` says what went wrong in that worker, or is None. `unknown` says why the results
+    could not be compared, or is None. `slowest` is the longest that one env should take to build,
+    reset or step, in seconds.
     """
 
     def __init__(self, make: Callable[[], Any], seconds: float, slowest: float) -> None:
@@ -38,7 +42,8 @@ class Independence:
         env_fns = [make] * _ENVS
         began = time.monotonic()
         with _with_equal_generators(ShmVectorEnv, env_fns) as envs:
-            start = time.monotonic() - began  # under spawn, most of it is no env's time
+            # Under spawn, most of this time goes to starting Python, which `slowest` leaves out.
+            start = time.monotonic() - began
             timeout = _LEAST_TIMEOUT + 10 * slowest + 3 * start
             run = record_run(envs, seconds)
         with _with_equal_generators(ShmVectorEnv, env_fns) as envs:
@@ -58,7 +63,7 @@ class Independence:
 
     @property
     def verdict(self) -> str:
-        """What the trial has shown, as a sentence without its full stop."""
+        """What the test has shown, as a sentence without its full stop."""
         if self.objection:
             return f"The env needs a process of its own. With two in one, {self.objection}"
         if self.unknown:
@@ -71,7 +76,10 @@ class Independence:
         return seen if self._saw_an_end else seen + unseen
 
     def change(self, run: Run, envs: Any) -> str | None:
-        """How the results of `envs` depart from `run`, which separate processes have made."""
+        """Says where the results of `envs` first differ from `run`, made by separate processes.
+
+        Returns None if only infos differ, or if the env's results cannot be compared.
+        """
         return self._first(found for found in run.repeat(envs) if not found.in_info)
 
     def _first(self, changes: Iterable[Difference]) -> str | None:
@@ -80,5 +88,5 @@ class Independence:
 
 
 def _with_equal_generators(make: Callable[..., ShmVectorEnv], *arguments: Any) -> ShmVectorEnv:
-    np.random.seed(0)  # the workers' global generators follow from this one
+    np.random.seed(0)  # the workers' global generators are seeded from this process's
     return make(*arguments)

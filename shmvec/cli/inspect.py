@@ -1,4 +1,4 @@
-"""Describe a recording. Exits with 1 on damage or a gap."""
+"""Describe a recording, and exit with 1 if it is damaged or has a gap."""
 
 import argparse
 import json
@@ -108,13 +108,13 @@ def _histogram(returns: np.ndarray) -> Table:
     for column in table.columns:
         column.justify = "right"
     for (start, stop), count in zip(pairwise(edges), counts, strict=True):
-        bar = ProgressBar(max(counts), count, width=40)  # unlike Bar, it can do with ASCII
+        bar = ProgressBar(max(counts), count, width=40)  # unlike rich's Bar, it works in ASCII
         table.add_row(f"{start:.6g}", f"{stop:.6g}", str(count), bar)
     return table
 
 
 def _text(value: Any) -> str:
-    """On one line, and with nothing that a terminal would act on."""
+    """`value` as one line of text, with escapes for the characters that a terminal would act on."""
     text = str(value)
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_LONGEST_TEXT])
     return shown + "..." * (len(text) > _LONGEST_TEXT)

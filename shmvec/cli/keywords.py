@@ -19,7 +19,7 @@ _PLAIN_TEXT = re.compile(r"[^=,\[({'\"]*")  # such as a path, or 8x8
 
 
 def keywords(text: str) -> dict[str, Any]:
-    """From a JSON object, a Python dict, or `name=value, ...`, where text needs no quotes."""
+    """Parses a JSON object, a Python dict, or `name=value, ...`, where strings need no quotes."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(found := json.loads(text), dict):
             return found
@@ -38,7 +38,11 @@ def _pairs(text: str) -> dict[str, Any]:
 
 
 def _value(text: str, start: int) -> tuple[Any, int]:
-    """The value and its end. That is the first comma before a name, outside brackets and quotes."""
+    """Parses the value at `start`. Returns the value, and the position after it.
+
+    A value ends with the text, or at the first comma before a `name=` that is outside brackets and
+    quotes.
+    """
     for end in _VALUE_ENDS.finditer(text, start):
         source = text[start : end.start()].strip()
         with contextlib.suppress(*_NOT_A_LITERAL):
@@ -50,13 +54,14 @@ def _value(text: str, start: int) -> tuple[Any, int]:
 
 def _literal(source: str) -> Any:
     tree = ast.parse(source.strip(), mode="eval")
-    if "#" in source and _PLAIN_TEXT.fullmatch(source):  # not a number with a comment
+    # Python would read plain text such as 1#a as a number with a comment.
+    if "#" in source and _PLAIN_TEXT.fullmatch(source):
         raise ValueError(source)
     return ast.literal_eval(_Words().visit(tree))
 
 
 class _Words(ast.NodeTransformer):
-    """Makes a constant of each bare word."""
+    """Makes a constant of each bare word: a string, unless it is a word such as true or inf."""
 
     def visit_Name(self, node: ast.Name) -> ast.Constant:
         words: dict[str, Any] = _WORDS | _WORDS_FOR_NUMBERS
@@ -64,7 +69,7 @@ class _Words(ast.NodeTransformer):
 
 
 def as_arguments(kwargs: Mapping[str, Any]) -> list[str]:
-    """Each as it would stand in a call."""
+    """The source text of each keyword argument, as it would stand in a Python call."""
     return [
         f"{name}={_source(value)}"
         if name.isidentifier() and not keyword.iskeyword(name)
@@ -74,4 +79,5 @@ def as_arguments(kwargs: Mapping[str, Any]) -> list[str]:
 
 
 def _source(value: Any) -> str:
-    return ast.unparse(_Words().visit(ast.parse(repr(value), mode="eval")))  # inf is no name
+    # The repr of infinity is a bare inf, which Python could not evaluate.
+    return ast.unparse(_Words().visit(ast.parse(repr(value), mode="eval")))

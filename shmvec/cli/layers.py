@@ -1,4 +1,4 @@
-"""Where one env's time goes: to building it, to each wrapper and to the env itself."""
+"""For `bench`: measures the time that goes to building an env, to each wrapper and to the env."""
 
 import contextlib
 import dis
@@ -18,15 +18,18 @@ from shmvec.cli import common
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.wrappers import versions
 
-_NOTABLE = 0.1  # of the time of the steps
+_NOTABLE = 0.1  # resets count as slow if they take more than this share of the steps' time
 _CLIPS = {"TransformObservation": "ClipObservation", "TransformReward": "ClipReward"}
 
 
 @dataclass
 class Layer:
+    """A row of the profile: a wrapper, the env itself, or the resets."""
+
     name: str
-    microseconds: float  # of its own, in each step of the outermost
-    compiled: str | None  # the wrapper to use in its place
+    # The time for each step of the outermost wrapper, without the layers inside this one.
+    microseconds: float
+    compiled: str | None  # the name of shmvec's compiled wrapper that can replace this layer
 
 
 @dataclass
@@ -34,14 +37,17 @@ class Profile:
     layers: list[Layer]  # from the outside in
     imports: float  # seconds that only a process's first env takes
     start: float  # seconds to build and reset an env
-    step: float  # with its share of the resets
-    computing: float  # the share of those in which it holds a CPU
-    round: int  # steps that must be timed together, for the resets to get their share
-    unseen_reset: float  # seconds, if a reset is slow and no episode has ended
+    step: float  # seconds for a step, including its share of the resets
+    computing: float  # the share of the env's time in which it uses a CPU
+    round: int  # how many steps must be timed together, for the resets to get their share
+    unseen_reset: float  # seconds for a reset, if it is slow and no episode has ended; else 0
 
 
 def profile(make: Callable[[], gymnasium.Env], seconds: float) -> Profile:
-    """In a worker, so that the envs to come are not forked from a process that has built one."""
+    """Builds one env, and times its steps for `seconds`.
+
+    This happens in a worker, so that later envs are not forked from a process that has built one.
+    """
     with common.quiet_logger(), ShmVectorEnv([_Profiler]) as envs:
         (found,) = envs.call("run", make, seconds)
         if found.start < seconds:  # a second env shows how much of the first one's time was imports
@@ -57,6 +63,8 @@ def profile(make: Callable[[], gymnasium.Env], seconds: float) -> Profile:
 
 
 class _Profiler(gymnasium.Env):
+    """A dummy env, whose methods build and time the user's env in the worker."""
+
     observation_space = action_space = gymnasium.spaces.Discrete(1)
 
     def time_start(self, make: Callable[[], gymnasium.Env]) -> float:
@@ -80,7 +88,8 @@ class _Profiler(gymnasium.Env):
             episode = round(steps / len(resets))
             share = float(np.median(resets)) / episode
             layers.append(Layer(f"reset, once in {episode} steps", 1e6 * share, None))
-            together = episode + 1 if share > _NOTABLE * step else 1  # a reset takes a step's turn
+            # An episode takes one more call of step() than it has steps, for the autoreset.
+            together = episode + 1 if share > _NOTABLE * step else 1
             step += share
         return Profile(layers, 0, start, step, computing, together, unseen)
 
@@ -104,9 +113,11 @@ class _Timed:
 
 
 def _time_layers(env: Any, seconds: float) -> tuple[list[Layer], int, list[float]]:
-    """Medians over the steps, so that the first ones and the disturbed ones do not count.
+    """Steps the env for `seconds`, and times each of its layers.
 
-    Also the steps of the episodes that ended, or else all, and the seconds of each reset.
+    Returns the layers, a number of steps, and the seconds of each reset. The steps are those of the
+    episodes that ended, or all steps if none ended. A layer's time is the median over the steps, so
+    that the first steps and the disturbed ones do not count.
     """
     chain = [env]
     while isinstance(chain[-1], gymnasium.Wrapper):

@@ -17,7 +17,7 @@ from shmvec.progress import progress_bar
 from shmvec.system.endings import StopRequests
 
 _RAY_FRAGMENT = 1000
-_RAY_STOP_SECONDS = 0.01  # there is nothing to wait for: each actor finishes its own step
+_RAY_STOP_SECONDS = 0.01  # the caller need not wait: each Ray actor finishes its own step
 _LAST_STEP_SECONDS = 5.0  # for the step under way to finish, once the job is told to stop
 
 
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
         try:
             summary, code = record(target, policy, arguments, options, report)
         except Exception as error:
-            cause = getattr(error, "cause", error)  # Ray wraps it
+            cause = getattr(error, "cause", error)  # Ray wraps an actor's exception
             raise common.explained(cause, f"record {target.name}") from None
     print(f"Recorded {summary} in {time.monotonic() - start:.1f} s", file=out)
     return code
@@ -93,7 +93,8 @@ def _record_here(
     ):
         if arguments.steps:
             recorder.steps_left = arguments.steps
-        else:  # a quota for each env: the first episodes to end would be the short ones
+        else:
+            # Each env gets a quota, since the first episodes to end would be the short ones.
             recorder.episodes_left = (arguments.episodes + np.arange(n)) // n
         envs.action_space.seed(arguments.seed)
         observations = None if stop.requested else recorder.reset(seed=arguments.seed)[0]
@@ -126,7 +127,8 @@ def _record_on_ray(
         record_to=arguments.out,
         record_options=options,
     )
-    # After collect(), since Ray installs a handler of its own when it starts.
+    # StopRequests must come after collect(), since Ray installs a signal handler of its own when it
+    # starts.
     with StopRequests() as stop, fragments, stop.enforced_after(_RAY_STOP_SECONDS):
         for fragment in fragments:
             report(steps := steps + fragment.steps)

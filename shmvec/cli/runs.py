@@ -9,7 +9,11 @@ from shmvec.fronts.vector import ShmVectorEnv
 
 
 class OneProcess(ShmVectorEnv):
-    """All envs in one worker. Envs that cannot share it may hang anywhere, so all has a timeout."""
+    """A vector env with all envs in one worker.
+
+    Envs that cannot share a process may hang anywhere, so building, resetting, stepping and closing
+    each have a timeout.
+    """
 
     def __init__(self, env_fns: list[Any], timeout: float) -> None:
         self._build_timeout = timeout
@@ -23,7 +27,7 @@ class Difference(NamedTuple):
 
     @property
     def in_info(self) -> bool:
-        """An info may hold a clock's reading, so it can differ in a sound env."""
+        """Whether the difference is in an info. That is no fault, as an info may hold a time."""
         return self.path.startswith("info")
 
     def __str__(self) -> str:
@@ -51,7 +55,11 @@ class Run:
         return self._first_end is not None and len(self.actions) >= self._first_end + 2
 
     def repeat(self, envs: Any, seed: int = 0) -> Iterator[Difference]:
-        """Steps `envs` with the same actions, and yields each path when it first differs."""
+        """Resets `envs` and steps them with this run's actions.
+
+        Yields a Difference for each path in the results, at the first step where that path differs
+        from this run.
+        """
         steps = (digest(envs.step(actions)) for actions in self.actions)
         again, seen = itertools.chain([_reset(envs, seed)], steps), set()
         for step, results in enumerate(zip(self.results, again, strict=True)):

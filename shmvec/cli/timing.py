@@ -1,4 +1,8 @@
-"""Compares speeds on a noisy machine: short windows in turn, and medians of the undisturbed."""
+"""Compares speeds on a noisy machine.
+
+The subjects take turns, each running for a short window. A subject's speed is the median of its
+windows that were least disturbed.
+"""
 
 import itertools
 import statistics
@@ -11,7 +15,8 @@ import psutil
 WINDOW = 0.2
 
 Key = TypeVar("Key")
-# Works for about this many seconds, and returns its env steps per second.
+# A subject is something to time. It runs for about the given number of seconds, and returns its env
+# steps per second.
 Subject = Callable[[float], float]
 
 
@@ -29,9 +34,9 @@ def repeating(step: Callable[[], Any], env_steps: int) -> Subject:
 
 
 def stepping(envs: Any, seed: int = 0, together: int = 1) -> Subject:
-    """A Gymnasium vector env, with random actions that are drawn beforehand.
+    """A subject that steps a Gymnasium vector env, with random actions that are drawn beforehand.
 
-    It takes a multiple of `together` steps.
+    In each window, the number of steps is a multiple of `together`.
     """
     envs.reset(seed=seed)
     envs.action_space.seed(seed)
@@ -47,7 +52,9 @@ def stepping(envs: Any, seed: int = 0, together: int = 1) -> Subject:
 
 class Rate(NamedTuple):
     median: float  # env steps per second
-    spread: float | None  # between the windows' quartiles, as a share of it; None for one window
+    # The distance between the quartiles of the windows' rates, as a share of their median. It is
+    # None if there was only one window.
+    spread: float | None
 
 
 def measure(
@@ -58,7 +65,7 @@ def measure(
     window = min(WINDOW, seconds / (5 * len(subjects)))
     start, lengths = time.monotonic(), dict.fromkeys(subjects, 0.0)
     for subject in subjects.values():
-        subject(window / 4)  # touches the pages and fills the caches
+        subject(window / 4)  # a warm-up, which touches the pages and fills the caches
     for key, subject in itertools.cycle(subjects.items()):
         began, stolen = time.monotonic(), _stolen()
         if windows[key] and began + lengths[key] > start + seconds:
@@ -83,11 +90,14 @@ def _spread(windows: list[tuple[float, float]]) -> float | None:
 
 
 def _stolen() -> float:
-    """CPU time that the hypervisor has given to others."""
+    """The CPU time that the hypervisor has given to other virtual machines, in seconds."""
     return float(getattr(psutil.cpu_times(), "steal", 0))
 
 
 def _undisturbed_median(windows: list[tuple[float, float]]) -> float:
-    """Of the windows without steal; if there are fewer than three, of those with the least."""
+    """The median rate of the windows in which no CPU time was stolen.
+
+    If there are fewer than three such windows, the three that lost least are used.
+    """
     limit = sorted(stolen for stolen, _ in windows)[:3][-1]
     return statistics.median(rate for stolen, rate in windows if stolen <= limit + 1e-6)

@@ -8,19 +8,19 @@ import numpy as np
 
 from shmvec.system.resources import usable_cpus
 
-_NOTABLE = 0.1  # of the CPUs' time
+_NOTABLE = 0.1  # a wait that takes this share of the CPUs' time is worth advice
 
 
 @dataclass
 class Waiting:
-    """Shares of the time of the CPUs that the workers can use. They add up to 1."""
+    """How the CPUs that the workers can use spend their time. The four shares add up to 1."""
 
     cpus: int
     busy: float  # inside an env's step or reset
     resets: float  # waiting for another env's reset
     slow_steps: float  # waiting for another env's step
     caller: float  # waiting for the next actions, and for being woken
-    episodes: int  # that ended meanwhile
+    episodes: int  # how many episodes ended during the measurement
 
     @property
     def summary(self) -> str:
@@ -42,10 +42,11 @@ class Waiting:
 
 
 def measure(envs: Any, steps: int, seconds: float) -> Waiting:
-    """Takes `steps` steps and goes on until `seconds` have passed, with random actions.
+    """Steps with random actions, for at least `steps` steps and at least `seconds`.
 
-    A batch takes as long as its busiest worker, or as its share of the work takes each CPU. What
-    resets add to that time, beyond their own share, is what the other CPUs wait for them.
+    A batch takes as long as its busiest worker, or as long as the work takes when spread evenly
+    over the CPUs, if that is longer. The time beyond the even spread is spent waiting. The part
+    that the steps alone would cause counts as `slow_steps`, and the rest as `resets`.
     """
     _, workers = np.unique(envs.worker_pids, return_inverse=True)
     cpus = min(usable_cpus(), int(workers.max()) + 1)
@@ -58,7 +59,8 @@ def measure(envs: Any, steps: int, seconds: float) -> Waiting:
         took, after = time.perf_counter() - start, envs.stats()
         stepping, resetting = (after[k] - before[k] for k in ("step_seconds", "reset_seconds"))
         loads = np.bincount(workers, stepping + resetting)
-        # An env's time includes that in which another worker had its CPU, hence the limits.
+        # An env's time includes any time in which another worker had its CPU. So the figures are
+        # capped at the time that the batch took.
         busy = min(took, loads.sum() / cpus)
         waited = max(0.0, min(took, loads.max()) - busy)
         uneven = np.bincount(workers, stepping).max() - stepping.sum() / cpus
