@@ -1,6 +1,7 @@
 """A run that can be killed and resumed: python examples/checkpoint.py FILE [--steps N]
 
-It prints a checksum of every tenth batch. They are the same however often the run is killed.
+It prints a checksum of every tenth batch. The checksums are the same however often the run is
+killed.
 """
 
 import argparse
@@ -17,9 +18,10 @@ import numpy as np
 import shmvec
 from shmvec import wrappers
 
-# Pickling a MuJoCo env keeps only its constructor's arguments, so the state is named here.
+# Pickling a MuJoCo env keeps only its constructor's arguments, so the state to save is listed here.
 ATTRIBUTES = "obs_rms", "return_rms", "discounted_reward", "_elapsed_steps"
-PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION  # with the solver's warm start, unlike qpos and qvel
+# Unlike qpos and qvel alone, this state includes the solver's warm start.
+PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION
 POSITIONS = "xpos", "xipos"  # Ant and Humanoid read these before a step computes them anew
 
 
@@ -47,7 +49,7 @@ def restore(env: Any, state: dict[str, Any]) -> None:
 
 
 def write_whole(file: Path, checkpoint: Any) -> None:
-    """A kill in the middle leaves the previous checkpoint."""
+    """Writes the checkpoint under another name first, so that a kill leaves the previous one."""
     with open(f"{file}.part", "wb") as part:
         pickle.dump(checkpoint, part)
         part.flush()

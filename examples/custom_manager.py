@@ -1,6 +1,7 @@
-"""A vector env of your own, from SharedBuffer and Doorbell alone.
+"""A vector env of your own, built from SharedBuffer and Doorbell alone.
 
-Each ring publishes the writes before it, and hands the rows over to the other side.
+The manager and its workers take turns with the buffers' rows. Ringing a doorbell hands the rows
+over to the other side, which then sees everything that was written before the ring.
 """
 
 import multiprocessing
@@ -36,7 +37,7 @@ class Manager:
         self.first_observations = self.collect()[0]
 
     def step(self, actions: Any) -> Any:
-        """(observations, rewards, dones). An env that is done has already been reset."""
+        """Returns (observations, rewards, dones). An env that is done has already been reset."""
         self.actions.write_batch(actions)
         for worker in range(self.go.n):
             self.go.ring(worker)

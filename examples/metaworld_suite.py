@@ -26,19 +26,20 @@ warnings.filterwarnings("ignore", "Constant.s. may be too high")  # the env clip
 
 
 class StartFromSeed(gymnasium.Wrapper):
-    """Meta-World's `reset` ignores its seed. This draws the objects and the goal from it."""
+    """Draws the objects and the goal from the seed, which Meta-World's own `reset` ignores."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         env._set_task_called = env.seeded_rand_vec = True
         env._freeze_rand_vec = env._partially_observable = False
-        del env.sawyer_observation_space  # it is cached, and would clip the goal to zero
+        del env.sawyer_observation_space  # the cached space would clip the goal to zero
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:
             self.env.np_random = np.random.default_rng(seed)
         result = self.env.reset()
-        mujoco.mj_forward(self.env.model, self.env.data)  # or the first frame shows the last goal
+        # Without this call, the first frame would show the previous episode's goal.
+        mujoco.mj_forward(self.env.model, self.env.data)
         return result
 
 
@@ -57,7 +58,7 @@ def look(env: gymnasium.Env, state: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def plan(task: str, state: np.ndarray) -> np.ndarray:
-    """A chunk of the expert's actions. Within it, the expert assumes that the hand obeys."""
+    """A chunk of the expert's actions. Each assumes that the hand has moved as the last told it."""
     expert, state, actions = ENV_POLICY_MAP[task](), state.copy(), []
     for _ in range(CHUNK):
         actions.append(np.clip(expert.get_action(state.copy()), -1, 1))

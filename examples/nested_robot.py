@@ -1,4 +1,7 @@
-"""A robot with a camera, two arms and a spoken order. Each leaf travels its own way."""
+"""A nested observation space: a robot with a camera, two arms and a spoken order.
+
+shmvec chooses a transport for each leaf. The camera's batch, for one, is a view of shared memory.
+"""
 
 from typing import Any
 

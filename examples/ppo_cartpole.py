@@ -29,7 +29,7 @@ def main() -> None:
     log_probs = torch.zeros(HORIZON, ENVS)
 
     def act(observations: np.ndarray, rows: shmvec.Rows) -> torch.Tensor:
-        """Gets whichever envs are ready, and `rows` says which step each of them is at."""
+        """Chooses actions for the envs that are ready. `rows` says which step each env is at."""
         policy = torch.distributions.Categorical(logits=actor(torch.from_numpy(observations)))
         actions = policy.sample()
         log_probs[rows.steps, rows.env_ids] = policy.log_prob(actions)

@@ -60,7 +60,7 @@ class Agent(nn.Module):
 
 
 class Stepped:
-    """Gives a vector env of Gymnasium's the part of `rollout` that is used here."""
+    """Gives a Gymnasium vector env as much of shmvec's `rollout` as this example uses."""
 
     def __init__(self, envs: VectorEnv, first: np.ndarray) -> None:
         self.envs, self.last = envs, first
@@ -83,7 +83,10 @@ class Stepped:
 
 @torch.no_grad()
 def roll_out(envs: Any, agent: Agent, returns: deque, batch_size: int | None) -> list[torch.Tensor]:
-    """States, with the one after the last step; actions; rewards; and whether episodes go on."""
+    """Collects a rollout. Returns its states, actions, rewards, and whether each episode goes on.
+
+    The states include the one after the last step.
+    """
     # The noise is drawn beforehand, so it does not depend on the order in which envs get ready.
     noise = (torch.randn(HORIZON, ENVS, len(agent.log_std)) * agent.log_std.exp()).numpy()
 
@@ -125,7 +128,11 @@ def learn(agent: Agent, optimiser: torch.optim.Optimizer, rollout: list[torch.Te
 
 
 def train(stack: str, env_id: str, updates: int, whole_batches: bool = False) -> dict:
-    """The seconds of the rollouts and of the whole, the recent return, and the weights' digest."""
+    """Trains an agent, and returns the figures to print.
+
+    They are the seconds spent in rollouts and in all, the mean return of the latest episodes, and a
+    digest of the weights.
+    """
     start, rolling, returns = time.perf_counter(), 0.0, deque(maxlen=ENVS)
     vector_env, wrappers = STACKS[stack]
     env_fns = [partial(make_env, env_id, wrappers)] * ENVS

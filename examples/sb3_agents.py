@@ -13,7 +13,7 @@ from shmvec.integrations.sb3 import AgentVecEnv
 
 
 def train(steps: int) -> tuple[float, float]:
-    """An agent's mean return before and after, on the same starting positions."""
+    """Returns an agent's mean return before and after training, on the same starting positions."""
     torch.set_num_threads(1)
     rows = AgentVecEnv([simple_spread_v4.parallel_env] * 16, num_workers="auto")
     with closing(VecNormalize(VecMonitor(rows), gamma=0.9)) as envs:
