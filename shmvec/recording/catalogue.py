@@ -11,6 +11,8 @@ from shmvec.recording.runs import OnDamage, Run, opened
 
 @dataclass(eq=False)
 class RowGroup:
+    """A row group of one of a run's Parquet files. It is the unit in which arrays are read."""
+
     header: Header
     file: Path
     part: int
@@ -21,25 +23,30 @@ class RowGroup:
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    """One episode."""
+    """One episode in the catalogue: its totals, and the row groups that hold its steps."""
 
     id: str
-    whole: bool  # no step is missing before its last
+    whole: bool  # whether no step is missing, from the episode's start to its last recorded step
     spans: list[tuple[RowGroup, Span]] = field(default_factory=list)
     steps: int = 0
     reward: float = 0.0
 
     @property
     def flags(self) -> tuple[bool, bool, bool]:
-        """Whether it is terminated, truncated and unfinished."""
+        """Whether the episode is terminated, whether truncated, and whether unfinished."""
         last = self.spans[-1][1]
         return last[-3:] if last.terminated or last.truncated else (False, True, True)
 
 
 def entries_of(run: Run, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[Entry]:
-    """The whole ones, as each ends."""
+    """Yields each whole episode of the run as it ends, and at last those that never ended.
+
+    An episode that lacks steps is left out, and reported to `on_damage` unless a gap that has been
+    reported explains it. `gaps_are_told` says that the run's missing parts have been reported
+    already.
+    """
     under_way: dict[str, Entry] = {}  # by env
-    since_gap: set[str] = set()  # the envs that have had steps
+    since_gap: set[str] = set()  # the envs that have had steps since the last missing part
     expected, gap = 0, None
 
     def if_whole(entry: Entry) -> Iterator[Entry]:
@@ -70,7 +77,9 @@ def entries_of(run: Run, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[E
             if env in under_way and under_way[env].id != span.episode_id:
                 yield from if_whole(under_way.pop(env))
             if env not in under_way:
-                # In format 1, only a row of the episodes layout is sure to be a beginning.
+                # Format 1 does not say at which step a span starts. A row of the episodes layout is
+                # taken for an episode's start. In the steps layout, an env's first span after a gap
+                # may be the middle of an episode.
                 unsure = span.first_step is None and run.header.layout == "steps"
                 doubtful = unsure and gap is not None and env not in since_gap
                 under_way[env] = Entry(span.episode_id, whole=not doubtful)
@@ -82,7 +91,8 @@ def entries_of(run: Run, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[E
             entry.reward += span.reward
             if span.terminated or span.truncated:
                 yield from if_whole(under_way.pop(env))
-    if gaps_are_told and run.status and run.status.parts > expected:  # its last parts are lost
+    if gaps_are_told and run.status and run.status.parts > expected:
+        # The run's last parts are lost, and the episodes under way may have gone on in them.
         return
     for entry in under_way.values():
         yield from if_whole(entry)

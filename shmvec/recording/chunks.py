@@ -1,4 +1,7 @@
-"""Results by time, as the recorder gets them, and how they are cut into pieces of episodes."""
+"""Chunks, which hold results in order of time, and how they are cut into pieces of episodes.
+
+The recorder adds a *frame* for each call of reset() or step(). A frame has an entry for every env.
+"""
 
 from collections.abc import Iterator
 
@@ -8,15 +11,19 @@ from shmvec.recording.pieces import Key, Notes, Piece, blank_like, mask_key
 from shmvec.recording.storable import Leaves, dtype_of
 from shmvec.spaces.tree import SpaceTree
 
-# What a frame says about an env.
+# What a frame holds for an env: nothing, the first observation of an episode, or a step.
 NOTHING, START, STEP = range(3)
 
-# One step's infos and extras: each with the envs that have it (None for all), and their values.
+# One step's infos and extras. Each item has a key, a mask of the envs that have that key (None for
+# all envs), and the values of those envs.
 FrameNotes = list[tuple[Key, np.ndarray | None, np.ndarray]]
 
 
 class Chunk:
-    """Frames: what some consecutive calls of reset() and step() gave and returned, time by env."""
+    """The frames of some consecutive calls of reset() and step(): their actions and results.
+
+    The arrays are indexed by frame, and then by env.
+    """
 
     def __init__(
         self,
@@ -34,7 +41,7 @@ class Chunk:
             return list(map(np.empty, shapes, dtypes))
 
         self.action_dtypes = action_dtypes
-        self.size = 0  # the frames below it are whole, and never change
+        self.size = 0  # the first `size` frames are complete, and never change
         self.next: Chunk | None = None  # once it is set, `size` is final
         self.kinds = np.empty((frames, envs), np.uint8)
         self.observations, self.actions = room(observations), room(actions, action_dtypes)
@@ -44,7 +51,7 @@ class Chunk:
         self.notes_nbytes = 0
 
     def dtypes_to_hold(self, actions: Leaves) -> list[np.dtype]:
-        """Those of the run's first actions, widened if later ones need that."""
+        """The dtypes in which to store `actions`: the run's so far, widened if these need that."""
         given = [leaf.dtype for leaf in actions]
         if self.action_dtypes is None or given == self.action_dtypes:
             return given
@@ -52,16 +59,23 @@ class Chunk:
 
 
 class Cutter:
-    """Cuts chunks into pieces. It holds each env's latest step back until it knows what follows."""
+    """Cuts chunks into pieces.
+
+    Each env's latest step is held back until the env's next frame, or until `release`. If a reset
+    comes next, that step can then still be marked as the end of an unfinished episode.
+    """
 
     def __init__(self, run: str, envs: int) -> None:
         self._run = run
         self._episodes = [0] * envs
         self._held: dict[int, Piece] = {}
-        self._known: Notes = {}  # each with no rows
+        self._known: Notes = {}  # an empty array for each key so far, with its dtype and shape
 
     def cut(self, chunk: Chunk, start: int, stop: int) -> Iterator[Piece]:
-        """Of those frames. The pieces own their memory, so they do not keep the chunk alive."""
+        """Yields the pieces in the frames from `start` up to `stop`.
+
+        The pieces own their memory, so they do not keep the chunk alive.
+        """
         notes = self._notes_of(chunk, start, stop)
         for env, kinds in enumerate(chunk.kinds[:stop].T):
             frames = start + np.flatnonzero(kinds[start:])
@@ -70,13 +84,14 @@ class Cutter:
                     yield from self._cut_run(chunk, notes, env, run)
 
     def release(self, *, final: bool) -> Iterator[Piece]:
+        """Yields the steps that are held back. With `final`, their episodes end as unfinished."""
         for env, held in self._held.items():
             self._held[env] = held.steps(len(held), len(held))
             if held:
                 yield held.cut_short() if final else held
 
     def _notes_of(self, chunk: Chunk, start: int, stop: int) -> Notes:
-        """Time by env, with every key that the run has had so far."""
+        """The frames' notes as arrays by frame and env, for every key that the run has had."""
         given = [(i, *note) for i in range(start, stop) for note in chunk.notes.get(i, ())]
         for _, key, envs, values in given:
             if key not in self._known:
@@ -107,7 +122,8 @@ class Cutter:
             if held:
                 yield held
             first_step = held.first_step + len(held)
-            # A row too many is taken and then replaced, which spares the others a second copy.
+            # The first row must be the held piece's last observation. Taking a spare row and
+            # overwriting it saves copying the other rows a second time.
             padded = np.concatenate([frames[:1], frames])
             observations = [leaf[padded, env] for leaf in chunk.observations]
             for leaf, last in zip(observations, held.observations, strict=True):

@@ -14,13 +14,17 @@ from shmvec.recording.pieces import Notes, Piece, Span, joined, nested
 from shmvec.recording.storable import Leaves, by_field, dtype_of, fields_of
 from shmvec.spaces.tree import SpaceTree
 
-# Episodes under way wait in memory. Past either limit, the longest goes on in another row.
+# Episodes under way wait in memory. One that exceeds _ROW_BYTES is written, and goes on in another
+# row. So are the largest ones, when all together exceed _WAITING_BYTES.
 _ROW_BYTES = 32 << 20
 _WAITING_BYTES = 128 << 20
-_PIECE_OVERHEAD = 1024  # of its Python objects
-_SPLICED_BYTES = 1 << 16  # from here on, msgpack gives bytes a length of 32 bits
+_PIECE_OVERHEAD = 1024  # the bytes that a piece's Python objects take
+# `_items` splices in arrays of this many bytes or more. From this size on, msgpack writes the
+# length of a byte string in 32 bits, as `_items` does.
+_SPLICED_BYTES = 1 << 16
 
-# Beside `item`, so that episodes can be listed without reading them. In the order of a Span.
+# The columns beside `item`, which let episodes be listed without being read. They are in the order
+# of Span's fields.
 _SUMMARY = pa.schema(
     {"eps_id": pa.string(), "first_step": pa.int64(), "steps": pa.int64(), "return": pa.float64()}
     | dict.fromkeys(("terminated", "truncated", "unfinished"), pa.bool_())
@@ -42,7 +46,7 @@ class EpisodesLayout:
         self._nbytes: Counter[str] = Counter()
 
     def gather(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """The pieces that are to be written now."""
+        """Collects each episode's pieces, and yields them joined when their row is due."""
         for piece in pieces:
             name = piece.episode_id
             self._waiting[name].append(piece)
@@ -86,7 +90,8 @@ class EpisodesLayout:
             "infos": buffer([{}] * (len(piece) + 1), finalized=False),
             "extra_model_outputs": {k: buffer(_packed(v)) for k, v in extras.items()} or None,
             "is_terminated": piece.terminated,
-            "is_truncated": piece.truncated or not piece.done,  # or RLlib would refuse it
+            # RLlib refuses a row that is neither terminated nor truncated.
+            "is_truncated": piece.truncated or not piece.done,
             "t_started": 0,
             "t": len(piece),
             "custom_data": marks | {"infos": infos} if infos else marks,
@@ -104,7 +109,10 @@ class EpisodesLayout:
             yield [Span(name, slice(i, i + 1), *more) for i, (name, *more) in enumerate(rows)]
 
     def decode(self, table: pa.Table, spans: list[Span]) -> Iterator[Piece]:
-        """Their arrays may be read-only, and their flags are the spans'."""
+        """Yields the piece of each span. Its arrays may be read-only.
+
+        The piece's flags, such as `terminated`, are not set: take them from the span.
+        """
         for span in spans:
             state, steps = msgpack.unpackb(table["item"][span.rows.start].as_buffer()), span.steps
             extras, infos = (
@@ -129,7 +137,8 @@ class EpisodesLayout:
     def _leaves(self, tree: SpaceTree, buffer: dict[str, Any], length: int) -> Leaves:
         if self._version >= 3:
             packed = fields_of(tree, buffer["data"], self._version, operator.getitem)
-        else:  # a Tuple is a list, which RLlib takes for a list of time steps
+        else:
+            # Older formats store a Tuple as a list, which RLlib takes for a list of time steps.
             packed = tree.flatten(buffer["data"])
         return [
             _unpacked(each).reshape(length, *(leaf.space.shape or ()))
@@ -138,10 +147,15 @@ class EpisodesLayout:
 
 
 def _items(states: Iterable[dict[str, Any]]) -> pa.Array:
-    """Large arrays bypass the packer, whose buffer would grow into new pages for each row."""
+    """The column `item`: each state as msgpack.
+
+    Large arrays bypass the packer, and are spliced into its output. Otherwise the packer's buffer
+    would grow into new pages for each row.
+    """
     splices: list[tuple[int, np.ndarray]] = []
 
-    def splice(array: np.ndarray) -> None:  # the packer writes this None, as one byte
+    def splice(array: np.ndarray) -> None:
+        # The packer writes the None that this returns as one byte, which the array later replaces.
         splices.append((len(packer.getbuffer()), array))
 
     packer = msgpack.Packer(autoreset=False, default=splice)
@@ -176,7 +190,10 @@ def _summary_in_format_1(item: pa.BinaryScalar) -> tuple[Any, ...]:
 
 
 def _packed(array: np.ndarray) -> dict[bytes, Any]:
-    """In msgpack-numpy's form. That would pickle objects, so text becomes a string array."""
+    """The array in msgpack-numpy's form.
+
+    msgpack-numpy would pickle an array of objects, so text becomes an array of strings.
+    """
     array = np.ascontiguousarray(array.astype(str) if array.dtype == object else array)
     data = array.reshape(-1).view(np.uint8)
     return {

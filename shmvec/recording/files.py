@@ -1,4 +1,7 @@
-"""A run's folder and its Parquet files: naming, and appearing only when whole."""
+"""Names and writes a run's folder and its Parquet files, which are called *parts*.
+
+A part is written as a hidden *draft*, and only gets its name once it is whole.
+"""
 
 import contextlib
 import io
@@ -23,10 +26,11 @@ from shmvec.system.paths import publish, sync_folder
 from shmvec.system.streams import reserve_standard_streams
 
 DRAFTS = ".part-*.draft"
-GROUP_BYTES = 1 << 20  # a larger piece has a row group to itself, so it can be read alone
+# The size of a row group. A larger piece has a group to itself, so that it can be read alone.
+GROUP_BYTES = 1 << 20
 
-_FILE_BYTES = 256 << 20  # before compression; only without rows_per_file
-_SMALL_FILE_BYTES = 16 << 20  # also before compression
+_FILE_BYTES = 256 << 20  # a file's limit before compression, if rows_per_file is not given
+_SMALL_FILE_BYTES = 16 << 20  # up to this size before compression, a file is kept in memory
 
 
 def part_name(part: int) -> str:
@@ -46,8 +50,8 @@ def new_run_folder(root: Path, env_id: str | None) -> Path:
 
 class _Batch(NamedTuple):
     rows: pa.Table
-    first_steps: dict[str, int]  # of each episode in these rows
-    unfinished: list[str]  # the episodes that are cut off in them
+    first_steps: dict[str, int]  # by episode, the number of its first step in these rows
+    unfinished: list[str]  # the episodes that end in these rows, unfinished
 
 
 class FileSeries:
@@ -59,7 +63,7 @@ class FileSeries:
     """
 
     _saved_rows: int
-    _unsaved: list[_Batch]  # the rows since the file was last saved, if it ever was
+    _unsaved: list[_Batch]  # the rows added since the file was last saved; empty if it never was
 
     def __init__(
         self,
@@ -88,7 +92,7 @@ class FileSeries:
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
-        """pyarrow's errors do not say which file they are about."""
+        """Adds the file's path to an OSError, since pyarrow's errors do not name the file."""
         try:
             with naming_limits(f"write the recording in {self._folder}"):
                 yield
@@ -99,7 +103,7 @@ class FileSeries:
             raise OSError(error.errno, reason, str(self._folder / part_name(self._part))) from error
 
     def append(self, pieces: list[Piece]) -> None:
-        """Within one row group, unless a file ends there."""
+        """Adds the pieces' rows. They go into one row group, unless the file ends among them."""
         codec = self._header.codec
         table, start = codec.encode(pieces), 0
         bounds = [0, *itertools.accumulate(map(codec.rows_of, pieces))]
@@ -121,7 +125,7 @@ class FileSeries:
                 self.finish_file()
 
     def save(self) -> None:
-        """Puts all rows so far on disk. A file that is still small goes on afterwards."""
+        """Puts all rows so far on disk. A small file can still grow; a large one is finished."""
         if self._writer is not None:
             self.finish_file()
         elif self._rows > self._saved_rows:
@@ -141,9 +145,9 @@ class FileSeries:
         self._write_status(closed=True)
 
     def abandon_file(self) -> None:
-        """What has been saved of it stays."""
+        """Gives up the current file after an error, and deletes its draft. Saved rows stay."""
         if self._writer is not None:
-            self._writer.is_open = False  # or it would try to write a footer when collected
+            self._writer.is_open = False  # or the writer would write a footer when collected
             with contextlib.suppress(OSError):
                 self._file.close()
         with contextlib.suppress(OSError):
@@ -151,13 +155,17 @@ class FileSeries:
 
     def _start_file(self) -> None:
         self._rows = self._saved_rows = self._nbytes = 0
-        self._groups: list[pa.Table] = []  # all of the file's, for as long as it is small
+        self._groups: list[pa.Table] = []  # all of the file's row groups, while the file is small
         self._unsaved = []
         self._unfinished: list[str] = []
         self._first_steps: dict[str, int] = {}
 
     def _add(self, batch: _Batch) -> None:
-        """Only the last row group ever grows, so a reader finds a row where it was before."""
+        """Adds rows to the current file.
+
+        Only the last row group ever grows. So when a save replaces the file, a reader finds each
+        row where it was before.
+        """
         rows = batch.rows
         for episode, step in batch.first_steps.items():
             self._first_steps.setdefault(episode, step)
@@ -198,7 +206,11 @@ class FileSeries:
             self._writer.write_table(group)
 
     def _write_out(self, last: bool = False) -> None:
-        """Windows cannot replace a file that a reader has open. New rows then start the next."""
+        """Writes the current file to disk.
+
+        Windows cannot replace a file that a reader has open. The saved file then stays as it is,
+        and the unsaved rows start the next part.
+        """
         try:
             self._write_part(last)
         except PermissionError:
@@ -225,7 +237,8 @@ class FileSeries:
         self._publish(part_name(self._part), patient=not self._saved_rows)
         if self._parts_on_disk == self._part:
             self._parts_on_disk += 1
-            with contextlib.suppress(PermissionError):  # a count that lags behind does no harm
+            # The status may lag behind the parts, which does no harm.
+            with contextlib.suppress(PermissionError):
                 self._write_status(closed=False)
 
     def _write_status(self, closed: bool) -> None:
@@ -234,7 +247,8 @@ class FileSeries:
 
     def _publish(self, name: str, patient: bool) -> None:
         publish(self._draft, self._folder / name, patient)
-        # The names must be on disk too: at first, also those of the run's and the env's folder.
+        # The file's name must be on disk too. Until the run has a part, so must the names of the
+        # run's folder and of the env's folder.
         for folder in [self._folder, *self._folder.parents][: 1 if self._parts_on_disk else 3]:
             sync_folder(folder)
 

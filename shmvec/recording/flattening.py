@@ -18,7 +18,10 @@ Flatten = Callable[[Any], Leaves]
 
 
 def flattener(space: Space, name: str, batch: tuple[int, ...], as_given: bool = False) -> Flatten:
-    """It gives each leaf its space's dtype and shape without wrapping it, or raises ValueError.
+    """Returns a function that turns a value of `space` into a list of arrays, one for each leaf.
+
+    Each array has its leaf's dtype, and its leaf's shape after the axes in `batch`. The function
+    raises ValueError for a value that does not fit, such as an integer that would wrap around.
 
     With `as_given`, numbers keep their own dtype. A vector env passes actions on in that way, and
     an episode only replays exactly from the very same numbers.
@@ -50,7 +53,7 @@ def _of_leaf(leaf: Part, batch: tuple[int, ...], as_given: bool) -> Flatten:
 
     def keeping_dtype(value: Any) -> Leaves:
         if not isinstance(value, np.ndarray):
-            with contextlib.suppress(ValueError):  # it is ragged, which `conform` will explain
+            with contextlib.suppress(ValueError):  # `conform` explains a ragged value below
                 value = np.asarray(without_tensors(value))
         return [conformer(getattr(value, "dtype", leaf.space.dtype))(value)]
 

@@ -1,4 +1,7 @@
-"""Takes a step's infos and extras, and holds each key to the shape and type that it first had."""
+"""Checks and copies a step's infos and extras, which together are called *notes*.
+
+Each key must keep the shape and the type that it first had.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -25,7 +28,8 @@ class NoteTaker:
             _check_name(("infos", name))
         self._envs = envs
         self._extras: set[str] | None = None
-        self._first: dict[Key, np.ndarray] = {}  # each with no rows
+        # An empty array for each key, with the dtype and shape that the key first had.
+        self._first: dict[Key, np.ndarray] = {}
         self._branches: set[Key] = set()
 
     @property
@@ -52,7 +56,11 @@ class NoteTaker:
         return notes
 
     def take_infos(self, infos: Any, stepped: np.ndarray, were_reset: np.ndarray) -> FrameNotes:
-        """The infos of the envs that `were_reset` in this step are those of the reset."""
+        """The notes for the infos that are to be stored, from the envs that have `stepped`.
+
+        For an env that was also reset in this step, as `were_reset` says, `infos` holds the reset's
+        info. Its step's info is taken from "final_info".
+        """
         if not isinstance(infos, Mapping):
             raise TypeError(f"to be recorded, infos must be a dict, not a {type(infos).__name__}")
         sources = [(infos, stepped & ~were_reset)]
@@ -95,7 +103,10 @@ class NoteTaker:
         return _plain(key, array)
 
     def _like_first(self, key: Key, values: np.ndarray) -> np.ndarray:
-        """A copy. A narrower type of the same kind is widened, since that changes no value."""
+        """A copy of `values` in the dtype that the key first had. Raises ValueError on a change.
+
+        A narrower type of the same kind is widened, since that changes no value.
+        """
         if (first := self._first.get(key)) is None:
             if key in self._branches:
                 raise ValueError(f"{_path(key)} has changed from a dict to an array")
@@ -120,14 +131,14 @@ def _array(key: Key, value: Any) -> np.ndarray:
         if type(value) is np.ndarray:
             return value
         array = np.asarray(without_tensors(value))
-        # Beside a string, NumPy turns numbers into strings.
+        # In a list with a string, NumPy would turn the numbers into strings too.
         return np.array(value, object) if array.dtype.kind == "U" else array
     except Exception as error:
         raise ValueError(f"{_path(key)} cannot be read as an array: {error}") from error
 
 
 def _plain(key: Key, values: np.ndarray) -> np.ndarray:
-    """Numbers, or one string for each row."""
+    """`values` as an array of numbers, or of one string for each row. Else raises ValueError."""
     if values.dtype.kind in "OU":
         if values.ndim == 1 and are_storable_strings(values):
             return values.astype(object)

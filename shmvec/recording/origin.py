@@ -1,4 +1,4 @@
-"""Where a run came from, as JSON."""
+"""A run's origin, as JSON: the env's spec, the seed, package versions and the user's metadata."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,13 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from shmvec.fronts.vector import ShmVectorEnv
 
-_MAX_METADATA = 1 << 20  # every file has a copy
+_MAX_METADATA = 1 << 20  # bytes of JSON; limited because every file of the run has a copy
 _PACKAGES = ("shmvec", "gymnasium", "numpy", "pyarrow")
 _VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs")
 
 
 def origin_of(envs: VectorEnv, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The seed is filled in by the first reset that has one."""
+    """The origin of a run on `envs`. The recorder fills in the seed at the first seeded reset."""
     checked = _checked(metadata)
     first, *others = _specs(envs)
     spec, exact = first
@@ -44,7 +44,10 @@ def origin_of(envs: VectorEnv, metadata: Mapping[str, Any] | None) -> dict[str, 
 
 
 def as_json(value: Any) -> tuple[Any, bool]:
-    """Also says whether it comes back as it was. What JSON cannot hold is replaced by its repr."""
+    """Returns `value` as it would be read back from JSON, and whether that leaves it unchanged.
+
+    What JSON cannot hold is replaced by its repr.
+    """
     with contextlib.suppress(TypeError, ValueError):
         plain = json.loads(json.dumps(value, default=_plain))
         return plain, _is_same(value, plain)
@@ -52,7 +55,10 @@ def as_json(value: Any) -> tuple[Any, bool]:
 
 
 def _is_same(value: Any, plain: Any) -> bool:
-    """In type too: an env may refuse a list for a tuple, or compute in another precision."""
+    """Whether `plain`, which is `value` read back from JSON, has kept all keys and types.
+
+    Types matter, since an env may refuse a list for a tuple, or compute in another precision.
+    """
     if type(value) is not type(plain):
         return False
     if isinstance(value, dict):
@@ -108,19 +114,22 @@ def _spec_of(env: Any) -> tuple[Any, bool]:
 
 
 def _spec_as_json(spec: EnvSpec | None, without: tuple[str, ...] = ()) -> tuple[Any, bool]:
-    """In the form of `EnvSpec.to_json`."""
+    """Returns the spec in the form of `EnvSpec.to_json`, and whether that form is exact."""
     if spec is None:
         return None, False
     fields = {f.name: getattr(spec, f.name) for f in dataclasses.fields(spec) if f.init}
     fields["kwargs"] = {name: value for name, value in spec.kwargs.items() if name not in without}
     fields["additional_wrappers"] = [vars(wrapper) for wrapper in spec.additional_wrappers]
     plain, exact = as_json(fields)
-    # Without its arguments, which a RecordConstructorArgs keeps, a wrapper cannot be built again.
+    # A wrapper can only be built again if it has kept its arguments, as RecordConstructorArgs does.
     return plain, exact and all(each.kwargs is not None for each in spec.additional_wrappers)
 
 
 def _versions(spec: Any) -> dict[str, str]:
-    """With the env's own package, and MuJoCo, on which a Gymnasium env's results depend."""
+    """The versions of Python, of _PACKAGES, and of the env's own package.
+
+    For Gymnasium's MuJoCo envs, MuJoCo's version is added, since their results depend on it.
+    """
     entry_point = str(spec and spec["entry_point"]).partition(":")[0].split(".")
     found = {"python": platform.python_version()}
     for name in (*_PACKAGES, entry_point[0], *{"mujoco"}.intersection(entry_point)):

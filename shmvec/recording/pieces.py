@@ -1,4 +1,4 @@
-"""What passes from the recorder to the writer, and from the files to the reader."""
+"""Pieces of episodes: the form in which steps go into the files, and come out of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,8 +8,8 @@ import numpy as np
 
 from shmvec.recording.storable import Leaves
 
-# Infos and extras, by their keys: ("extras", "logp") or ("infos", "episode", "r"). Beside each info
-# is a mask, under `mask_key`, of the steps that have it.
+# *Notes* are infos and extras, by keys such as ("extras", "logp") or ("infos", "episode", "r").
+# Each info also has a mask, under `mask_key`, which says which steps have that info.
 Key = tuple[str, ...]
 Notes = dict[Key, np.ndarray]
 
@@ -41,7 +41,7 @@ class Piece:
         return sum([array.nbytes for array in arrays])
 
     def steps(self, start: int, stop: int) -> "Piece":
-        """Of a piece that is not done."""
+        """The steps from `start` up to `stop`, as a piece. Flags such as `terminated` are lost."""
         return Piece(
             self.episode_id,
             self.first_step + start,
@@ -60,7 +60,7 @@ class Span(NamedTuple):
 
     episode_id: str
     rows: slice
-    first_step: int | None  # format 1 does not say
+    first_step: int | None  # None in format 1, which does not store it
     steps: int
     reward: float
     terminated: bool
@@ -69,7 +69,10 @@ class Span(NamedTuple):
 
 
 class Joiner:
-    """Copies consecutive pieces into one of `steps` steps, so that they need not all be held."""
+    """Joins consecutive pieces into `whole`, a piece of `steps` steps.
+
+    Each piece is copied as it is added, so the pieces need not all be in memory at once.
+    """
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
@@ -121,7 +124,7 @@ def blank_like(values: np.ndarray, *lengths: int) -> np.ndarray:
 
 
 def nested(flat: dict[Key, Any], root: str) -> dict[str, Any]:
-    """The entries whose keys start with `root`, as dicts."""
+    """The entries whose keys start with `root`, as nested dicts."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         if key[0] == root:

@@ -17,7 +17,8 @@ from shmvec.recording.header import HEADER_KEY, Header, RecordingError
 from shmvec.recording.status import LAST_KEY, STATUS_NAME, Status
 from shmvec.system.paths import local_path
 
-# Is told of damage and of gaps. If it returns, reading goes on with what is whole.
+# A function that is called for each damaged file and each gap. If it returns instead of raising,
+# reading goes on with what is whole.
 OnDamage = Callable[[RecordingError], None]
 
 
@@ -27,6 +28,8 @@ def damage_handler(skip: bool) -> OnDamage:
 
 @dataclass
 class Run:
+    """The files that one recorder has written, as found on disk."""
+
     header: Header
     files: dict[int, Path] = field(default_factory=dict)  # by part, in order
     status: Status | None = None  # formats 1 and 2 have none
@@ -36,7 +39,11 @@ class Run:
         return next(iter(self.files.values())).parent
 
     def gaps(self, unreadable: set[Path]) -> Iterator[RecordingError]:
-        """A part that is there but `unreadable` has been reported already."""
+        """Yields an error for each stretch of missing parts, and for a missing status file.
+
+        A single part that exists but is `unreadable` is left out, since it has been reported
+        already.
+        """
         expected = 0
         for part in [*self.files, self.status.parts if self.status else 0]:
             told = part == expected + 1 and self.folder / part_name(expected) in unreadable
@@ -62,7 +69,10 @@ def _lacking(folder: Path, start: int, stop: int) -> RecordingError:
 
 @dataclass
 class Source:
-    """What a path holds. One file that is named by itself need not be its run's first."""
+    """The files of a recording that were found at a path, which is a folder or a single file.
+
+    A single file may be any part of its run, so the run's other parts do not count as missing.
+    """
 
     files: list[Path]
     dangling: list[Path]
@@ -83,7 +93,8 @@ class Source:
                     source.statuses[folder / STATUS_NAME] = Status.read(folder / STATUS_NAME)
                 except RecordingError as error:
                     source.statuses[folder / STATUS_NAME] = error
-                # A run that goes on may have added a part, which its status counts by now.
+                # List the folder again. A run that is still recording may have added a part since
+                # the first listing, and the status just read may count that part.
                 names = [entry.name for entry in os.scandir(folder) if not entry.is_dir()]
             source.drafts += [folder / name for name in fnmatch.filter(names, DRAFTS)]
             for file in (folder / name for name in names if not name.startswith(".")):
@@ -105,7 +116,10 @@ class Source:
         ]
 
     def runs(self, on_damage: OnDamage) -> list[Run]:
-        """Reads only the footers. A part that is there twice, as a link or a copy, counts once."""
+        """Sorts the files into runs, reading only their footers.
+
+        A part that is there twice, as a link or a copy, counts once.
+        """
         for link in filter(Path.is_symlink, self.dangling):
             is_ours = link.name.startswith("run-") or link.suffix == ".parquet" or not self.files
             (on_damage if is_ours else _warn)(RecordingError(f"the link {link} leads nowhere"))
@@ -134,7 +148,7 @@ class Source:
 
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[pq.ParquetFile]:
-    """Whatever goes wrong inside names the file."""
+    """Opens a Parquet file. An error in the `with` block becomes a RecordingError that names it."""
     with file.open("rb") as handle:
         try:
             yield pq.ParquetFile(handle, page_checksum_verification=True)
@@ -164,12 +178,16 @@ def _add(file: Path, runs: dict[str, Run]) -> None:
             raise ValueError(f"it is the same part of the same run as {twin}, but differs from it")
         if json.loads(footer.get(LAST_KEY, "false")):
             run.status = Status(data["run"], part + 1, closed=True)
-        if run.header.origin.get("seed") is None:  # it may have been given later
+        if run.header.origin.get("seed") is None:  # a later part may have the seed
             run.header.origin = Header.origin_in(data)
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Follows links, but enters no folder twice. rglob would skip what it cannot open."""
+    """Yields each folder from `root` down, with the names of its files.
+
+    The walk follows links, but enters no folder twice. Path.rglob would not do, because it silently
+    skips a folder that it cannot open.
+    """
     entered = set()
     for folder, inner, names in os.walk(root, onerror=_unless_lost_and_found, followlinks=True):
         if (real := Path(folder).resolve()) in entered:

@@ -1,4 +1,4 @@
-"""What a run says of itself as a whole: how many parts it has, and whether it was closed."""
+"""A run's status file, which says how many parts the run has, and whether it was closed."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -8,15 +8,15 @@ from shmvec.recording.header import RecordingError
 
 # Readers of Parquet folders, such as pyarrow's and Ray's, skip a name that starts with "_".
 STATUS_NAME = "_run.json"
-LAST_KEY = b"shmvec.last"  # in the footer of the part that close() has finished
+LAST_KEY = b"shmvec.last"  # a key in a part's footer: whether close() has finished that part
 
 
 @dataclass(frozen=True, order=True)
 class Status:
-    """Of two that belong to one run, the later is the greater."""
+    """The contents of the status file. Of two statuses of one run, the later compares greater."""
 
     run: str
-    parts: int  # it is written after them, so a killed run may have one more
+    parts: int  # the status is written after a part, so a killed run may have one part more
     closed: bool
 
     def to_json(self) -> str:

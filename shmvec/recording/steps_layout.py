@@ -16,13 +16,14 @@ from shmvec.recording.storable import Leaves, by_field, dtype_of, fields_of
 from shmvec.spaces.tree import SpaceTree
 
 COLUMNS = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds", "eps_id")
-# RLlib takes any other column for an extra model output.
+# The column names that an extra cannot have. RLlib takes any other column for an extra model
+# output.
 RESERVED = {*COLUMNS, "infos", "item", "t", "type", "dones"}
 RESERVED |= {"agent_id", "agent_index", "module_id", "unroll_id"}
 
-# In a file's footer, about the episodes that have rows in it.
-UNFINISHED_KEY = b"shmvec.unfinished"  # the ids of those that end in it, unfinished
-CONTINUED_KEY = b"shmvec.continued"  # by id, how many steps earlier files have
+# Keys in a file's footer. They describe the episodes that have rows in that file.
+UNFINISHED_KEY = b"shmvec.unfinished"  # the ids of the episodes that end there, unfinished
+CONTINUED_KEY = b"shmvec.continued"  # by episode id, how many steps earlier files have
 
 
 class StepsLayout:
@@ -33,10 +34,10 @@ class StepsLayout:
         self._version = version
         self._observations = observations
         self._actions = actions
-        self._known: Notes = {}  # each with no rows
+        self._known: Notes = {}  # an empty array for each key so far, with its dtype and shape
 
     def gather(self, pieces: Iterable[Piece]) -> Iterable[Piece]:
-        """The pieces that are to be written now."""
+        """The pieces that are to be written now. This layout holds none back."""
         return pieces
 
     def rows_of(self, piece: Piece) -> int:
@@ -112,7 +113,10 @@ class StepsLayout:
             yield spans
 
     def decode(self, table: pa.Table, spans: list[Span]) -> Iterator[Piece]:
-        """Their arrays may be read-only, and their flags are the spans'."""
+        """Yields the piece of each span. Its arrays may be read-only.
+
+        The piece's flags, such as `terminated`, are not set: take them from the span.
+        """
         before = self._observations_in(table["obs"])
         after = self._observations_in(table["new_obs"])
         actions, rewards = (
@@ -162,7 +166,10 @@ def _footer(parquet: pq.ParquetFile, key: bytes) -> Any:
 
 
 def _to_arrow(leaf: np.ndarray) -> pa.Array:
-    """RLlib gets the shape from a tensor, but only outside a struct, and not one of bools."""
+    """A column for `leaf`, which is an Arrow tensor if each row has several axes.
+
+    RLlib takes the shape from a tensor. That does not work inside a struct, or for bools.
+    """
     if leaf.ndim <= 2 or leaf.dtype == bool:
         return _nested_lists(leaf)
     storage = _nested_lists(leaf.reshape(-1, math.prod(leaf.shape[1:])))

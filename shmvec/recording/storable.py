@@ -18,7 +18,10 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def stored_space(space: Space, name: str) -> Space:
-    """With its storage for a registered space, and Text for any other space of strings."""
+    """The space that values of `space` are stored as.
+
+    A registered space is replaced by its storage space, and any other space of strings by Text.
+    """
 
     def split(part: Part) -> Subspaces | None:
         if is_registered(part.space) and (adapter := adapter_of(part.space)):
@@ -40,7 +43,7 @@ def stored_space(space: Space, name: str) -> Space:
 
 
 def storable_tree(space: Space, name: str) -> SpaceTree:
-    """Raises TypeError, with the path, for a part that the format has no place for."""
+    """The space's tree. Raises TypeError, with the path, for a part that cannot be recorded."""
     tree = SpaceTree(space, name)
     for part in tree:
         if reason := _objection(part.space):
@@ -49,12 +52,15 @@ def storable_tree(space: Space, name: str) -> SpaceTree:
 
 
 def is_text(leaf: Space) -> bool:
-    """Text, or a space such as MiniGrid's missions."""
+    """Whether the leaf is a space of strings, such as Text or MiniGrid's missions."""
     return leaf.shape is None and leaf.dtype is not None and leaf.dtype.kind == "U"
 
 
 def is_registered(space: Any) -> bool:
-    """A subclass of a space that the format has a place for is stored as that."""
+    """Whether the space is stored through the adapter that it was registered with.
+
+    A subclass of a space that the format knows is stored as that space, even if it is registered.
+    """
     known = (*ARRAY_SPACES, spaces.Text, spaces.Dict, spaces.Tuple)
     return not isinstance(space, known) and adapter_of(space) is not None
 
@@ -106,7 +112,7 @@ def _part_to_json(part: Part, children: dict[Any, dict[str, Any]]) -> dict[str, 
 
 
 def _bound(array: np.ndarray) -> str | list[str]:
-    """As text, since JSON has no infinity; and only once if all are equal."""
+    """A Box's bound as text, since JSON has no infinity. If all values are equal, one is kept."""
     values = array.astype(np.uint8) if array.dtype == bool else array
     if (values == values.flat[0]).all():
         return repr(values.flat[0].item())
@@ -143,7 +149,10 @@ def space_from_json(data: dict[str, Any]) -> Space:
 
 
 def field_name(part: Part, key: Any, version: int) -> str:
-    """Of a child of a Dict or Tuple. RLlib sorts the names, so a Tuple's get leading zeros."""
+    """The name under which the child `key` of a Dict or Tuple is stored.
+
+    RLlib sorts the names, so from format 3 on, a Tuple's indices get leading zeros.
+    """
     if isinstance(key, str):
         return key
     return f"{key:0{len(str(len(part.children or ()) - 1)) if version >= 3 else 1}d}"
@@ -161,5 +170,5 @@ def fields_of(
 
 
 def by_field(part: Part, children: dict[Any, Any]) -> dict[str, Any]:
-    """For `SpaceTree.nest`, in the present format."""
+    """A `join` for `SpaceTree.nest`, which names the children as the current format does."""
     return {field_name(part, key, 3): child for key, child in children.items()}

@@ -23,13 +23,15 @@ from shmvec.recording.storable import Leaves
 from shmvec.system.endings import exit_with_failure
 from shmvec.system.limits import naming_limits
 
-# A kill loses this much, and what the thread had yet to write. The manual promises 10 s in all.
+# The time between saves. A kill loses the steps of this many seconds, and those that the thread had
+# yet to write. The manual promises at most 10 s in all.
 SAVE_SECONDS = 3.0
 
 _CHUNK_BYTES = 8 << 20
 _CHUNK_ROWS = 8192
-# Cutting a chunk takes some time for each env, however few steps it has there. So a chunk of many
-# envs is larger: it has as many frames as one of this many envs, up to this size for each env.
+# Cutting a chunk takes some time for each env, however few steps the env has in it. So with more
+# than _FEW_ENVS envs, a chunk grows instead of getting fewer frames. It may then exceed
+# _CHUNK_BYTES, up to _BYTES_PER_ENV for each env.
 _FEW_ENVS, _BYTES_PER_ENV = 16, 16 << 10
 
 
@@ -38,16 +40,21 @@ class _Request:
 
     def __init__(self, then: str | None) -> None:
         self.then = then
-        self.done = False  # the truth; the lock only ends a wait early
+        self.done = False  # only this flag says that it is done; `bell` just ends a wait early
         self.bell = threading.Lock()
         self.bell.acquire()
 
 
 class ChunkWriter:
-    """The caller adds frames to `chunk()`. The thread saves them unasked, every few seconds."""
+    """Owns the chunks and the thread that writes them.
+
+    The caller adds frames to `chunk()`. The thread saves them every few seconds, without being
+    asked.
+    """
 
     def __init__(self, files: FileSeries, header: Header, envs: int) -> None:
-        # This has pyarrow import pandas, if that is installed. At exit it would be too late.
+        # This call makes pyarrow import pandas, if that is installed. The first write may only come
+        # at exit, when it is too late for that import.
         pa.array([""])
         self._chunk_bytes = max(_CHUNK_BYTES, envs * _BYTES_PER_ENV)
         fitting = self._chunk_bytes // (header.step_nbytes * envs)
@@ -69,7 +76,7 @@ class ChunkWriter:
             self._thread.start()
 
     def chunk(self, actions: Leaves | None = None) -> Chunk:
-        """One with room for a frame with these actions. It waits if the thread lags behind."""
+        """A chunk with room for a frame with these actions. Waits if the thread lags behind."""
         while self._filling.next is not None:  # Ctrl-C came between the two assignments below
             self._filling = self._filling.next
         chunk = self._filling
@@ -83,7 +90,7 @@ class ChunkWriter:
         return self._filling
 
     def check(self) -> None:
-        """Raises what has stopped the thread, if anything has."""
+        """Raises the error that has stopped the thread from writing, if there is one."""
         if self._error is not None:
             self._reported = True
             raise self._error
@@ -94,16 +101,21 @@ class ChunkWriter:
         self.check()
 
     def close(self) -> None:
-        """Writes the rest. An interrupt is raised only after that, and it may be called again."""
+        """Writes the remaining frames, and ends the thread. It is safe to call this again.
+
+        An interrupt, such as Ctrl-C, is raised only once everything is written.
+        """
         interrupt = None
         while self._pid == os.getpid() and not self._stopped:
             try:
                 self.closing, request = True, self._ask("close")
-                if threading.current_thread() is self._thread:  # it may run the garbage collector
+                # The garbage collector may call this on the thread, which cannot await itself.
+                if threading.current_thread() is self._thread:
                     return
                 self._await(request)
                 self._thread.join()
-            except (KeyboardInterrupt, SystemExit) as error:  # the latter from a signal's handler
+            except (KeyboardInterrupt, SystemExit) as error:
+                # SystemExit may come from a signal's handler.
                 interrupt = error
         if self._pid == os.getpid() and not self._reported:
             self.check()
@@ -111,7 +123,10 @@ class ChunkWriter:
             raise interrupt
 
     def close_unasked(self) -> None:
-        """At exit, or when the recorder is collected. Nobody is there to catch an error."""
+        """Closes the writer at exit, or when the recorder is garbage collected.
+
+        Nobody is there to catch an error, so it is printed, and makes the exit code 1.
+        """
         try:
             self.close()
         except Exception:
@@ -160,7 +175,7 @@ class ChunkWriter:
             self._files.close()
 
     def _cut(self, everything: bool) -> None:
-        """Writes the chunks that are full now and, with `everything`, the start of the next."""
+        """Writes the full chunks and, with `everything`, the frames of the one being filled."""
         last = self._cutting
         while last.next is not None:
             last = last.next
