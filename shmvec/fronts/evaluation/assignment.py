@@ -1,7 +1,8 @@
 """Decides which env runs which trial, and when a worker goes on to another task.
 
-Building an env is dear, so a worker keeps its task while that has trials waiting. It then takes a
-task that nobody has begun, or else helps with the one that has most left.
+Building an env is slow, so a worker keeps its task while that task has trials waiting. The worker
+then takes a task that nobody has begun, or else helps with the task that has most trials waiting
+for each of its envs.
 """
 
 from collections import deque
@@ -15,13 +16,15 @@ from shmvec.fronts.evaluation.trials import Name
 
 @dataclass(eq=False)
 class Task:
+    """One task of the evaluation, and how far its trials have got."""
+
     name: Name
-    factory: int  # its index in the engine
-    wants_check: bool  # until the check has passed
+    factory: int  # the index of the task's factory in the engine
+    wants_check: bool  # whether the seed check has yet to pass
     waiting: deque[int] = field(default_factory=deque)  # the trials that no env has
-    check: SeedCheck | None = None  # while it is under way
-    envs: int = 0  # of the workers that have this task
-    build_seconds: float | None = None  # the latest of each
+    check: SeedCheck | None = None  # the seed check, while it is under way
+    envs: int = 0  # how many envs the workers that have this task hold
+    build_seconds: float | None = None  # how long the latest build took, and the latest trial
     trial_seconds: float | None = None
 
 
@@ -31,18 +34,22 @@ class Group:
 
     envs: list[int]
     task: Task | None = None
-    built: set[int] = field(default_factory=set)  # those that exist, or are being built
-    is_stale: bool = False  # its process has died, or has held another task
+    built: set[int] = field(default_factory=set)  # the envs that exist, or are being built
+    is_stale: bool = False  # whether it needs a new process, after a failure or another task
 
 
 class Job(NamedTuple):
     env: int
     task: Task
-    trial: int | None  # None to repeat the episode of the task's check
+    trial: int | None  # None if the job is to repeat the episode of the task's seed check
 
 
 class Assignment:
-    """With `by_time`, a worker helps with a task only if its env can be built in time for that."""
+    """Hands out a job to each env that is free.
+
+    With `by_time`, a worker only helps with a task that should still have trials waiting once the
+    worker's env is built.
+    """
 
     def __init__(
         self, tasks: list[Task], shares: list[list[int]], chunk: int | None, by_time: bool
@@ -50,7 +57,7 @@ class Assignment:
         self.group_of = {env: group for group in map(Group, shares) for env in group.envs}
         self.free = set(self.group_of)  # the envs without a job
         self._untouched = deque(tasks)
-        self._begun: dict[Task, None] = {}  # those that have envs, in order
+        self._begun: dict[Task, None] = {}  # the tasks that have envs, as an ordered set
         self._chunk, self._by_time = chunk, by_time
         if len(tasks) == 1:  # then trial i goes to env i, however the workers share the envs
             for share in shares:
@@ -58,7 +65,7 @@ class Assignment:
             self._untouched.clear()
 
     def jobs(self) -> Iterator[Job]:
-        """For the free envs. Those that already have a task choose first."""
+        """Yields jobs for the free envs. Envs whose worker already has a task choose first."""
         yield from self._jobs_of(sorted(self.free))
         for env in sorted(self.free):
             group = self.group_of[env]
@@ -74,7 +81,8 @@ class Assignment:
                 continue
             check = task.check
             is_due = check is not None and check.is_recorded and not check.is_being_repeated
-            # The player itself would hide whatever sets one env apart from the others.
+            # If possible, another env than the player repeats the episode. A repeat by the player
+            # would not show what sets one env apart from the others.
             if check is not None and is_due and (env != check.player or task.envs == 1):
                 check.is_being_repeated, trial = True, None
             elif task.waiting:

@@ -1,4 +1,7 @@
-"""A digest of trials and settings that is the same in every process, for telling folders apart."""
+"""A digest of trials and settings, which tells whether a folder holds the same evaluation.
+
+The digest of a value is the same in every process.
+"""
 
 import contextlib
 import dis
@@ -18,10 +21,11 @@ _DATA = (numbers.Number, str, bytes, np.generic, np.ndarray, set, frozenset)
 
 
 def fingerprint(value: Any, outer: tuple[int, ...] = ()) -> str:
-    """Equal numbers count as equal, whatever their type or dtype. So do lists and arrays.
+    """A digest of `value`, as 16 hexadecimal digits.
 
-    A function counts by its code, its defaults and the data that it reads from outside. `outer` has
-    the ids of the values that hold this one.
+    Equal numbers have the same digest, whatever their type or dtype. So do a list and an array with
+    equal entries. A function's digest covers its code, its defaults and the data that it reads from
+    outside. `outer` has the ids of the values that hold this one, for detecting cycles.
     """
     digest = hashlib.sha256()
     for part in _parts(value, outer):
@@ -60,7 +64,7 @@ def _parts(value: Any, outer: tuple[int, ...]) -> Iterator[str | bytes]:
 
 
 def _numbers(value: Any) -> np.ndarray | None:
-    """An array of float64, if the value is an array, a tensor or a list that this can hold."""
+    """The value as an array of float64, if it is an array, a tensor or a list that fits in one."""
     if not _may_be_numbers(value):
         return None
     try:
@@ -73,7 +77,10 @@ def _numbers(value: Any) -> np.ndarray | None:
 
 
 def _may_be_numbers(value: Any) -> bool:
-    """Only looks at the first entry of each list, and not without end, as NumPy would."""
+    """Guesses whether the value is an array of numbers, from the first entry of each list.
+
+    The search stops after _MOST_AXES levels, whereas NumPy could go on without end.
+    """
     for _ in range(_MOST_AXES):
         if isinstance(value, list | tuple) and value:
             value = value[0]
@@ -94,16 +101,17 @@ def _contents(value: Any) -> Any:
         return name
     try:
         recipe = value.__reduce_ex__(2)
-    except Exception:  # it cannot be pickled, like a lock, and then holds nothing that lasts
+    except Exception:
+        # An object that cannot be pickled, such as a lock, holds nothing that outlasts the process.
         return type(value).__qualname__
     if isinstance(recipe, str):
         return recipe
-    items = [list(each or ()) for each in recipe[3:5]]  # those of a list or a dict
+    items = [list(each or ()) for each in recipe[3:5]]  # the items, if it is a list or a dict
     return {"class": type(value).__qualname__, "state": (recipe[1:3], items)}
 
 
 def _read_by(function: Any) -> dict[str, Any]:
-    """The data that it reads from outside, as in `LIMIT` or `args.limit`, and its helpers.
+    """The data that `function` reads from outside, as in `LIMIT` or `args.limit`, and its helpers.
 
     A helper is a function of the same module. Any other object is left out, since it may well
     differ from run to run, as a logger or a counter does.
@@ -114,7 +122,7 @@ def _read_by(function: Any) -> dict[str, Any]:
             outer[name] = cell.cell_contents
     found = {}
     for first, *attributes in _dotted_names(function.__code__):
-        with contextlib.suppress(Exception):  # it is a builtin, or a property that fails
+        with contextlib.suppress(Exception):  # the name is a builtin, or a property fails
             value = functools.reduce(getattr, attributes, outer[first])
             is_helper = inspect.isfunction(value) and value.__globals__ is function.__globals__
             found[".".join([first, *attributes])] = value if is_helper else _data_in(value)
@@ -130,7 +138,8 @@ def _dotted_names(code: CodeType) -> list[list[str]]:
             names.append([each.argval])
             is_open = True
         elif is_open and each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval != "get":
-            names[-1].append(each.argval)  # but `limits.get(task)` reads the dict itself
+            # "get" is left out, since `limits.get(task)` reads the dict itself.
+            names[-1].append(each.argval)
         else:
             is_open = False
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
@@ -138,7 +147,7 @@ def _dotted_names(code: CodeType) -> list[list[str]]:
 
 
 def _data_in(value: Any) -> Any:
-    """The value with None for all that is no number, string, array or plain container."""
+    """`value`, with None in place of all but numbers, strings, arrays and plain containers."""
     if type(value) is dict:
         return {key: _data_in(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,7 @@
-"""The folder `out`. docs/suites.md describes its files."""
+"""The folder `out`, which keeps finished trials so that an evaluation can be resumed.
+
+docs/suites.md describes its files.
+"""
 
 import contextlib
 import json
@@ -17,11 +20,17 @@ from shmvec.fronts.evaluation.video import UNFINISHED
 from shmvec.system.paths import append_whole, local_path, locked, replace_whole
 
 FORMAT = 1
-_NAME_LETTERS = 48  # at up to four bytes each, a file's name stays below the usual limit of 255
+# How many letters of a task's name go into a video's name. At up to four bytes each, the file's
+# name stays below the usual limit of 255 bytes.
+_NAME_LETTERS = 48
 
 
 class Folder:
-    """In a `with` block it is this process's alone, and holds no results of another evaluation."""
+    """Reads and writes the folder `out`.
+
+    Entering a `with` block locks the folder against other processes, and checks that it holds no
+    results of another evaluation.
+    """
 
     def __init__(self, out: Any, trials: list[Trial], rules: Rules, metadata: Any) -> None:
         self._path = local_path(out)
@@ -68,7 +77,7 @@ class Folder:
             yield found
 
     def append(self, trial: int, score: Score, error: str | None) -> None:
-        """Once this returns, a kill cannot lose the line."""
+        """Adds the trial's line to trials.jsonl. Once this returns, a kill cannot lose the line."""
         task, seed, _ = self._trials[trial]
         info, types = to_json(score.info)
         video = self.video_path(trial)
@@ -94,7 +103,10 @@ class Folder:
             self.video_path(trial).unlink(missing_ok=True)
 
     def video_path(self, trial: int) -> Path:
-        """The index makes the name unique, so the task's name may lose letters."""
+        """The path of the trial's video.
+
+        The trial's index makes the file's name unique, so the task's name in it may lose letters.
+        """
         task, seed, _ = self._trials[trial]
         name = re.sub(r"[^\w-]", "_", str(task))[:_NAME_LETTERS]
         digits = len(str(len(self._trials) - 1))
@@ -105,7 +117,10 @@ class Folder:
         return [line for line in data.splitlines(keepends=True) if line.strip()]
 
     def _claim(self) -> None:
-        """A folder that has no result yet takes any settings."""
+        """Checks that the stored settings are this evaluation's, and mends a broken last line.
+
+        If the folder has no result yet, this evaluation's settings are stored instead.
+        """
         path = self._path / "settings.json"
         stored = self._read_settings(path) if path.exists() else None
         if not (lines := self._lines()):
@@ -122,7 +137,7 @@ class Folder:
                     + advice
                     * (name != "trials")
                 )
-        if not lines[-1].endswith(b"\n"):  # a kill, a full disk or an editor has cut it short
+        if not lines[-1].endswith(b"\n"):  # a kill, a full disk or an editor has cut the line short
             last = [lines[-1] + b"\n"] if _is_json(lines[-1]) else []
             replace_whole(self._results, b"".join(lines[:-1] + last))
 
@@ -144,7 +159,7 @@ def _setting(value: Any) -> Any:
 
 
 def _as_text(value: Any) -> str:
-    """For comparing, since NaN is not equal to itself."""
+    """The value as JSON. Settings are compared as text, since NaN is not equal to itself."""
     return json.dumps(value, sort_keys=True)
 
 

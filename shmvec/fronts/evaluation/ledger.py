@@ -15,7 +15,10 @@ logger = logging.getLogger("shmvec")
 
 
 class Ledger:
-    """Without `records_errors`, a trial that an earlier call has given up on is run again."""
+    """Keeps the score or the error of each finished trial, and stores it in the folder, if any.
+
+    Without `records_errors`, a trial that an earlier call has given up on is run again.
+    """
 
     def __init__(
         self, trials: list[Trial], rules: Rules, folder: Folder | None, records_errors: bool
@@ -57,15 +60,15 @@ class Ledger:
             self._folder.append(trial, score, f"{type(error).__name__}: {error}")
 
     def withdraw(self, task: Name) -> None:
-        """Forgets this call's results of a task, because they have turned out to mean nothing."""
+        """Forgets this call's results of a task, because the task has failed the seed check."""
         new = self.scores.keys() - self._earlier
         self._forget([trial for trial in new if self.trials[trial].task == task])
 
     def check_success_key(self) -> None:
-        """Raises ValueError for a task whose rate would be 0 only because it has no such key.
+        """Raises ValueError for a task whose success rate is 0 only because its infos lack the key.
 
-        Some envs give the key only at a success. That is believed if another task has had one,
-        and no trial has ended with the key at False.
+        Some envs give the success key only at a success. So a missing key is accepted if some trial
+        has succeeded, and no trial has ended with the key set to False.
         """
         played = {trial: each for trial, each in self.scores.items() if trial not in self._errors}
         telling = {trial: each for trial, each in played.items() if not self._lacks_key(each)}

@@ -33,9 +33,9 @@ class Rules:
 
 
 class Score(NamedTuple):
-    """Of a finished trial."""
+    """The result of a finished trial."""
 
-    total: Any  # of the rewards
+    total: Any  # the sum of the rewards
     length: int
     terminated: bool
     success: bool
@@ -43,19 +43,21 @@ class Score(NamedTuple):
 
 
 class Player:
-    """The env that the engine steps. The last step of a trial has the Score as info["score"].
+    """Wraps the user's env, and is what the engine steps during an evaluation.
 
-    Other infos stay here. A step's reward is the return so far, for the check of the seeds.
+    The last step of a trial has the Score's fields as info["score"], and the other steps have empty
+    infos. The reward of a step is the return so far, which the seed check compares.
     """
 
     def __init__(self, env_fn: Callable[[], Any], rules: Rules, caller: int) -> None:
         self._env = env = env_fn()
         self._rules = rules
-        self._owns_process = os.getpid() != caller  # the caller's generators are the user's
+        # Global generators are only seeded in a worker, since the caller's belong to the user.
+        self._owns_process = os.getpid() != caller
         shape = rules.reward_shape
         self._as_reward = Leaf("reward", np.float32, shape).conform if shape else as_reward
         self._video: Video | None = None
-        self._observation: Any = None  # the last that the policy was given
+        self._observation: Any = None  # the last observation that the policy was given
         self._peeked = False
         try:
             single_agent(env)
@@ -70,7 +72,10 @@ class Player:
             raise
 
     def peek(self, seed: int, keywords: Mapping[str, Any]) -> Space:
-        """Makes the next reset early, to find the space of what `observe` returns."""
+        """Resets the env early, to find the space of what `observe` returns.
+
+        The next call of `reset` then only returns this reset's observation.
+        """
         observation, _ = self.reset(seed, **keywords)
         self._peeked = True
         return space_of(observation, "the result of observe")
@@ -106,7 +111,9 @@ class Player:
                 self._end_video(keep=True)
             raise
         self._end_video(keep=self._rules.videos == "all" or not self._succeeded)
-        if self._rules.observe is None:  # the policy never sees this one, so it is worth no render
+        # The policy never sees a trial's last observation, so `observe`, which may render, is not
+        # called for it.
+        if self._rules.observe is None:
             self._observation = observation
         score = self._total, self._length, bool(terminated), self._succeeded, info
         return self._observation, self._total, terminated, truncated, {"score": score}
@@ -148,7 +155,10 @@ class Player:
 
 
 def _as_success(value: Any) -> bool:
-    """By Python's own rule, a dict of flags, a distance and NaN would all be successes."""
+    """`value` as a bool. Anything but True, False, 1 or 0 raises ScoringError.
+
+    With Python's `bool`, a dict of flags, a distance and NaN would all count as successes.
+    """
     if value is False or value is True:
         return value
     with contextlib.suppress(TypeError, ValueError):

@@ -18,7 +18,7 @@ class Request:
     options: Options
     num_envs: int
     check_seeds: bool
-    is_suite: bool  # or its one task has no name that the user knows
+    is_suite: bool  # False for `evaluate`, whose one task has no name that the user knows
     batch_size: int | None = None
     records_errors: bool = False
 

@@ -1,7 +1,8 @@
-"""One evaluation under way: gives the envs their jobs, and those that play their actions.
+"""The caller's loop in an evaluation: it gives jobs to the envs, and actions to those that play.
 
-An env that plays keeps its reply in the engine until it is in a batch, so that its observation is
-copied only once. Any other env with a job follows one of the `scripts`.
+An env *plays* while the policy steps it through a trial. Such an env's reply stays in the engine
+until it goes into a batch, so that its observation is copied only once. Any other env with a job
+follows one of the `scripts`.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ logger = logging.getLogger("shmvec")
 
 
 class Run(Schedule):
-    """`report` is told how many trials have finished."""
+    """One evaluation under way. `report` is called with the number of trials that have finished."""
 
     def __init__(
         self,
@@ -48,8 +49,8 @@ class Run(Schedule):
         # By env.
         self._seats: dict[int, Seat] = {}
         self._running: dict[int, Script] = {}
-        self._recording: dict[int, SeedCheck] = {}  # the check whose trial it plays
-        self._failed: set[int] = set()  # in their last job
+        self._recording: dict[int, SeedCheck] = {}  # the seed check whose trial the env plays
+        self._failed: set[int] = set()  # the envs whose last job has failed
         self._trials, self._steps = np.zeros((2, envs), np.int64)
         self._refused_task: Name | None = None
 
@@ -60,7 +61,8 @@ class Run(Schedule):
             self._assign()
             self.run(pacer, request.batch_size or 0, request.in_rounds)
         except BaseException:
-            if not request.options.has_caller:  # where waiting would step the caller's envs
+            # Salvaging waits, and a wait would step any envs that are in the caller.
+            if not request.options.has_caller:
                 self._salvage()
             if self._refused_task is not None:
                 self._ledger.withdraw(self._refused_task)
@@ -68,7 +70,8 @@ class Run(Schedule):
 
     def collect(self) -> int:
         self._take_ready()
-        # Where all wait for each other anyway, a fault is found before the policy's first call.
+        # In rounds, the envs wait for each other anyway. So the scripts that start trials are run
+        # to their end here, and a fault in them is found before the policy's first call.
         while self._request.in_rounds and any(map(self._has_trial, self._running)):
             self.engine.wait()
             self._take_ready()
@@ -91,7 +94,11 @@ class Run(Schedule):
         return 0
 
     def wait_for_rows(self, count: int, longest: float) -> int:
-        """The queue's replies still count as ready. Any other may be one that a script awaits."""
+        """Waits for at most one more reply, however many rows are missing.
+
+        The engine still counts the replies of the queued envs as ready. Any further reply may be
+        one that a script awaits, and so must be dealt with at once.
+        """
         self.engine.wait(len(self.queue) + min(count, 1), longest)
         return 0
 
@@ -112,7 +119,11 @@ class Run(Schedule):
         return self._seats[env].job.trial is not None
 
     def _take_ready(self) -> None:
-        """Results come first, so that a failure cannot cost a trial that has finished."""
+        """Deals with the outcomes that are ready, and queues the envs that await an action.
+
+        Results are dealt with before failures, so that a failure cannot cost a trial that has
+        finished.
+        """
         engine, before = self.engine, len(self._assignment.free)
         ready = {*engine.find("ready")}.difference(self.queue)
         errors = engine.find("error")
@@ -204,7 +215,10 @@ class Run(Schedule):
     # Failures.
 
     def _fail(self, env: int, error: Exception) -> None:
-        """Charges the trial that the env was running. Its worker's other trials are only lost."""
+        """Counts a failure against the trial or seed check that the env was running.
+
+        If the worker has died, its other trials run again, and no failure is counted against them.
+        """
         seat, request = self._seats[env], self._request
         task, trial, check = seat.job.task, seat.trial, seat.checking
         self._blamed(error, seat)
@@ -226,7 +240,10 @@ class Run(Schedule):
         self._lose(env, died=isinstance(error, WorkerDiedError | EnvTimeoutError))
 
     def _lose(self, env: int, died: bool) -> None:
-        """Has the env built anew, or all of its worker's. Their unfinished jobs are done again."""
+        """Marks the env to be built anew, or all of its worker's envs if the worker has `died`.
+
+        The unfinished jobs of those envs are handed out again.
+        """
         group = self._assignment.group_of[env]
         lost = group.envs if died else [env]
         group.is_stale |= len(lost) == len(group.envs)

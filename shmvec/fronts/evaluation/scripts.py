@@ -1,8 +1,8 @@
 """All that an env does besides playing: being built, being reset, and its part in the seed check.
 
-A *script* is a generator that yields one env's commands, and is sent their outcomes. It never
+A *script* is a generator that yields one env's commands, and is sent their outcomes. A script never
 waits, so building and resetting hold up no other env. It returns the reset that starts the env's
-trial, or None if its job was only to repeat an episode.
+trial, or None if the env's job was only to repeat an episode.
 """
 
 import pickle
@@ -26,13 +26,13 @@ class Seat:
     """An env that has a job."""
 
     job: Job
-    is_retry: bool  # the env's last job has failed
-    checking: SeedCheck | None = None  # while it runs the trial of this check, and not its own
-    started: float = 0  # when its own trial did
+    is_retry: bool  # whether the env's last job has failed
+    checking: SeedCheck | None = None  # set while the env runs this check's trial, not its own
+    started: float = 0  # when the env's own trial started
 
     @property
     def trial(self) -> int:
-        """The one that the env is running now."""
+        """The trial that the env is running now."""
         trial = self.checking.trial if self.checking else self.job.trial
         assert trial is not None
         return trial
@@ -45,7 +45,10 @@ class Scripts:
         self._observes = observes
 
     def start(self, seat: Seat, group: Group) -> Script:
-        """Builds the env if need be, and has it probe if it is new."""
+        """The script that starts a trial. It builds the env, unless the env exists already.
+
+        While the task's seed check is under way, a new env first probes: see SeedCheck.
+        """
         env, task, trial = seat.job
         check, probes = task.check, []
         if env not in group.built:
@@ -74,7 +77,11 @@ class Scripts:
     def _build(
         self, seat: Seat, group: Group, first: SeedCheck | None
     ) -> Generator[Any, Any, None]:
-        """`first` is the check that the env's first reset is for, if that is not its own trial."""
+        """Builds the env, checks its spaces, and readies it for steps.
+
+        `first` is the seed check whose trial the env is first reset for, or None if the env starts
+        with its own trial.
+        """
         env, task, _ = seat.job
         took = task.build_seconds if seat.is_retry else None
         make, started = Make(task.factory, group.is_stale, seat.is_retry, took), time.monotonic()

@@ -11,7 +11,7 @@ from shmvec.engine import Outcome
 from shmvec.fronts.comparing import FIELDS, differences, digest
 from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
-MAX_STEPS = 1000  # of the episode that runs twice
+MAX_STEPS = 1000  # the most steps of the checked episode that are repeated
 
 _CAUSES = """The likely causes, with more in docs/evaluation.md:
 - The env ignores its seed, as Meta-World's do, or draws something when it is built. Have its \
@@ -34,8 +34,9 @@ class SeedCheck:
     """Runs one trial of a task more than once, and raises Unrepeatable if the results differ.
 
     One env *plays* that trial, and the check keeps its actions and results. Every other new env
-    *probes*: it is first reset as for that trial, and one of them twice, which finds most faults
-    before any step. At last an env that has played an episode by then *repeats* the actions.
+    *probes*: before its own trial, it is reset as for the checked trial, and one such env is reset
+    twice. Probing finds most faults before any step. Finally an env *repeats* the actions. That is
+    usually an env that has played another episode by then.
     """
 
     def __init__(self, trial: int, chunk: int | None) -> None:
@@ -43,10 +44,10 @@ class SeedCheck:
         self.player: int | None = None
         self.is_recorded = False
         self.is_being_repeated = False
-        self.failures = 0  # of the envs that probe or repeat
+        self.failures = 0  # how often an env has failed while it probed or repeated
         self.actions: list[Any] = []
         self._most_actions = -(-MAX_STEPS // (chunk or 1))
-        self._results: list[Any] = []  # the reset's, and then one for each action
+        self._results: list[Any] = []  # the reset's result, and then one for each action
         self._probes = ["in two envs", "when one env is reset twice"]
 
     def next_probes(self) -> list[str]:
@@ -55,7 +56,10 @@ class SeedCheck:
         return probes
 
     def note_result(self, is_first: bool, result: tuple[Any, ...], is_last: bool) -> None:
-        """Of the player. It starts over if its trial is run again after a failure."""
+        """Keeps a result of the env that plays the trial.
+
+        If the trial is run again after a failure, the record starts over.
+        """
         if is_first:
             self.compare(0, result, "in two envs")
             del self._results[1:], self.actions[:]
@@ -67,7 +71,10 @@ class SeedCheck:
         self.actions.append(copy.deepcopy(action))
 
     def compare(self, step: int, result: tuple[Any, ...], occasion: str) -> None:
-        """Whichever env is reset first gives the result that the others must match."""
+        """Raises Unrepeatable if `result` differs from the one that is kept for `step`.
+
+        For the reset, which is step 0, the result is kept from whichever env is reset first.
+        """
         if not self._results:
             self._results.append(digest(result))
         for field, first, again in zip(FIELDS, self._results[step], digest(result), strict=False):
@@ -77,7 +84,7 @@ class SeedCheck:
 
 
 def refusal(what: str, finding: Unrepeatable, shared: bool) -> ValueError:
-    """`what` names the episode."""
+    """The error for the user when the seed check has failed. `what` names the episode."""
     return ValueError(
         f"an evaluation needs an env whose episode depends on its seed alone, but in {what}, "
         f"{finding}. {_CAUSES}{_SHARING * shared}"
@@ -86,7 +93,7 @@ def refusal(what: str, finding: Unrepeatable, shared: bool) -> ValueError:
 
 
 def result_of(outcome: Outcome) -> tuple[Any, ...]:
-    """Without the info, which may hold a clock's reading."""
+    """The fields of an outcome to compare. The info is left out, since it may hold a time."""
     return outcome.value, outcome.reward, outcome.terminated, outcome.truncated
 
 

@@ -11,7 +11,7 @@ from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 
 class SharedSpaces:
-    """Those of the env that was built first, which was one of `task`."""
+    """The spaces of the env that was built first, which later envs must fit. `task` is its task."""
 
     def __init__(self, task: Name, observations: Space, actions: Space) -> None:
         self.setup = Setup(observations, actions, AutoresetMode.DISABLED, merge_infos=False)
@@ -20,7 +20,10 @@ class SharedSpaces:
         self._task = task
 
     def admit(self, task: Name, observations: Space, actions: Space) -> None:
-        """Observations may differ in their bounds, as Meta-World's goals do. Actions may not."""
+        """Raises ValueError unless a new env's spaces fit those of the first env.
+
+        Observations may differ in their bounds, as Meta-World's goals do. Actions may not.
+        """
         first = self.setup
         leaves = self.observation_tree.leaves, SpaceTree(observations, "observation").leaves
         ours, theirs = ({leaf.path: leaf.space for leaf in each} for each in leaves)
@@ -40,7 +43,10 @@ class SharedSpaces:
 
 
 def _fit_alike(first: Any, other: Any) -> bool:
-    """A leaf that is no array, such as a MiniGrid's mission, only needs the same kind of space."""
+    """Whether two leaves fit in one batch. Arrays need the same kind of space, shape and dtype.
+
+    Any other leaf, such as MiniGrid's mission, only needs the same kind of space.
+    """
     if type(first) is not type(other):
         return False
     is_array = isinstance(first, ARRAY_SPACES)

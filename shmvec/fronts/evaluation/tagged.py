@@ -1,7 +1,7 @@
-"""Infos as plain JSON, with a second value that tells how to restore their types.
+"""Stores infos as plain JSON, with a second value, the *tag*, that says how to restore their types.
 
-Reading never unpickles, so a folder from someone else runs no code. The price is that an object of
-any other class is kept as its `repr`.
+Reading never unpickles, so a folder from someone else runs no code. The price is that only numbers,
+strings, arrays and containers are restored. Any other object is kept as its `repr`.
 """
 
 from collections.abc import Mapping

@@ -28,7 +28,8 @@ class Video:
     def __init__(self, path: str, first_frame: Any, fps: Any) -> None:
         self._av = encoder_library()
         self._path = Path(path)
-        # A worker of a run that was killed may still be closing its own video of this trial.
+        # The draft's name has the pid in it, since a worker of a run that was killed may still be
+        # closing its own video of this trial.
         self._draft = self._path.with_suffix(f".{os.getpid()}{UNFINISHED}")
         height, width, _ = _rgb(first_frame).shape
         rate = Fraction(float(fps or _DEFAULT_FPS)).limit_denominator(1001)
@@ -36,7 +37,7 @@ class Video:
             self._file = self._av.open(str(self._draft), "w", format="mp4")
             self._stream = self._file.add_stream("libx264", rate, {"preset": "veryfast"})
             self._stream.width, self._stream.height = width, height
-            self._stream.pix_fmt = "yuv420p"  # which every player can show
+            self._stream.pix_fmt = "yuv420p"  # every video player can show this format
             self._stream.thread_count = 1  # the other CPUs have envs of their own
         self.add(first_frame)
 
@@ -46,7 +47,10 @@ class Video:
             self._file.mux(self._stream.encode(self._av.VideoFrame.from_ndarray(pixels, "rgb24")))
 
     def finish(self, keep: bool) -> None:
-        """Without `keep`, a video that an earlier attempt at the trial has left goes too."""
+        """Completes the video and gives it its name or, without `keep`, deletes it.
+
+        Deleting also removes a video that an earlier attempt at the trial has left.
+        """
         with self._writing():
             try:
                 if keep:
@@ -72,7 +76,7 @@ class Video:
 
 
 def _rgb(frame: Any) -> np.ndarray:
-    """Three channels of bytes. An odd side gets one more line, which yuv420p needs."""
+    """The frame as three channels of bytes. An odd height or width is padded, as yuv420p needs."""
     pixels = np.atleast_3d(np.asarray(frame))
     is_image = np.ndim(frame) in (2, 3) and pixels.size and pixels.shape[2] in (1, 3, 4)
     if not (is_image and pixels.dtype.kind in "iu" and 0 <= pixels.min() <= pixels.max() <= 255):
