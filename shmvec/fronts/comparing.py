@@ -10,7 +10,7 @@ import numpy as np
 
 FIELDS = ("observation", "reward", "terminated", "truncated", "info")  # of a step's result
 
-_LARGEST_COPY = 4096  # bytes
+_LARGEST_COPY = 4096  # bytes; `digest` replaces a larger array with its checksum
 
 
 def digest(value: Any) -> Any:
@@ -38,8 +38,9 @@ def differences(a: Any, b: Any, path: str) -> Iterator[str]:
         if not np.array_equal(a, b, all(np.asarray(x).dtype.kind in "fc" for x in (a, b))):
             yield path
     elif type(a) is type(b) and type(a).__eq__ is object.__eq__:
-        return  # copies of it are never equal
-    elif type(a) is type(b) and dataclasses.is_dataclass(a):  # its == fails if it holds arrays
+        return  # this class compares by identity, so even copies would differ
+    elif type(a) is type(b) and dataclasses.is_dataclass(a):
+        # A dataclass's own == fails if a field holds an array.
         for field in dataclasses.fields(a):
             yield from differences(getattr(a, field.name), getattr(b, field.name), path)
     elif not np.array_equal(a, b):

@@ -20,7 +20,7 @@ ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
 def autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
-    """Takes "SameStep", "same_step" and the like."""
+    """The AutoresetMode for a member, or for a name such as "SameStep" or "same_step"."""
     for member in AutoresetMode:
         if mode is member or str(mode).replace("_", "").lower() == member.value.lower():
             return member
@@ -40,7 +40,7 @@ def observation_mode(mode: Any) -> ObservationMode:
 
 
 def observation_spaces(envs: Sequence[Description], mode: ObservationMode) -> tuple[Space, Space]:
-    """The batched space and the single one."""
+    """The observation space of a batch, and that of a single env."""
     spaces = [env.observation_space for env in envs]
     if mode == "same":
         single = common_space(spaces, "observation", '; observation_mode="different" allows that')
@@ -73,7 +73,10 @@ def _check_all(
 
 
 def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:
-    """One seed for each of `envs`, from None, the seed of env 0 or a sequence."""
+    """One seed for each of `envs`.
+
+    `seed` is None, a sequence with each env's seed, or an integer, which gives env i `seed + i`.
+    """
     count = len(envs)
     if seed is None:
         return [None] * count
@@ -87,7 +90,7 @@ def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:
 
 
 def resets(seeds: list[Any], options: Any) -> list[Reset]:
-    """One for each seed. `options` are for all, or a list with those of each."""
+    """A Reset for each seed. `options` is one value for all envs, or a list with one for each."""
     if not isinstance(options, list | tuple | np.ndarray):
         return [Reset(seed, {"options": options}) for seed in seeds]
     if len(options) != len(seeds):
@@ -101,7 +104,7 @@ def resets(seeds: list[Any], options: Any) -> list[Reset]:
 
 
 def split_reset_mask(options: Any, count: int) -> tuple[np.ndarray, Any]:
-    """Which envs to reset, and the options that they get."""
+    """Returns a mask of the envs to reset, and the options without their "reset_mask"."""
     if not isinstance(options, Mapping) or "reset_mask" not in options:
         return np.ones(count, bool), options
     options = dict(options)
@@ -133,7 +136,7 @@ def policy_actions(result: Any) -> Any:
 
 
 def without_tensors(actions: Any) -> Any:
-    """A policy's result, with arrays for torch's tensors, which may be on a GPU or in a graph."""
+    """`actions` with an array for each torch tensor, even one on a GPU or with gradients."""
     if isinstance(actions, Mapping):
         return {key: without_tensors(part) for key, part in actions.items()}
     if type(actions) is tuple:
@@ -149,7 +152,7 @@ def check_callable_name(name: str) -> None:
         raise ValueError(f"calling {name!r} by name would bypass shmvec; use its own {name}()")
 
 
-# These run in the workers.
+# The functions below run in the workers.
 
 
 def call(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,7 +169,11 @@ def set_attr(env: Env, name: str, value: Any) -> None:
 
 
 def reward_space(env: Env, shape: Any) -> Space:
-    """MO-Gymnasium's wrappers read it. The env's own may describe a reward before its wrappers."""
+    """The vector env's `reward_space`, which MO-Gymnasium's wrappers read.
+
+    The env's own space is only used if it has the given shape, since the env's wrappers may have
+    changed the reward. Otherwise the space is an unbounded Box.
+    """
     unbounded = Box(-np.inf, np.inf, np.empty(shape).shape)
     own = getattr(env.unwrapped, "reward_space", None)
     return own if isinstance(own, Space) and own.shape == unbounded.shape else unbounded

@@ -1,4 +1,4 @@
-"""Tells a Gymnasium env from the other kinds, and names the remedy for each of those."""
+"""Recognises envs that are not Gymnasium's, and raises errors that say how to use each kind."""
 
 import contextlib
 import inspect
@@ -10,11 +10,15 @@ from shmvec.engine import check_is_env
 
 
 class ForeignEnvError(TypeError):
-    """The factory has returned an env for one agent, with another interface than Gymnasium's."""
+    """The factory has returned a single-agent env whose interface is not Gymnasium's."""
 
 
 def single_agent(env: Any, index: int = 0) -> Any:
-    """The adapter for Gymnasium's envs. It runs in the worker, and refuses any other kind."""
+    """Returns `env` if it is a Gymnasium env, and raises TypeError for any other kind.
+
+    The fronts give this to the engine as its adapter, which runs in the worker and also gets the
+    env's `index`.
+    """
     check_spaces(env)
     if not takes_keyword(env.reset, "seed", or_any=True):
         raise _needs_adapt(env, "its reset() takes no seed")
@@ -36,13 +40,16 @@ def check_spaces(env: Any) -> None:
 
 
 def has_steps(env: Any) -> bool:
-    """Whether it is an env of some kind, and not the class of one."""
+    """Whether `env` is an env of some kind, with `reset` and `step`, and not the class of one."""
     has_methods = all(callable(getattr(env, name, None)) for name in ("reset", "step"))
     return has_methods and not isinstance(env, type)
 
 
 def refuse_dm_env(env: Any) -> None:
-    """Its specs are methods. robosuite's `action_spec` is a property."""
+    """Raises ForeignEnvError for a dm_env, whose `observation_spec` and `action_spec` are methods.
+
+    robosuite's envs have the same names, but their `action_spec` is a property.
+    """
     if all(callable(getattr(env, name, None)) for name in ("observation_spec", "action_spec")):
         raise ForeignEnvError(
             f"the {type(env).__name__} is a dm_env, not a Gymnasium env. Install Shimmy, and have "
@@ -51,7 +58,10 @@ def refuse_dm_env(env: Any) -> None:
 
 
 def takes_keyword(function: Any, name: str, or_any: bool = False) -> bool:
-    """With `or_any`, `**keywords` counts too, and so does a signature that cannot be read."""
+    """Whether `function` has a parameter called `name`.
+
+    With `or_any`, `**keywords` counts too, and so does a signature that cannot be read.
+    """
     with contextlib.suppress(ValueError):
         parameters = inspect.signature(function).parameters
         is_open = any(each.kind == each.VAR_KEYWORD for each in parameters.values())

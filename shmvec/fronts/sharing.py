@@ -1,8 +1,8 @@
-"""Which envs may share a process without the user's say.
+"""Decides whether envs share a process when the user has not chosen `num_workers`.
 
 Many simulators keep one world, one clock or one OpenGL context for each process. Two such envs in
-one process give wrong data in silence, or hang. So a process for each env is the default, except
-for the envs that are known to be independent.
+one process silently give wrong data, or hang. So a process for each env is the default, except for
+the envs that are known to be independent.
 """
 
 import functools
@@ -20,9 +20,10 @@ INDEPENDENT = ("gymnasium", "ale_py", "minigrid", "shmvec")
 def default_workers(
     spec: EnvSpec, kwargs: Mapping[str, Any], wrappers: Iterable[Any] = ()
 ) -> NumWorkers:
-    """`num_workers` for `gymnasium.make(spec, **kwargs)` inside `wrappers`: "auto" or None.
+    """The default `num_workers` for `gymnasium.make(spec, **kwargs)` inside `wrappers`.
 
-    It is "auto" if the env has no render mode, and no code but that of `INDEPENDENT` would run.
+    The default is "auto" if the env has no render mode, and all of its code comes from the packages
+    in `INDEPENDENT`. Otherwise it is None.
     """
     kwargs = {**spec.kwargs, **kwargs}
     code = [spec.entry_point, *wrappers, *filter(callable, kwargs.values())]
@@ -32,7 +33,10 @@ def default_workers(
 
 
 def _is_known(code: Any) -> bool:
-    """`code` is a class, a function or an entry point such as "package.module:Class"."""
+    """Whether `code` comes from a package in `INDEPENDENT`.
+
+    `code` is a class, a function or an entry point such as "package.module:Class".
+    """
     if isinstance(code, functools.partial):
         given = filter(callable, (*code.args, *code.keywords.values()))
         return all(map(_is_known, (code.func, *given)))
