@@ -8,7 +8,8 @@ from gymnasium import Space, spaces
 
 from shmvec.spaces.tree import Part, SpaceTree, Subspaces
 
-ANYTHING = spaces.Sequence(spaces.Discrete(1))  # it has no fixed size, so values pass as they are
+# A space for values of any kind. It has no fixed size, so shmvec passes its values on as they are.
+ANYTHING = spaces.Sequence(spaces.Discrete(1))
 
 _LONGEST_TEXT = 1 << 16
 _PRINTABLE = "".join(map(chr, range(32, 127))) + "\t\n"
@@ -41,9 +42,10 @@ def space_of(observation: Any, path: str = "observation") -> Space:
 
 
 def from_gym(space: Any, unknown: Space | None = None) -> Space:
-    """Gymnasium's equal of a space of the old Gym, which need not be installed here.
+    """Converts a space of the old Gym to Gymnasium's. Gym need not be installed here.
 
-    A part that has none becomes `unknown`, or without that is a TypeError.
+    A part that has no counterpart becomes `unknown`. If `unknown` is None, such a part raises
+    TypeError.
     """
 
     def converted(part: Part, children: dict[Any, Space]) -> Space:

@@ -1,4 +1,7 @@
-"""The one walk over a space. Everything else loops over its result or folds it."""
+"""SpaceTree, which lists the parts of a nested space.
+
+Other code does not walk a space itself, but loops over a SpaceTree or folds it.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +11,9 @@ from gymnasium import spaces
 
 MAX_DEPTH = 32
 MAX_PARTS = 16384
-STAND_IN = ...  # the key of a subspace that takes its parent's place, and has the same path
+# The key of a subspace that takes its parent's place, as a registered space's storage does. Such a
+# subspace has the same path as its parent.
+STAND_IN = ...
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -18,22 +23,22 @@ Subspaces = Iterable[tuple[Any, Any]]  # keys and spaces
 
 @dataclass(eq=False)
 class Part:
-    """A space inside another, or the whole."""
+    """A node of a SpaceTree: the whole space, or one of the spaces inside it."""
 
     space: Any
-    path: str  # as errors name it
+    path: str  # the part's name in errors, such as observation['arm'][0]
     parent: "Part | None" = None
-    keys: tuple[Any, ...] = ()  # that lead here from the whole
+    keys: tuple[Any, ...] = ()  # the keys that lead from the whole space to this part
     children: "dict[Any, Part] | None" = field(default=None, repr=False)  # None for a leaf
 
 
 def subspaces(space: Any) -> Subspaces:
-    """Of a Dict, Tuple or OneOf."""
+    """The key and the space of each child of a Dict, Tuple or OneOf."""
     return space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
 
 
 def in_containers(part: Part) -> Subspaces | None:
-    """Opens Dicts and Tuples, which are what a batch keeps the structure of."""
+    """SpaceTree's default `split`. It opens Dicts and Tuples, whose structure a batch keeps."""
     return subspaces(part.space) if isinstance(part.space, spaces.Dict | spaces.Tuple) else None
 
 
@@ -64,7 +69,10 @@ class SpaceTree:
         return iter(self.parts)
 
     def fold(self, visit: Callable[[Part, dict[Any, _Folded]], _Folded]) -> _Folded:
-        """`visit` gets each part with its results for the part's children, by key."""
+        """Calls `visit(part, results)` on each part, children first, and returns the root's result.
+
+        `results` has what `visit` has returned for the part's children, by key.
+        """
         results: dict[Part, _Folded] = {}
         for part in reversed(self.parts):
             children = (part.children or {}).items()
@@ -87,7 +95,10 @@ class SpaceTree:
     def nest(
         self, leaves: Sequence[Any], join: Callable[[Part, dict[Any, Any]], Any] | None = None
     ) -> Any:
-        """The reverse of `flatten`. `join(part, children)` replaces plain dicts and tuples."""
+        """Builds a nested value from a value for each leaf: the reverse of `flatten`.
+
+        `join(part, children)` builds each container. By default those are plain dicts and tuples.
+        """
         values, joined = dict(zip(self.leaves, leaves, strict=True)), join or contain
         return self.fold(
             lambda part, inner: values[part] if part in values else joined(part, inner)
@@ -95,7 +106,7 @@ class SpaceTree:
 
 
 def contain(part: Part, children: dict[Any, Any]) -> Any:
-    """A dict for a Dict, and otherwise a tuple."""
+    """The default `join` of `SpaceTree.nest`: a dict for a Dict, and otherwise a tuple."""
     return children if isinstance(part.space, spaces.Dict) else tuple(children.values())
 
 
