@@ -1,6 +1,6 @@
-"""The caller's side, under every front: commands, timeouts and recovery.
+"""The engine, which runs in the caller under every front: commands, timeouts and recovery.
 
-These names are all that a front may use.
+A front may use the names that are imported here, and nothing else of this package.
 """
 
 from shmvec.engine.commands import REPEAT, Call, Make, Open, Reset, Step

@@ -1,4 +1,7 @@
-"""What a front asks of an env, and the form in which the env table keeps it."""
+"""The commands that a front can send to an env.
+
+The engine turns each of them into a `Command`, which is the form that the env table takes.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -9,40 +12,50 @@ from shmvec.native.control_block import Op
 
 
 class Command(NamedTuple):
+    """A command in the form that the env table sends to a worker."""
+
     op: Op
     argument: Any
-    name: str  # of the argument or the result, for errors
+    name: str  # what error messages call the argument or the result
     replay_key: Hashable = None
 
 
 class Call(NamedTuple):
-    """Runs `function(env, *arguments)` where the env lives."""
+    """Runs `function(env, *arguments)` in the process that holds the env."""
 
-    name: str  # of the attribute or method, for errors
+    name: str  # the name of the attribute or method, for error messages
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    replay_key: Hashable = None  # a rebuilt env gets the latest call with each key again
-    # The user's function travels as it is now, and gets the env that the user's factory returned.
+    # A call with a key persists: when the env is rebuilt, the latest call with each key runs again.
+    replay_key: Hashable = None
+    # Whether the user wrote `function`. Such a function is pickled by value, as it is now. It is
+    # given the env that the user's factory returned, and not the adapter around that env.
     is_users: bool = False
     resets: bool = False  # the function resets the env, so `reset_timeout` applies
 
 
 class Reset(NamedTuple):
+    """Calls `env.reset(seed=seed, **keywords)`."""
+
     seed: Any
-    keywords: Mapping[str, Any]  # the others
+    keywords: Mapping[str, Any]  # the arguments of `reset` other than the seed
 
 
 class Make(NamedTuple):
-    """Builds an env with the engine's factory of that index. Gives its pickled Description."""
+    """Builds an env with the engine's factory number `factory`.
+
+    The result is the env's Description, pickled.
+    """
 
     factory: int
-    new_process: bool = False  # its worker's process first closes all its envs, and exits
-    again: bool = False  # it takes the place of an env that has failed
-    took: float | None = None  # the seconds that this factory took before, to limit it by
+    new_process: bool = False  # the worker first closes all its envs, and gets a new process
+    again: bool = False  # the new env replaces one that has failed
+    # The seconds that this factory took before. The time limit for building is derived from them.
+    took: float | None = None
 
 
 class Open(NamedTuple):
-    """Readies an env that has been made for steps. All envs of an engine get the same Setup."""
+    """Readies an env for steps, after `Make`. All envs of an engine must get the same Setup."""
 
     setup: Setup
     renders: bool = False

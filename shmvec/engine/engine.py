@@ -1,4 +1,4 @@
-"""The engine: the verbs that every front is written in."""
+"""The engine, whose methods (its verbs) are all that a front uses to run its envs."""
 
 import pickle
 import time
@@ -34,14 +34,19 @@ AnyCommand = Command | Reset | Call | Make | Open
 class Engine:
     """Builds envs in workers, sends them commands, and gives each command one outcome.
 
-    An env has one command at a time. Waiting never raises an env's error: that is the outcome of
-    the env's own command, once `retries` are used up. By default those follow `max_restarts`.
+    An env has one command at a time. Waiting never raises an env's error. Once `retries` are used
+    up, the error becomes the outcome of that env's own command. By default, `retries` follows the
+    option `max_restarts`.
 
-    Each env is `adapter(env_fn(), index)`, and `set_up` gets the descriptions of all. `seeds` has
-    [the seed] for an env's next reset, and a front may add to it. Any error here closes the envs.
+    The constructor builds each env as `adapter(env_fn(), index)`. It then calls `set_up` with the
+    descriptions of all envs, and the Setup that this returns decides the layouts. If the
+    constructor fails, it closes the envs.
 
-    With a Vacancies in place of `set_up`, no env is built yet. The front sends Make and Open when
-    it wants one, and deals with failures itself, so `retries` must allow none.
+    `seeds` maps an env to the seed for its next reset, in a list of one item. A front may add to
+    `seeds` later.
+
+    If `set_up` is a Vacancies, the constructor builds no env. The front sends Make and Open when it
+    wants an env. Such a front deals with failures itself, so `retries` must allow none.
     """
 
     def __init__(
@@ -64,7 +69,8 @@ class Engine:
         self._finalize = finalizer(self, self._workers.close, priority=10)
         self.processes = self._workers.handles
         self.stats = table.totals.columns
-        # These verbs are the table's own, since a Python frame for each would cost a cheap step 3%.
+        # These verbs are the env table's own methods. Wrapping each in a Python method would make a
+        # cheap step 3% slower.
         self.step, self.wait, self.find = table.step, table.wait, table.find
         self.take, self.take_each, self.cancel = table.take, table.take_each, table.cancel
         try:
@@ -81,8 +87,12 @@ class Engine:
             raise
 
     def send(self, commands: Mapping[int, AnyCommand], rows: list[int] | None = None) -> None:
-        """Sends each env its command, or on an error sends nothing. `rows` are as in `step`."""
-        packed: dict[int, Command] = {}  # by id, so that a call for many envs is pickled once
+        """Sends each env its command. If this method raises, no command has been sent.
+
+        `rows` gives the row that each env's observation goes into, as in `step`.
+        """
+        # Keyed by the command's `id`, so that a call that goes to many envs is pickled only once.
+        packed: dict[int, Command] = {}
         for env, command in commands.items():
             if id(command) not in packed:
                 packed[id(command)] = self._packed(env, command)
@@ -94,7 +104,10 @@ class Engine:
                 self._recovery.note_seed(env, command.seed)
 
     def rollout(self, request: Request) -> tuple[Rollout, Any]:
-        """Lets each env take its steps at its own pace. Also returns the last observations."""
+        """Collects a rollout, in which each env takes its steps at its own pace.
+
+        Returns the rollout, and its last observations as a batch.
+        """
         return self._rollouts.run(self, list(range(len(self._workers.worker_of))), request)
 
     @property
@@ -102,7 +115,11 @@ class Engine:
         return tuple(map(self._workers.pid, self._workers.worker_of))
 
     def close(self, timeout: float | None = None) -> None:
-        """`timeout` replaces the option close_timeout, and bounds the whole too."""
+        """Closes the envs and ends the workers.
+
+        A `timeout` replaces the option `close_timeout`, and also limits the time for all of the
+        closing.
+        """
         if not self._table.closed:
             self._workers.close_within = None if timeout is None else max(0.0, timeout)
             self._finalize()
@@ -126,13 +143,17 @@ class Engine:
         self._recovery.attach, self._recovery.cut_short = self._attach, setup.cut_short
 
     def _allocate(self, setup: Setup) -> Attach:
-        """Readies the caller's side for steps. Returns what does that in a worker."""
+        """Allocates the slots, and readies the env table for steps.
+
+        Returns the call that readies a worker for steps.
+        """
         envs, options = len(self._workers.worker_of), self._options
         layout = BatchLayout(setup.observations, envs, "observation", packed=True)
         actions = action_layout(setup.actions, envs, setup.keyless)
         stride = round_up(max(layout.nbytes, 1), PAGE_BYTES)
         viewed = setup.lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes)
-        # An env that shares a worker can lose its episode without being charged.
+        # Restarts need the backup slots. With `revive`, that can be so even if the limit is 0: an
+        # env that shares a worker can lose its episode to another env's failure.
         retries, shared = self._recovery.retries, len(self._workers.shares) < envs
         backups = retries.limit > 0 or (retries.revive and shared)
         slots = count_slots(stride, envs, backups, viewed)
@@ -183,7 +204,10 @@ class Engine:
 
 
 def results_of_calls(engine: Engine, envs: list[int]) -> tuple[Any, ...]:
-    """Waits for the calls of `envs`. If one fails, its error is raised and the rest are dropped."""
+    """Waits for the calls that `envs` have been sent, and returns the results in that order.
+
+    If a call fails, its error is raised, and the outcomes of the other calls are dropped.
+    """
     engine.wait(envs)
     engine.take_each(outcomes := list[Outcome](), envs)
     if outcomes and outcomes[0].kind == Kind.ERROR:

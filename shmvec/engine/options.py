@@ -13,7 +13,9 @@ from shmvec.system.resources import usable_cpus
 
 MAX_ENVS = 65536
 MAX_OBJECTIVES = 1 << 20
-_MOST_ROUNDS = 32  # longer runs keep the workers' rows of a batch in separate cache lines
+# The most rounds in which `_deal` hands out envs. Fewer rounds give longer runs of envs, which keep
+# different workers' rows of a batch in separate cache lines.
+_MOST_ROUNDS = 32
 
 Shape = int | Sequence[int] | None
 NumWorkers = int | Literal["auto"] | None
@@ -21,7 +23,11 @@ NumWorkers = int | Literal["auto"] | None
 
 @dataclass(frozen=True)
 class Options:
-    """A front spells out those that it takes, with `Options.name` as each default."""
+    """The options of an engine, which are checked when this object is made.
+
+    A front lists the options that it takes in its own signature, with `Options.name` as the default
+    of each.
+    """
 
     num_workers: NumWorkers = None
     caller_steps: bool = False
@@ -37,7 +43,10 @@ class Options:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **renamed: Any) -> "Options":
-        """From a front's `locals()`, and those that it knows by another name."""
+        """Picks the options out of `arguments`, which are the `locals()` of a front's constructor.
+
+        `renamed` holds the options that the front knows by another name.
+        """
         names = {field.name for field in fields(cls)}
         return cls(**{name: value for name, value in arguments.items() if name in names} | renamed)
 
@@ -67,7 +76,11 @@ class Options:
         return isinstance(self.num_workers, str) and self.num_workers.lower() == "auto"
 
     def share_out(self, envs: int) -> tuple[list[list[int]], int]:
-        """Each worker's envs, and how many workers are processes. One more is the caller."""
+        """Divides the envs among the workers.
+
+        Returns each worker's envs (its share), and the number of workers that are processes. If
+        there is one more share than that number, the last share is the caller's.
+        """
         if not 1 <= envs <= MAX_ENVS:
             raise ValueError(f"the number of envs must be from 1 to {MAX_ENVS}, not {envs}")
         if self.reset_ahead:  # the second half of the envs has workers of its own
@@ -85,10 +98,14 @@ class Options:
 
 
 def _deal(sizes: list[int], rounds: int) -> list[list[int]]:
-    """Shares of these sizes, handed out a run at a time, so that slow neighbours are split up.
+    """Deals the envs out into shares of the given `sizes`.
 
-    Each round starts at the worker that its digit sum gives, as in the Thue-Morse sequence. Always
-    starting at the first would give one worker all the slow envs where two kinds alternate.
+    In each round, each worker gets a run of consecutive envs. Several rounds thus split up slow
+    envs that are neighbours.
+
+    The digit sum of a round's number, in base `len(sizes)`, picks the worker that the round starts
+    at, as in the Thue-Morse sequence. If every round started at the first worker, and slow and fast
+    envs alternated, one worker would get all the slow ones.
     """
     shares: list[list[int]] = [[] for _ in sizes]
     envs, workers = count(), len(sizes)
@@ -111,7 +128,7 @@ def check_seconds(name: str, value: Any, *, zero: bool = True) -> None:
 
 
 def checked_shape(name: str, shape: Any) -> tuple[int, ...] | None:
-    """None for that of a scalar."""
+    """Returns `shape` as a tuple, or None if it is the shape of a scalar."""
     axes = () if shape is None else tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     for axis in axes:
         check_count(f"each axis of {name}", axis, 1)
@@ -129,6 +146,10 @@ def checked_seed(env: int, seed: Any) -> int | None:
 
 
 def derived_seed(seed: int, number: int) -> int:
-    """Number 0 is that of the second env under `reset_ahead`, and the others are for restarts."""
+    """Derives a new seed from `seed`, a different one for each `number`.
+
+    Number 0 gives the seed of a row's second env under `reset_ahead`. Higher numbers give the seeds
+    for restarts.
+    """
     sequence = np.random.SeedSequence(int(seed), spawn_key=[number])
     return int(sequence.generate_state(1)[0] >> 1)  # some simulators want an int32

@@ -1,7 +1,7 @@
 """Decides what becomes of the envs that a failure has hit, and how a restarted env goes on.
 
-It changes no state of its own. The env table carries out all verdicts on a failure in one step, so
-Ctrl-C cannot have anything counted or done twice.
+Deciding changes no state. The env table carries out all verdicts on a failure in one compiled step,
+so Ctrl-C cannot cause anything to be counted or done twice.
 """
 
 import copy
@@ -25,13 +25,19 @@ logger = logging.getLogger("shmvec")
 
 
 class Retries(NamedTuple):
-    """How often an env may fail and go on. The defaults are those of `max_restarts`."""
+    """How often an env may fail and still go on, and how it is restarted.
+
+    The defaults give the behaviour of the option `max_restarts`.
+    """
 
     limit: int
-    renew: bool = True  # an env is built anew even if its worker lives
-    delay: float = 0  # seconds before the reset that follows
-    in_a_row: bool = False  # the limit is for steps in a row, and apart from that for resets
-    revive: bool = False  # past the limit it is still restarted, so that a reset can bring it back
+    renew: bool = True  # a failed env is built anew even if its worker is alive
+    delay: float = 0  # the seconds between a failure and the env's next reset
+    # Whether `limit` is for failures in a row, and not in total. Failed steps and failed resets are
+    # then counted separately.
+    in_a_row: bool = False
+    # Whether an env that is past the limit is still restarted, so that a reset can bring it back.
+    revive: bool = False
     repeat_calls: bool = True  # a call whose worker dies is made again
 
     @property
@@ -40,19 +46,22 @@ class Retries(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """For one env."""
+    """What becomes of one env that a failure has hit. The env table carries the verdict out."""
 
-    outcome: Outcome  # of its command, unless that is repeated
+    outcome: Outcome  # the outcome of the env's command, unless the command is repeated
     repeated: bool
-    stopped: bool  # it has no retry left, and cannot step until it is reset
-    cause: str | None  # of its restart; None if there is none
+    stopped: bool  # the env has no retry left, and cannot step until it is reset
+    cause: str | None  # why the env is restarted; None if it is not
+    # Whether the failure counts towards this env's limit of retries.
     charged: bool
     rebuilt: bool
 
 
 class Recovery:
+    """Deals with failures on behalf of the env table, which calls `check` and `plan`."""
+
     def __init__(self, workers: Workers, options: Options, retries: Retries) -> None:
-        self.attach: Attach | None = None  # until then, nothing is restarted
+        self.attach: Attach | None = None  # no env is restarted until the engine has set this
         self.cut_short: Callable[[Any], Any] | None = None
         self.retries = retries
         self.watchdog = Watchdog(workers, options)
@@ -63,11 +72,17 @@ class Recovery:
     def check(self) -> None:
         for failure in failures(self._workers, self.watchdog):
             self._settle(failure)
-            del failure  # its frames may hold an env that must go before the new one comes
+            # The failure's traceback may hold the old env, which must be freed before the new env
+            # is built.
+            del failure
         self.watchdog.check()
 
     def _settle(self, failure: Failure) -> None:
-        """The culprit is charged, or if there is none, every env that the failure has hit."""
+        """Gives a verdict on each env that the failure has hit, and has the table carry them out.
+
+        The failure is charged to its culprit. If there is no culprit, it is charged to every env
+        that it has hit.
+        """
         retries = self.retries if self.attach else Retries(0)
         statuses = {env: self._table.status(env) for env in failure.envs}
         payers = {
@@ -82,7 +97,9 @@ class Recovery:
             cause = f"{type(error).__name__}: {error}" if kind == Kind.ERROR else "a flagged result"
         died, verdicts = failure.dead_worker is not None, []
         for env in sorted(statuses, key=lambda env: env != failure.culprit):
-            op, _, has_backup, *_ = statuses[env]  # without a backup, there is no episode to end
+            # A repeated step only ends the episode, with a stand-in result. An env without a backup
+            # has no episode to end, so its step is not repeated.
+            op, _, has_backup, *_ = statuses[env]
             repeatable = retries.repeat_calls if op == Op.CALL else op != Op.STEP or has_backup
             repeated = cause is not None and repeatable and env not in stopped
             value = blame(copy.copy(error), env) if died else error
@@ -92,13 +109,16 @@ class Recovery:
         self._table.settle(verdicts, retries.delay, failure.dead_worker, failure.overdue)
         if cause is not None and (resumed := [env for env in statuses if env not in stopped]):
             logger.warning("restarting %s after %s", list_envs(resumed), cause)
-        if kind == Kind.FLAGGED and stopped:  # no exception will tell of it
+        if kind == Kind.FLAGGED and stopped:  # no exception tells the user of this failure
             logger.warning("%s has stopped after a flagged result", list_envs(failure.envs))
         if cause is not None and died:
             self._workers.processes.wake_keeper()
 
     def plan(self, env: int) -> Plan:
-        """What goes with the env's command, after a restart or when it has a seed waiting."""
+        """Returns the Plan that goes with the env's command.
+
+        The env table asks for a plan after a restart, and for a reset that has a seed waiting.
+        """
         assert self.attach is not None
         table, status = self._table, self._table.status(env)
         plan = Plan(self._next_seed(env, status))
@@ -115,12 +135,15 @@ class Recovery:
         return plan
 
     def note_seed(self, env: int, seed: int | None) -> None:
-        """Of a reset that has been sent. New seeds are derived from the env's first."""
+        """Notes the seed of a reset that has been sent, if it is the env's first seed.
+
+        The seeds for the env's restarts are derived from that first seed.
+        """
         if seed is not None or env in self._table.seeds:
             self._first_seeds.setdefault(env, self._table.seeds[env][0] if seed is None else seed)
 
     def _next_seed(self, env: int, status: EnvStatus) -> int | None:
-        """For a reset that brings none of its own."""
+        """Returns the seed for the env's next reset, in case that reset is given none."""
         if env in self._table.seeds:
             return self._table.seeds[env][0]
         if not (status.new_seed and env in self._first_seeds):
@@ -129,7 +152,11 @@ class Recovery:
 
 
 def _is_spent(status: EnvStatus, failure: Failure, retries: Retries) -> bool:
-    """A step is also final if it has raised before the first reset, or its result is flagged."""
+    """Whether the env has no retry left after this failure.
+
+    Whatever the limit, a step is not retried if it has raised before the env's first reset, or if
+    its result is flagged.
+    """
     final = status.op == Op.STEP and failure.dead_worker is None
     final &= failure.kind == Kind.FLAGGED or not status.has_backup
     return final or (status.in_a_row if retries.in_a_row else status.charges) >= retries.limit

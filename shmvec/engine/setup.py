@@ -1,4 +1,4 @@
-"""What a front settles on once it has seen the envs' spaces, and the memory that this takes."""
+"""What a front decides once it has seen the envs' spaces, and how many slots the engine needs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,31 +15,44 @@ from shmvec.system.segment import check_memory
 
 @dataclass
 class Setup:
-    observations: Space  # of one env, like the actions
+    """A front's choices of spaces and behaviour, from which the engine readies itself for steps."""
+
+    observations: Space  # the space of one env and not of a batch, as is `actions`
     actions: Space
     autoreset: AutoresetMode
-    lockstep: bool = False  # one call is pending at a time, it fails as a whole, and gives views
-    merge_infos: bool = True  # or a batch has a list of them
-    keyless: bool = False  # envs with a Dict of actions get a tuple, in the space's order
-    may_not_render: bool = False  # a trainer gives every env a render mode, just in case
-    failure_key: str | None = None  # a result whose info has this is FLAGGED
-    cut_short: Callable[[Any], Any] | None = None  # a LOST step's observation, from the last one
+    # In lockstep, only one step, reset or call is pending at a time, and it fails as a whole if one
+    # env fails. Only in lockstep can a batch view its slot.
+    lockstep: bool = False
+    merge_infos: bool = True  # if False, a batch has a list with each env's info
+    # Whether an env whose action space is a Dict gets its action as a tuple, in the space's order.
+    keyless: bool = False
+    # Whether a render mode is no sign that an env will render. Some trainers give every env one,
+    # just in case.
+    may_not_render: bool = False
+    failure_key: str | None = None  # a result is FLAGGED if this key is true in its info
+    # Makes the observation of a LOST step from the env's last good observation.
+    cut_short: Callable[[Any], Any] | None = None
 
 
 class Vacancies(NamedTuple):
     """Room for envs that the front builds later, each with any of the engine's factories."""
 
     envs: int
-    names: list[str]  # of the factories, for errors
+    names: list[str]  # the name of each factory, for error messages
 
 
 def count_slots(stride: int, envs: int, backups: bool, viewed: bool) -> int:
-    """As many as are of use, and as the limit on file size and half of what is free allow."""
+    """Returns how many slots of `stride` bytes to allocate.
+
+    Leasable slots are added only if batches are `viewed`. They must fit within the limit on file
+    size, and within half of the free memory and of the free address space.
+    """
     needed = RESERVED_SLOTS if backups else 1
     check_memory(needed * stride, f"a batch of {envs} observations")
     if not viewed:
         return needed
     in_memory = available_memory() // (2 * stride) - needed
-    mappable = min(largest_file(), free_address_space() // 2) // stride  # unused slots count too
+    # The reserved slots count towards these two limits even if they are never used.
+    mappable = min(largest_file(), free_address_space() // 2) // stride
     leasable = min(LEASABLE_SLOTS, in_memory, mappable - RESERVED_SLOTS)
     return RESERVED_SLOTS + leasable if leasable > 0 else needed

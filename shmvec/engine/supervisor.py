@@ -1,7 +1,9 @@
-"""Notices what has gone wrong: exceptions and dead workers, those of the watchdog included.
+"""Finds failures: envs that have raised or given a flagged result, and workers that have died.
 
-It settles nothing. A failure stays in the env table until the recovery has dealt with it, so one
-that Ctrl-C gets in the way of is found again.
+A worker that the watchdog has killed is found like any other dead worker.
+
+This module settles nothing. A failure stays in the env table until the recovery has dealt with it,
+so if Ctrl-C interrupts the recovery, the failure is found again.
 """
 
 import logging
@@ -18,17 +20,20 @@ logger = logging.getLogger("shmvec")
 
 
 class Failure(NamedTuple):
+    """One thing that has gone wrong, and the envs that it affects."""
+
     value: Any  # the exception, or the result that was FLAGGED
-    envs: list[int]  # that it has hit
+    envs: list[int]  # the envs that the failure has hit
     culprit: int | None  # the env that was running; None if an idle worker died
-    curable: bool = True  # a new env could do better
+    curable: bool = True  # whether restarting the env could help
     kind: Kind = Kind.ERROR
     dead_worker: int | None = None
     overdue: int | None = None  # the env whose step has timed out
 
 
 def failures(workers: Workers, watchdog: Watchdog) -> Iterator[Failure]:
-    # In this order, so that whatever a dead worker has answered is collected first.
+    # The ended workers are listed before `failed_envs` collects the replies. So every reply that a
+    # dead worker has written is collected before its death is dealt with.
     ended = workers.processes.ended_workers()
     yield from (_exception(workers, env) for env in workers.table.failed_envs())
     for worker in ended:

@@ -1,12 +1,14 @@
-"""`reset_ahead`: the engine's verbs for rows that have two envs each.
+"""The option `reset_ahead`: the engine's verbs for a batch whose rows have two envs each.
 
-Row r has the envs r and `rows + r` of an engine without autoreset. One is playing. The other, the
-spare, resets meanwhile, and its outcome is kept here. When the episode ends they swap: the spare
-repeats its first observation, together with the rest of the row's result, which it is handed. So
-the engine reads that reply like any other.
+Row r has the envs r and `rows + r` of an engine without autoreset. One of the two is playing. The
+other, the spare, resets meanwhile, and the outcome of its reset is kept here.
 
-What a row returns never depends on timing, because a swap waits for the spare's reset, and so does
-a call that must reach both envs.
+When the episode ends, the two envs swap. The spare is sent a REPEAT command that carries the rest
+of the row's result: the reward, the flags and the info. The spare replies with that result and its
+own first observation, so the engine reads the reply like any other.
+
+What a row returns never depends on timing. A swap waits for the spare's reset, and so does a call
+that must reach both envs.
 """
 
 import math
@@ -35,17 +37,19 @@ SetUp = Callable[[list[Description]], Setup]
 
 
 def open_engine(env_fns: Iterable[EnvFn], options: Options, adapter: Adapter, set_up: SetUp) -> Any:
-    """For a front in lockstep: an Engine, or with `reset_ahead` its stand-in."""
+    """Returns the engine for a front in lockstep: an Engine, or Twins with `reset_ahead`."""
     return (Twins if options.reset_ahead else Engine)(list(env_fns), options, adapter, set_up)
 
 
 class _Swap(NamedTuple):
-    last_step: Outcome | None  # with same-step autoreset, that of the episode which has ended
-    target: int | None  # where the observation goes, in a rollout
+    """A swap that is due, and waits for the spare's reset."""
+
+    last_step: Outcome | None  # the ended episode's last step; None with next-step autoreset
+    target: int | None  # in a rollout, the row of it that the observation goes into
 
 
 class Twins:
-    """Its verbs are the Engine's, in lockstep and by row."""
+    """Stands in for an Engine in lockstep. Its verbs take rows where the Engine's take envs."""
 
     def __init__(
         self, env_fns: list[EnvFn], options: Options, adapter: Adapter, set_up: SetUp
@@ -59,13 +63,14 @@ class Twins:
 
         self._rows = len(env_fns)
         self._playing = list(range(self._rows))
-        self._command = "reset"  # the kind that was sent last
+        self._command = "reset"  # the kind of command that was sent last
         self._inbox: deque[Outcome] = deque()  # see `_advance`
-        self._prepared: dict[int, Outcome] = {}  # of each spare's reset, by env
-        # By row.
+        self._prepared: dict[int, Outcome] = {}  # the outcome of each spare's reset, by env
+        # The next four dicts are keyed by row.
         self._targets: dict[int, int] = {}
-        self._swaps: dict[int, _Swap] = {}  # that are waiting for the spare
-        self._errors: dict[int, Exception] = {}  # of a spare's reset, once the row has needed it
+        self._swaps: dict[int, _Swap] = {}  # the swaps that are waiting for the spare
+        # The error of a spare's reset. It is put here only when the row needs that spare.
+        self._errors: dict[int, Exception] = {}
         self._restarts: dict[int, Restart] = {}
         self._engine = Engine(env_fns * 2, options, adapter, set_up_both)
         self._table = self._engine._table
@@ -84,7 +89,7 @@ class Twins:
             self._check_idle()
             rows = list(range(self._rows))
         envs = [self._playing[row] for row in rows]
-        self._table.await_cancelled(envs)  # a step that was dropped may yet end its episode
+        self._table.await_cancelled(envs)  # a cancelled step may still end its episode
         ended = self._engine.find("ended", envs)
         self._command, self._restarts = "step", {}
         self._targets.update(zip(rows, targets or (), strict=False))
@@ -102,7 +107,8 @@ class Twins:
         seeds = {row: checked_seed(row, each.seed) for row, each in resets.items()}
         self._command, self._restarts = "call" if calls else "reset", {}
         self._call_spares({row: call for row, call in calls.items() if call.replay_key is not None})
-        for row, seed in seeds.items():  # both start anew, and with a seed the first one plays
+        # A reset starts both envs of its row anew. If it has a seed, the row's first env plays.
+        for row, seed in seeds.items():
             self._engine.cancel([self._spare_of(row)])
             self._prepared.pop(self._spare_of(row), None)
             self._playing[row] = self._playing[row] if seed is None else row
@@ -124,7 +130,8 @@ class Twins:
                 return True
             if not in_time:
                 return False
-            # Each row that is lacking has a command in the engine: its own, or its spare's reset.
+            # Each row that is still awaited has a command in the engine: the command of its playing
+            # env, or the reset of its spare.
             count, left = len(ready) + lacking, deadline - time.monotonic()
             in_time = self._engine.wait(count, max(0.0, left)) and left > 0
 
@@ -141,14 +148,14 @@ class Twins:
         return *batch, {**restarts, **self._restarts}
 
     def take_each(self, inbox: MutableSequence[Outcome], rows: list[int]) -> None:
-        """Only for calls."""
+        """As the Engine's `take_each`, but only for the outcomes of calls."""
         self._engine.take_each(outcomes := list[Outcome](), [self._playing[row] for row in rows])
         for each in outcomes:
             value = self._by_row(each.value) if each.kind == Kind.ERROR else each.value
             inbox.append(Outcome(self._row_of(each.env), each.op, each.kind, value))
 
     def cancel(self, rows: list[int] | None = None) -> None:
-        """In lockstep, that drops the outcomes of all rows, or with [] of none."""
+        """Drops the outcomes of all rows, since they are in lockstep. With `[]` it drops none."""
         if rows != []:
             self._table.refuse_in_rollout()
             self._drop()
@@ -168,9 +175,11 @@ class Twins:
             self._drop()
 
     def _advance(self) -> None:
-        """Takes the outcomes that are no row's, and makes each swap whose spare is ready.
+        """Takes the outcomes that no front gets directly, and makes each swap whose spare is ready.
 
-        An outcome leaves the inbox only once it is dealt with, so Ctrl-C cannot lose it.
+        These are the outcomes of the spares and, with same-step autoreset, of steps that have ended
+        an episode. An outcome leaves the inbox only once it has been dealt with, so Ctrl-C cannot
+        lose it.
         """
         engine, ready = self._engine, self._engine.find("ready")
         taken = [env for env in ready if self._playing[self._row_of(env)] != env]
@@ -193,7 +202,8 @@ class Twins:
         if first is not None and first.kind == Kind.ERROR:
             self._errors[row] = first.value
             del self._swaps[row]
-        elif first is None or self._engine.find("restarting", [spare]):  # its episode is gone
+        # If the spare has been restarted, the episode that it had prepared is gone.
+        elif first is None or self._engine.find("restarting", [spare]):
             self._prepare(row, None)
         else:
             last, target = self._swaps.pop(row)
@@ -203,7 +213,10 @@ class Twins:
             self._prepare(row, None)
 
     def _result(self, row: int, last: Outcome | None, info: dict[str, Any]) -> tuple[Any, ...]:
-        """The reward, the flags, the info, and whether the step is lost."""
+        """Returns the result that the spare is to give along with its first observation.
+
+        The result holds the reward, the two flags, the info, and whether the step is LOST.
+        """
         if last is None:
             return None, False, False, info, False
         info = {"final_obs": last.value, "final_info": last.info, **info}
@@ -213,7 +226,7 @@ class Twins:
         return last.reward, last.terminated, last.truncated, info, last.kind == Kind.LOST
 
     def _prepare(self, row: int, seed: int | None) -> None:
-        """Has the spare reset, unless it is doing so or has done so."""
+        """Sends the row's spare a reset, unless the spare is resetting or has been reset."""
         spare = self._spare_of(row)
         if spare not in self._prepared and not self._engine.find("pending", [spare]):
             self._engine.send({spare: Reset(seed, {})})

@@ -13,40 +13,53 @@ from shmvec.native.env_table import Activity
 logger = logging.getLogger("shmvec")
 
 STALL_SECONDS = 30.0
-_SLOWER = 3  # an env that is known to be slow is reported again at this many times its time
-_IDLE_INTERVAL = 0.5  # between looks, if there is no timeout
-_LONGEST_GAP = 0.1  # between checks; after a longer one, the job may have been suspended
+# Once a stall has been reported, the env's next stall of that kind is reported only if it lasts
+# this many times as long.
+_SLOWER = 3
+_IDLE_INTERVAL = 0.5  # the seconds between looks at the workers, if no timeout is set
+# The most seconds that count between two checks. During a longer gap, the job may have been
+# suspended.
+_LONGEST_GAP = 0.1
 _UPTIME_LAG = 0.5
 _KILL_GRACE = 2.0
 
 
 @dataclass
 class Watch:
-    """One activity of one process, and both clocks when it was first seen."""
+    """One activity of a worker's process, and the time on both clocks when it was first seen."""
 
     restarts: int
     activity: Activity
-    watched: float  # from a timeout on, when that came
+    watched: float  # after a timeout, this is the time at which the timeout came
     uptime: float
     reported: bool = False
-    timeout: str = ""  # the message, once it has taken too long
+    timeout: str = ""  # the error message, once the activity has taken too long
 
 
 class Watchdog:
-    """Time counts if the caller was watching, or if the keeper was running."""
+    """Times what each worker is doing, on two clocks that stand while the job is suspended.
+
+    The clock `_watched` runs while the caller keeps calling `check`. The keeper's clock, `uptime`,
+    runs also while the caller is busy elsewhere. An activity's duration is the longer of the two
+    measurements.
+    """
 
     def __init__(self, workers: Workers, options: Options) -> None:
-        self._build_timeouts: dict[int, float] = {}  # by env, unless the options have one
+        self._build_timeouts: dict[int, float] = {}  # by env; `build_timeout` overrides these
         self._workers = workers
         self._processes = workers.processes
         self._options = options
         self._watches: dict[int, Watch] = {}  # by worker
-        self._slowest: dict[tuple[int, str], float] = {}  # of what has been reported, by env
+        # The seconds of the longest stall that has been reported, by env and kind of activity.
+        self._slowest: dict[tuple[int, str], float] = {}
         self._watched = 0.0
         self._last_check = self._next_look = time.monotonic()
 
     def limit_building(self, env: int, took: float | None) -> None:
-        """Limits the time for building the env again, if it is known how long that `took`."""
+        """Sets the time limit for building the env again, from the seconds that it `took` before.
+
+        No limit is derived if `took` is None, or if neither steps nor resets have a timeout.
+        """
         timeout = max(self._options.step_timeout or 0, self._options.reset_timeout or 0)
         self._build_timeouts.pop(env, None)
         if timeout and took is not None:
@@ -73,7 +86,7 @@ class Watchdog:
                     raise EnvTimeoutError(f"{watch.timeout}\nThe worker has not ended yet.")
 
     def timeout_of(self, worker: int) -> Watch | None:
-        """If the worker's present process has had one."""
+        """Returns the worker's Watch if its present process has timed out, and otherwise None."""
         watch = self._watches.get(worker)
         if watch and watch.timeout and watch.restarts == self._processes.status(worker).restarts:
             return watch
@@ -96,7 +109,8 @@ class Watchdog:
         if limit is not None and seconds > limit:
             message = f"env {env}: {what} took more than {limit:g} s, so {name(worker)} was killed."
             watch.timeout, watch.watched = message, self._watched
-            # The env may finish while its stack is awaited, but its worker is killed all the same.
+            # The env may finish while the caller waits for its stack. The worker is killed all the
+            # same, so its replies are ignored from now on.
             self._workers.table.doom_worker(worker)
             watch.timeout = f"{message} {self._evidence(env)}".strip()
         elif watch.reported:
@@ -107,7 +121,7 @@ class Watchdog:
             logger.warning("%s: %s has taken %.0f s so far. %s", who, what, seconds, evidence)
 
     def _evidence(self, env: int) -> str:
-        """Where the env is stuck, and what may have put it there."""
+        """Returns the stack of the env's worker, and advice on what may have made the env stall."""
         stack = self._processes.stack(self._workers.worker_of[env])
         return f"{stack}\n{self._workers.advice_on_sharing(env)}".strip()
 

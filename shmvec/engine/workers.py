@@ -29,9 +29,11 @@ def list_envs(envs: Sequence[int]) -> str:
 
 
 class Workers:
-    """The first ones are processes. If there is one more, it is the caller.
+    """Owns an engine's workers, the memory that they share with the caller, and the env table.
 
-    They hold `envs` envs, and any of `env_fns` can make any of those.
+    The first workers are processes. If the caller holds envs too, it is the last worker.
+
+    The workers hold `envs` envs in all, and any of `env_fns` can build any of those envs.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Workers:
         self.shares, count = options.share_out(envs)
         owners = {env: worker for worker, share in enumerate(self.shares) for env in share}
         self.worker_of = [owners[env] for env in range(envs)]
-        self.close_within: float | None = None  # seconds, in place of the option close_timeout
+        self.close_within: float | None = None  # if set, replaces the option `close_timeout`
         self.slots = Segment.create()
         self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
@@ -57,7 +59,7 @@ class Workers:
         self._entropy = Entropy()
         self._caller = os.getpid()
         self._warned = False
-        # The workers that cannot inherit, and need to be sent their factories.
+        # The workers that do not inherit the caller's objects, and so must be sent their factories.
         self._distant = range(0 if inherits(options.context) else count)
         self.dumps, self.dumps_code = caller_dumps(shares_main=not self._distant)
 
@@ -92,7 +94,10 @@ class Workers:
         return f"env {part} (pid {self.pid(self.worker_of[part])})"
 
     def advice_on_sharing(self, env: int) -> str:
-        """For the message about a failure that another env in the process may have caused."""
+        """Returns advice for the message about a failure that a neighbouring env may have caused.
+
+        The advice is empty if the env has its process to itself.
+        """
         if (count := len(self.shares[self.worker_of[env]])) == 1:
             return ""
         return (
@@ -101,7 +106,7 @@ class Workers:
         )
 
     def warn_of_rendering(self, env: int) -> None:
-        """Once, if this env, which renders, shares its process."""
+        """Warns if `env`, which renders, shares its process. An engine warns only once."""
         if not self._warned and self.advice_on_sharing(env):
             self._warned = True
             logger.warning(
@@ -111,7 +116,10 @@ class Workers:
             )
 
     def take_snapshot(self, factory: int, name: str) -> None:
-        """Of the factory as it is now, for workers that cannot inherit it. `name` is for errors."""
+        """Pickles the factory as it is now, if the workers cannot inherit it.
+
+        `name` is what an error message calls the factory.
+        """
         if self._distant and id(env_fn := self._env_fns[factory]) not in self.snapshots:
             try:
                 self.snapshots[id(env_fn)] = Snapshot(env_fn)
@@ -119,21 +127,28 @@ class Workers:
                 raise TransportError(f"{name}: its factory cannot be pickled: {error}") from error
 
     def recipe_for(self, env: int, factory: int, replays: list[Apply] | None = None) -> Recipe:
-        """With the factory as it was at first. `replays` are given if the env is built anew."""
+        """Returns the Recipe that builds `env` with the factory as it was when the engine started.
+
+        `replays` is None for a new env. For an env that replaces a failed one, it lists the calls
+        to run again.
+        """
         source: SentCopy | int = factory
         if self.worker_of[env] in self._distant:
             source = self.snapshots[id(self._env_fns[factory])].for_one_use()
         return Recipe(source, self._adapter, replays or [], replays is not None, env >= self._rows)
 
     def renew(self, worker: int) -> None:
-        """Gives a worker with no outcome due a new process, whether or not its last one lives."""
+        """Gives the worker a new process, whether or not its last process is alive.
+
+        None of the worker's envs may have an outcome due.
+        """
         if worker in self.processes.workers:
             self.table.await_cancelled(self.shares[worker])
             self.processes.retire(worker)
             self.table.revive(worker, self.shares[worker])
 
     def close(self) -> None:
-        """The workers close side by side. Ctrl-C kills them at once."""
+        """Has all workers close their envs at the same time. Ctrl-C kills the workers at once."""
         try:
             self.table.close("the envs are closed")
             self._stop(self.close_within)
@@ -154,9 +169,15 @@ class Workers:
         self.processes.join()
 
     def disown(self) -> None:
-        """The caller's own envs stay, since freeing copies could remove the originals' files."""
+        """Lets go of the workers without ending them, after `close` or in a forked child.
+
+        The envs that the caller itself holds are not freed. In a forked child they are copies, and
+        freeing a copy could remove the original's files.
+        """
         self.table.close("these envs belong to the process that this one was forked from")
-        self.slots = Segment(-1)  # not closed: this may be the guard, which has its own reference
+        # The segment is dropped but not closed. This process may be the guard, which has its own
+        # reference to the segment and passes it on to the workers.
+        self.slots = Segment(-1)
         self.snapshots.clear()
         self._entropy.release()
         self.processes.disown()
