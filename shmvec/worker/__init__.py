@@ -1,1 +1,1 @@
-"""What runs where the envs live: building, calling and closing them."""
+"""The code that builds, calls and closes envs, in the process that holds them."""

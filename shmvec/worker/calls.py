@@ -1,4 +1,7 @@
-"""What the caller can have a worker do with a HostedEnv, besides stepping and resetting it."""
+"""What the caller can have a worker do with an env, besides stepping and resetting it.
+
+The caller sends a Build, an Attach or a Plan, and the worker calls it with the env's HostedEnv.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,11 +14,14 @@ from shmvec.spaces.layout import BatchLayout
 from shmvec.worker.hosted_env import HostedEnv, Recipe
 from shmvec.worker.pickling import dumps_description, dumps_reply
 
-# Batches take turns in two slots, so one this large has left the cache before its slot is reused.
+# From this size on, observations are written past the CPU's caches. Batches take turns in two
+# slots, so a batch this large has left the cache anyway before its slot is reused.
 STREAMED_BATCH_BYTES = 8 << 20
 
 
 class Description(NamedTuple):
+    """What a worker tells the caller about an env that it has built."""
+
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
     metadata: dict[str, Any]
@@ -24,7 +30,7 @@ class Description(NamedTuple):
 
 @dataclass
 class Build:
-    """Builds the env, in place of any that is there. The result is its pickled Description."""
+    """Builds the env, replacing any that is there. The result is its pickled Description."""
 
     recipe: Recipe
 
@@ -34,7 +40,8 @@ class Build:
         description = Description(
             env.observation_space, env.action_space, env.metadata or {}, env.render_mode
         )
-        # Twice, so that the caller can unpickle those that are equal only once.
+        # The description is pickled twice, so the caller receives it as bytes. The caller then
+        # unpickles equal descriptions only once.
         return dumps_reply(dumps_description(description))
 
 
@@ -46,7 +53,7 @@ class Attach:
     stride: int
     slots: int
     autoreset: Autoreset
-    eager: bool  # replies are handed back one by one
+    eager: bool  # whether each reply is handed back at once, without waiting for the others
     reward_shape: tuple[int, ...] | None
     failure_key: str | None
 
@@ -63,21 +70,26 @@ class Attach:
 
 @dataclass
 class Plan:
-    """Goes with a command, and runs before it. A restarted env gets one until it has been reset."""
+    """Goes with a command, and prepares the env before that command runs.
 
-    seed: int | None  # for a reset that brings none of its own
+    Each command of a restarted env has a plan, until the env has been reset. A reset that has a
+    seed waiting has a plan too.
+    """
+
+    seed: int | None  # the seed for a reset that is given none
     recipe: Recipe | None = None  # None keeps the env that is there
-    attach: Attach | None = None  # with a recipe, in case the worker is new
-    observation: Any = None  # the last good one, for REPEAT
-    step: tuple[Any, ...] | None = None  # the result of a step, which the env is not asked for
-    lost: bool = False  # that result only ends an episode which a failure has cut short
+    attach: Attach | None = None  # sent with a recipe, in case the worker's process is new
+    observation: Any = None  # the env's last good observation, which REPEAT gives
+    step: tuple[Any, ...] | None = None  # the result to give in place of stepping the env
+    lost: bool = False  # `step` is a stand-in that ends an episode which a failure has cut short
 
     def __call__(self, hosted: HostedEnv) -> None:
         if self.recipe and self.attach:
             if not hosted.host.output.is_open:
                 self.attach(hosted)
             hosted.discard(self.recipe)
-            # Without autoreset, the next reset may come much later or never. It builds the env.
+            # Without autoreset, the next reset may come much later or never. So the env is built
+            # only when it is next needed.
             if self.attach.autoreset != Autoreset.DISABLED:
                 hosted.built()
         if self.step is not None:

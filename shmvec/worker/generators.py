@@ -1,4 +1,4 @@
-"""The global generators of `np.random`, `random` and torch: what each worker seeds them with."""
+"""Seeds the global generators of `np.random`, `random` and torch in each worker."""
 
 import copy
 import itertools
@@ -9,20 +9,23 @@ from collections import Counter
 
 import numpy as np
 
-# NumPy's Mersenne Twister never uses the low 31 bits of its first word again, and seeding replaces
-# them. So a mark there changes no number, and shows whether the script has seeded anew.
+# NumPy's Mersenne Twister never uses the low 31 bits of its state's first word again, and seeding
+# replaces those bits. So a mark in them changes no random number. If the mark is missing later, the
+# script has seeded `np.random` again.
 _UNUSED_BITS, _MARK = 0x7FFFFFFF, 0x5EEDED
 
-_claims = Counter[tuple[int, ...]]()  # by the numbers that np.random would draw next
+# How many engines have taken their entropy from each state of `np.random`. A state is identified by
+# the numbers that it would draw next.
+_claims = Counter[tuple[int, ...]]()
 _owners: "weakref.WeakValueDictionary[tuple[int, ...], Entropy]" = weakref.WeakValueDictionary()
 
 
 class Entropy:
-    """In the caller: what one engine's workers derive their seeds from.
+    """The numbers that one engine's workers derive their seeds from. They are chosen in the caller.
 
-    It follows from the caller's `np.random`, so a seeded script repeats, and leaves that stream as
-    it is. It differs from that of every engine which is still open, or has been made since
-    `np.random` was last seeded.
+    The numbers follow from the state of the caller's `np.random`, so a seeded script is repeatable.
+    Choosing them does not advance `np.random`. They differ from those of every engine that is still
+    open, or that has been made since `np.random` was last seeded.
     """
 
     def __init__(self) -> None:
@@ -42,7 +45,10 @@ class Entropy:
 
 
 def _was_marked(generator: np.random.BitGenerator) -> bool:
-    """Marks it too. A generator that has no room for a mark counts as never seeded anew."""
+    """Marks the generator's state, and returns whether it had the mark already.
+
+    A generator that has no room for a mark counts as marked, and so as never seeded again.
+    """
     with generator.lock:
         state: dict = dict(generator.state)
         if state["bit_generator"] != "MT19937" or state["state"]["pos"] == 0:
@@ -54,12 +60,15 @@ def _was_marked(generator: np.random.BitGenerator) -> bool:
 
 
 def seed_worker(entropy: tuple[int, ...], start: int) -> None:
-    """Gives a new process streams of its own. `start` tells it from the engine's other ones."""
+    """Gives a worker's new process random streams of its own.
+
+    `start` is a number that differs for each process that the engine starts.
+    """
     seed_globals(random.Random(f"{list(entropy)} {start}").getrandbits(32))
 
 
 def seed_globals(seed: int) -> None:
-    """As `np.random.seed`, `random.seed` and, if torch has been imported, its `manual_seed` do."""
+    """Seeds `np.random`, `random` and, if torch has been imported, torch's default generator."""
     np.random.seed(seed if seed < 2**32 else np.random.SeedSequence(seed).generate_state(4))
     random.seed(seed)
     if torch := sys.modules.get("torch"):

@@ -1,4 +1,4 @@
-"""One env where it lives: building it, and replacing it after a failure."""
+"""One env in the process that holds it: building it, calling it, and replacing it."""
 
 import contextlib
 import gc
@@ -18,7 +18,8 @@ from shmvec.worker.monitors import monitor_files_kept
 from shmvec.worker.pickling import dumps_reply
 
 EnvFn = Callable[[], Any]
-Adapter = Callable[[Any, int], Any]  # from what a factory returned and its index, the env to step
+# An adapter takes what a factory returned and the env's index, and returns the env to step.
+Adapter = Callable[[Any, int], Any]
 
 
 class Host(NamedTuple):
@@ -26,18 +27,21 @@ class Host(NamedTuple):
 
     slots: Segment
     output: Output
-    owners: dict[int, int]  # the index of each unwrapped env, by its id
-    env_fns: Sequence[EnvFn]  # those that it has inherited
+    owners: dict[int, int]  # maps the `id` of each unwrapped env to the env's index
+    env_fns: Sequence[EnvFn]  # the factories that the worker has inherited from the caller
 
 
 @dataclass
 class Apply:
-    """Runs `function(env, *arguments)`, which `pickled` holds. `name` is for errors."""
+    """Runs `function(env, *arguments)` in a worker. `pickled` holds the function and arguments.
+
+    `name` is what error messages call the result.
+    """
 
     name: str
     pickled: bytes
-    is_users: bool  # it gets what the factory returned, and not the adapter around that
-    resets: bool = False  # it resets the env, and so has the time limit of a reset
+    is_users: bool  # the function gets what the factory returned, and not the adapter around it
+    resets: bool = False  # the function resets the env, so the time limit of a reset applies
 
     def run(self, env: Any, made: Any) -> Any:
         function, arguments = pickle.loads(self.pickled)
@@ -58,14 +62,17 @@ class Apply:
 class Recipe(NamedTuple):
     """How to build an env."""
 
-    factory: SentCopy | int | None  # or its index among the inherited; None once it is loaded
+    # A pickled factory, or the index of an inherited one. None once the pickled one is loaded.
+    factory: SentCopy | int | None
     adapter: Adapter
-    replays: list[Apply]  # the calls that persist
+    replays: list[Apply]  # the calls that persist, which are run on the new env
     again: bool  # the env takes the place of one that has failed
-    second: bool  # of the two envs in its row, under reset_ahead
+    second: bool  # the env is the second one of its row, under `reset_ahead`
 
 
 class HostedEnv(EnvHolder):
+    """A worker's place for one env. It builds the env when needed, and outlives a restart of it."""
+
     def __init__(self, index: int, host: Host) -> None:
         self.index = index
         self.host = host
@@ -74,24 +81,26 @@ class HostedEnv(EnvHolder):
         self._innermost: Any = None
 
     def discard(self, recipe: Recipe) -> None:
-        """Has the env built anew when it is next needed."""
+        """Closes the present env, if any. `recipe` builds a new one when it is next needed."""
         self._recipe = recipe
         phase = self.enter(Phase.BUILDING)
         had_env = recipe.again or self.env is not None
-        self.close()  # if it is being replaced because it is broken, it may well complain
+        self.close()  # a broken env may well raise in `close`, so any complaint is ignored
         self.let_go()
-        if had_env:  # the old env's finalizers could destroy what the new one makes, in OpenGL
+        # The old env is collected now. If its finalizers ran later, they could destroy the OpenGL
+        # objects of the new env.
+        if had_env:
             gc.collect()
         self.enter(phase)
 
     def built(self) -> Any:
-        """The env, which is built if need be."""
+        """Returns the env, after building it if there is none."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
             factory, adapter, replays, again, second = self._recipe
             if isinstance(factory, int):
                 self._env_fn = self.host.env_fns[factory]
-            elif factory is not None:  # it can be loaded only once
+            elif factory is not None:  # a SentCopy can be loaded only once
                 self._env_fn, self._recipe = factory.load(), self._recipe._replace(factory=None)
             with monitor_files_kept(again, second):
                 made = self._env_fn()
@@ -105,7 +114,7 @@ class HostedEnv(EnvHolder):
             self.host.owners[id(innermost)] = self.index
             self.made, self._innermost = made, innermost
             self.renderer = _mujoco_renderer(innermost)
-            self.env = env  # last, so that Ctrl-C leaves no env that is half set up
+            self.env = env  # this is set last, so that Ctrl-C leaves no env half set up
             self.enter(phase)
         return self.env
 
@@ -117,12 +126,12 @@ class HostedEnv(EnvHolder):
             )
 
     def close(self) -> str | None:
-        """Closes the env if nobody has yet. Returns what went wrong, if anything."""
+        """Closes the env unless it is closed already. Returns what went wrong, if anything."""
         env, self.env = self.env, None
         return None if env is None else _close(self.index, env)
 
     def let_go(self) -> None:
-        """Of an env that has been closed."""
+        """Drops the remaining references to the env, if it has been closed."""
         if self.env is None:
             self.host.owners.pop(id(self._innermost), None)
             self.made = self.observation = self.renderer = self._innermost = None
@@ -134,7 +143,7 @@ def check_is_env(made: Any) -> None:
 
 
 def _mujoco_renderer(env: Any) -> Any:
-    """Gymnasium's, if the env has one."""
+    """Returns the env's MujocoRenderer (Gymnasium's class), or None if it has none."""
     module = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
     renderer = module and getattr(env, "mujoco_renderer", None)
     return renderer if module and isinstance(renderer, module.MujocoRenderer) else None

@@ -1,4 +1,4 @@
-"""Keeps the rows of a Stable-Baselines3 Monitor's file when a factory runs more than once."""
+"""Stops a Stable-Baselines3 Monitor from overwriting its file when its factory runs again."""
 
 import contextlib
 import json
@@ -10,10 +10,11 @@ from typing import Any
 
 @contextlib.contextmanager
 def monitor_files_kept(again: bool, second: bool) -> Iterator[None]:
-    """For a Monitor that is made in this block.
+    """Changes how a Monitor that is made in this block opens its file.
 
-    If its env is built `again`, it appends to its file, where it would start it anew. That of a
-    row's `second` env gets a file of its own, whose name ends in "ahead.monitor.csv".
+    If the env is being built `again`, its Monitor appends to the file and does not start it anew.
+    If the env is the `second` of its row under `reset_ahead`, its Monitor gets a file of its own,
+    whose name ends in "ahead.monitor.csv".
     """
     module: Any = sys.modules.get("stable_baselines3.common.monitor")
     if module is None or not (again or second):
@@ -28,11 +29,13 @@ def monitor_files_kept(again: bool, second: bool) -> Iterator[None]:
                 filename = stem.removesuffix("monitor.csv.") + "ahead.monitor.csv"
             continued = options | {"override_existing": False}
             super().__init__(filename, header, **continued if again else options)
-            self._offset = 0.0  # a row's time counts from the start that the file's header has
+            # A row's time must count from the start time in the file's header, which an earlier
+            # Monitor may have written.
+            self._offset = 0.0
             try:
                 with open(self.file_handler.name, encoding="utf-8") as file:
                     self._offset = header["t_start"] - json.loads(file.readline()[1:])["t_start"]
-            except ValueError:  # the file is new, as when its name has the time in it
+            except ValueError:  # the file is new and empty, as when its name has the time in it
                 self.close()
                 super().__init__(filename, header, **options)
 

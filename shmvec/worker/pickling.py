@@ -1,4 +1,4 @@
-"""How objects cross between the caller and its workers with their types intact."""
+"""Pickles the values that cross between the caller and its workers, keeping their types intact."""
 
 import functools
 import io
@@ -11,11 +11,12 @@ import cloudpickle
 import numpy as np
 
 Dumps = Callable[[Any], bytes]
-_Reducer = Callable[[Any], Any]  # as `__reduce__`, or None for a value that it leaves alone
+# A reducer returns what `__reduce__` would, or None for a value that it leaves alone.
+_Reducer = Callable[[Any], Any]
 
 
 def _dumps_with(base: Any, *reducers: _Reducer) -> Dumps:
-    """That of the Pickler `base`, after `reducers` have had their turn at each value."""
+    """Returns a `dumps` that tries `reducers` on each value, and then the Pickler class `base`."""
     own = getattr(base, "reducer_override", lambda self, value: NotImplemented)
 
     class Pickler(base):
@@ -41,7 +42,11 @@ def _from_main(name: str) -> Any:
 
 
 def _by_name(value: Any) -> Any:
-    """A spawned worker has copies of the caller's __main__ classes. This names the originals."""
+    """A reducer that pickles a class of `__main__` by its name.
+
+    A spawned worker has copies of the classes in the caller's `__main__`. The name makes the caller
+    load the original class, and not another copy.
+    """
     in_main = isinstance(value, type) and value.__module__ == "__main__"
     return (
         (_from_main, (value.__qualname__,)) if in_main and "<" not in value.__qualname__ else None
@@ -49,7 +54,10 @@ def _by_name(value: Any) -> Any:
 
 
 def _as_constant(value: Any) -> Any:
-    """A Box has four arrays as large as an observation, and each mostly holds one number."""
+    """A reducer that pickles a large array whose items are all equal as that one number.
+
+    A Box has four arrays as large as an observation, and each usually repeats a single number.
+    """
     plain = type(value) is np.ndarray and value.dtype.kind in "biuf" and value.flags.c_contiguous
     if plain and value.size > 1024:
         data = value.tobytes()
@@ -59,7 +67,7 @@ def _as_constant(value: Any) -> Any:
 
 
 _plain = functools.partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
-# Replies never copy a class: the caller would get a look-alike that fails `isinstance`.
+# Replies never pickle a class by value: the caller would get a copy that fails `isinstance`.
 dumps_reply: Dumps = functools.partial(_either, _plain, _dumps_with(pickle.Pickler, _by_name))
 # Spaces and metadata may hold lambdas, as MiniGrid's mission space does.
 _with_lambdas = _dumps_with(cloudpickle.Pickler, _by_name, _as_constant)
@@ -69,15 +77,16 @@ dumps_description = functools.partial(
 
 
 def caller_dumps(shares_main: bool) -> tuple[Dumps, Dumps]:
-    """For the values in commands, and for the user's functions.
+    """Returns the caller's two `dumps`: for the values in commands, and for the user's functions.
 
-    Workers that do not share the caller's __main__ get all that is defined there by value. The
-    user's functions always go by value, since a notebook may define or change them later. The
-    classes that workers have inherited go by name, for `isinstance`.
+    If the workers do not share the caller's `__main__`, all that is defined there is pickled by
+    value. The user's functions in `__main__` are always pickled by value, since a notebook may
+    define or change them after the workers have started. The classes that the workers have
+    inherited are pickled by name, so that `isinstance` works.
     """
     if not shares_main:
         return cloudpickle.dumps, cloudpickle.dumps
-    inherited = {  # each class is kept so that its id stays its own
+    inherited = {  # each class is kept alive, so that no other object gets its id
         id(value): value
         for name, value in list(vars(sys.modules["__main__"]).items())
         if issubclass(type(value), type) and name == value.__qualname__

@@ -22,15 +22,18 @@ class WorkerConfig(NamedTuple):
     """What every worker is given when it starts."""
 
     block: ControlBlock
-    slots: Segment  # sized once the spaces are known
+    slots: Segment  # the segment is sized only once the spaces are known
     shares: list[list[int]]  # each worker's envs, in ascending order
-    env_fns: Sequence[EnvFn] | None  # where they are inherited; otherwise they come in commands
-    entropy: tuple[int, ...]  # for the global random generators
-    registry: Segment | None  # Gymnasium's, for a worker that has not inherited it
+    env_fns: Sequence[EnvFn] | None  # None unless inherited; the factories then come in commands
+    entropy: tuple[int, ...]  # the seeds of the global random generators are derived from this
+    registry: Segment | None  # Gymnasium's registry, for a worker that has not inherited it
 
 
 class WorkerProgram:
-    """A Program whose parts are envs."""
+    """Holds one worker's envs, and the loop that runs their commands.
+
+    This class implements `Program` of processes/closing.py, and each env is one of its parts.
+    """
 
     def __init__(self, config: WorkerConfig, worker: int, in_caller: bool = False) -> None:
         share, output = config.shares[worker], Output()
@@ -57,14 +60,18 @@ class WorkerProgram:
 
 
 def in_new_process(config: WorkerConfig, worker: int) -> WorkerProgram:
-    """Gives the process its own random streams and the caller's env ids."""
+    """Returns the program for a worker's new process.
+
+    The process first gets random streams of its own, and the env ids that the caller has registered
+    with Gymnasium.
+    """
     restarts, *_ = config.block.processes.status(worker)
     seed_worker(config.entropy, 1 + worker + restarts * len(config.shares))
     if config.registry is not None:
         # An env's package registers its ids again when it is imported.
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for pickled in pickle.loads(config.registry.read()):
-            with contextlib.suppress(Exception):  # an id that cannot be loaded may well be unused
+            with contextlib.suppress(Exception):  # a spec that cannot be loaded may be unused
                 spec = pickle.loads(pickled)
                 gymnasium.registry[spec.id] = spec
     return WorkerProgram(config, worker)
@@ -73,6 +80,6 @@ def in_new_process(config: WorkerConfig, worker: int) -> WorkerProgram:
 def pickled_registry() -> bytes:
     specs = []
     for spec in gymnasium.registry.values():
-        with contextlib.suppress(Exception):  # it may well be unused
+        with contextlib.suppress(Exception):  # a spec that cannot be pickled may be unused
             specs.append(cloudpickle.dumps(spec))
     return pickle.dumps(specs)

@@ -12,13 +12,15 @@ _USE_BREAKPOINT = "If you did not quit pdb: a worker only gets the terminal thro
 
 
 class Report(NamedTuple):
+    """An exception in a form that can always be sent to the caller."""
+
     summary: str
     traceback: str
     pickled: bytes  # empty if the exception cannot be pickled
 
 
 def report(error: BaseException) -> Report:
-    """In a worker's process."""
+    """Turns an exception into a Report. This runs in a worker's process."""
     lines, pickled = traceback.TracebackException.from_exception(error), b""
     with contextlib.suppress(Exception):
         pickled = dumps_reply(error)
@@ -26,7 +28,11 @@ def report(error: BaseException) -> Report:
 
 
 def for_caller(sent: Report | BaseException, env: int, raised_by_env: bool) -> Exception:
-    """The exception to raise. An env in the caller's own process hands over the original."""
+    """Returns the exception that the caller is to raise for the failure of `env`.
+
+    `sent` is a Report from a worker's process, or the original exception if the env is in the
+    caller's own process.
+    """
     if isinstance(sent, Report):
         error = _rebuilt(sent, env)
         error.__cause__ = RemoteTraceback(f"in env {env}:\n{sent.traceback}")
@@ -34,7 +40,7 @@ def for_caller(sent: Report | BaseException, env: int, raised_by_env: bool) -> E
         error = sent
     else:
         error = EnvError(f"env {env} was interrupted by {type(sent).__name__}")
-    if raised_by_env:  # rather than by the checks on what it returned
+    if raised_by_env:  # and not by shmvec, as in its checks on what the env returned
         debugged = error is not sent and type(error).__name__ == "BdbQuit"
         blame(error, env, f"in env {env}", _USE_BREAKPOINT * debugged)
     elif isinstance(error, OSError) and error.strerror:
@@ -47,7 +53,8 @@ def for_caller(sent: Report | BaseException, env: int, raised_by_env: bool) -> E
 def _rebuilt(sent: Report, env: int) -> Exception:
     with contextlib.suppress(Exception):
         error, message = pickle.loads(sent.pickled), sent.summary.partition(": ")[2]
-        # Unpickling calls the class with its own message, which some format a second time.
+        # Unpickling calls the exception's class with the finished message. Some classes then format
+        # the message a second time, which is undone here.
         if len(error.args) == 1 and str(error) not in sent.summary and message in str(error):
             error.args = (message,) if message else error.args
         if isinstance(error, Exception):
