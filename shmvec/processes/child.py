@@ -1,4 +1,4 @@
-"""A worker's process once it has begun, on every system."""
+"""What a worker's process does on every system: it runs its program, and reports failures."""
 
 import contextlib
 import os
@@ -13,7 +13,10 @@ from shmvec.system.limits import limit_behind
 
 @contextlib.contextmanager
 def starting(table: ProcessTable, worker: int) -> Iterator[None]:
-    """An error in the block ends the process, and is left for the caller to read."""
+    """Wraps a worker's start. An error in the block ends the process.
+
+    The error is first written into the process table, for the caller to read.
+    """
     try:
         yield
     except Exception as error:
@@ -22,7 +25,7 @@ def starting(table: ProcessTable, worker: int) -> Iterator[None]:
 
 
 def run_program(shutdown: Shutdown) -> None:
-    """Runs it, and closes it however it ends."""
+    """Runs the worker's program, and closes the program however the run ends."""
     assert shutdown.program is not None
     own_pid = os.getpid()
     try:
@@ -32,14 +35,15 @@ def run_program(shutdown: Shutdown) -> None:
     else:
         return shutdown.run()
     try:
-        if os.getpid() == own_pid:  # or an env has forked, and this child must close nothing
+        # Another pid means that an env has forked. That child must close nothing.
+        if os.getpid() == own_pid:
             shutdown.run()
     finally:
         exit_now(code)
 
 
 def cause_of_failure(error: BaseException) -> str:
-    if "bootstrapping phase" in str(error):  # multiprocessing's words for it
+    if "bootstrapping phase" in str(error):  # multiprocessing's words for an unguarded script
         return (
             "It could not start: it imports your script, and that made envs again. Create them "
             'under `if __name__ == "__main__":`'
@@ -56,7 +60,7 @@ def _exit_code(error: BaseException) -> int:
 
 
 def tidy_stack(text: str) -> str:
-    """The frames of faulthandler's output, down to where shmvec called the env."""
+    """Cuts faulthandler's output down to the frames of the worker's program and what it called."""
     frames = [line for line in text.splitlines() if line.startswith('  File "')]
     own = os.path.join("shmvec", "processes", "child.py")
     frames = frames[: next((i for i, line in enumerate(frames) if own in line), None)]

@@ -1,8 +1,11 @@
-"""How a worker closes what it holds, and how its keeper holds it to the time limits.
+"""How a worker closes what it holds, and how its keeper enforces the time limits on that.
 
-The worker goes through its tasks on its main thread, and shows each in the process table. The
-keeper times each task, because the caller may be dead. It has one request, to hurry: the worker
-then closes its other parts without waiting for the task. Shortly after a limit, it is killed.
+Closing is a series of tasks: closing each part, joining threads, and finalising. The worker goes
+through them on its main thread, and shows the present one in the process table. The keeper times
+each task, because the caller may be dead.
+
+The keeper can ask a slow worker to hurry. The worker then closes its other parts without waiting
+for the present task. Shortly after a limit has passed, the keeper kills the worker.
 """
 
 import contextlib
@@ -23,33 +26,41 @@ from shmvec.native.syscalls import flush_c_streams
 from shmvec.system.host import host
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
-STUCK_SECONDS = 5.0  # for a step, reset or call that is under way when closing starts
-_GRACE = 0.6  # for an overdue worker to turn to its next task
+# The time limit for a step, reset or call that is under way when closing starts.
+STUCK_SECONDS = 5.0
+_GRACE = 0.6  # the seconds that an overdue worker gets to turn to its next task
 
 # While a worker closes its part k, it reports task number k + 1.
 RUNNING, JOINING_THREADS, FINALIZING = 0, -1, -2
 
 
 class Program(Protocol):
-    """What a worker's process runs. It holds numbered parts, which are closed at the end."""
+    """What a worker's process runs. It holds numbered parts, which are closed at the end.
+
+    In an engine's worker, the parts are the envs.
+    """
 
     def run(self) -> None:
-        """Returns when the process table says to leave."""
+        """Does the worker's work, and returns when the process table tells the worker to exit."""
 
     def open_parts(self) -> list[int]:
-        """Those that are neither closed nor being closed."""
+        """Returns the parts that are neither closed nor being closed."""
 
     def running_part(self) -> int | None: ...
 
     def close_part(self, part: int) -> str | None:
-        """Closes it if nobody has yet. Returns what went wrong, if anything."""
+        """Closes the part unless it is closed already. Returns what went wrong, if anything."""
 
     def let_go(self) -> None:
         """Drops every reference to the parts that are closed."""
 
 
 class Shutdown:
-    """The worker's side. `inherited` are the caller's files and log handlers, to be flushed."""
+    """The worker's side of closing: it closes the program's parts, and finalises the process.
+
+    `inherited` lists the files and log handlers that the worker has inherited from the caller. They
+    are flushed at the end.
+    """
 
     def __init__(self, table: ProcessTable, worker: int, inherited: list[Any]) -> None:
         self.program: Program | None = None
@@ -57,7 +68,7 @@ class Shutdown:
         self._worker = worker
         self._inherited = inherited
         self._task = RUNNING
-        self._thread = threading.get_ident()  # that is in charge
+        self._thread = threading.get_ident()  # the thread that is in charge of closing
         self._complaints: list[str] = []
         self._finalizing = False
 
@@ -65,14 +76,18 @@ class Shutdown:
         self._close_parts(spared=None)
         self._begin(FINALIZING)
         self._let_go()
-        # Otherwise an env has called sys.exit(), and its threads have not been told to end.
+        # If the worker was not told to exit, an env has called sys.exit(). The env's threads have
+        # then not been told to end, so they are not waited for.
         if self._table.is_leaving(self._worker):
             self._begin(JOINING_THREADS)
             join_threads()
         self._finalize()
 
     def hurry(self, *_: object) -> None:
-        """Closes the other parts. Then the task goes on if it has time left, or the worker ends."""
+        """Answers the keeper's request to hurry, by closing the parts that are not in use.
+
+        Afterwards the interrupted task goes on if it has time left. Otherwise the worker ends.
+        """
         if not self._table.take_hurry(self._worker) or self.program is None:
             return
         task, thread, self._thread = self._task, self._thread, threading.get_ident()
@@ -86,7 +101,7 @@ class Shutdown:
         self._thread = thread
 
     def _begin(self, task: int) -> None:
-        while threading.get_ident() != self._thread:  # another has taken over meanwhile
+        while threading.get_ident() != self._thread:  # another thread has taken over, in `hurry`
             time.sleep(0.01)
         self._task = task
         self._table.begin_task(self._worker, task)
@@ -101,15 +116,21 @@ class Shutdown:
                     self._table.write_note(self._worker, "\n".join(self._complaints))
 
     def _let_go(self) -> None:
-        """Files come first: the collector may close one before the buffer that writes to it."""
+        """Flushes the open files, and then frees the closed parts.
+
+        The flush comes first, because the garbage collector may close a file before the buffer that
+        writes to it.
+        """
         assert self.program is not None
         flush(_open_files())
         self.program.let_go()
         gc.collect()
 
     def _finalize(self) -> None:
-        """What the interpreter does at exit. A forked process would skip it, and in a spawned one
-        the collector could close a file before the compressor that writes to it.
+        """Does what the interpreter does at exit: runs the exit handlers, and closes the files.
+
+        A forked process would skip all that. In a spawned process, the garbage collector could
+        close a file before the compressor that writes to it.
         """
         if self._finalizing:
             return
@@ -119,7 +140,8 @@ class Shutdown:
         self._let_go()
         files, standard = _open_files(), [sys.stdout, sys.stderr]
         for file in files:
-            # Closing gives a compressed file its end. Builtin ones have nothing more to write.
+            # A compressed file is complete only once it is closed. A builtin file only needs the
+            # flush below.
             if type(file).__module__ != "_io" and file not in standard:
                 with contextlib.suppress(Exception):
                     file.close()
@@ -129,29 +151,39 @@ class Shutdown:
 
 def flush(buffers: list[Any]) -> None:
     for each in buffers:
-        with contextlib.suppress(Exception):  # closed, or beyond help
+        with contextlib.suppress(Exception):  # the buffer is closed, or cannot be written
             if isinstance(each, BufferingHandler) or each.writable():
                 each.flush()
 
 
 def _open_files() -> list[io.IOBase]:
-    """Of this process. Those that it has inherited are frozen, and so not found here."""
+    """Returns the file objects that this process has made.
+
+    Inherited files are not found, because `gc.freeze()` has hidden them.
+    """
     return [each for each in objects_with_finalizers() if issubclass(type(each), io.IOBase)]
 
 
 class Deadlines:
-    """The keeper's side."""
+    """The keeper's side of closing: it times each worker's tasks, and hurries or kills the worker.
+
+    The process table has two limits: `close_timeout` for each task, and `close_bound` for all of
+    the closing.
+    """
 
     def __init__(self, table: ProcessTable) -> None:
         self._table = table
-        self._total = 0.0  # since the caller has asked
+        self._total = 0.0  # the seconds since the workers were told to stop
         self._was_stopping = False
-        self._spent: dict[Hashable, float] = {}  # by process and task
+        self._spent: dict[Hashable, float] = {}  # the seconds spent, by process and task
         self._hurried: set[Hashable] = set()
-        self._killed: dict[int, float] = {}  # when, by pid
+        self._killed: dict[int, float] = {}  # the value of `_total` at the kill, by pid
 
     def enforce(self, workers: Mapping[int, int], elapsed: float) -> None:
-        """`workers` are by pid, and `elapsed` is the time since the last call."""
+        """Hurries or kills the workers that are late.
+
+        `workers` maps each pid to its worker, and `elapsed` is the seconds since the last call.
+        """
         stopping, tasks = self._table.stopping, self._table.tasks()
         self._total += elapsed * self._was_stopping
         self._was_stopping = stopping
@@ -160,19 +192,23 @@ class Deadlines:
                 self._judge(pid, worker, task, elapsed)
 
     def has_given_up(self, pids: Iterable[int]) -> bool:
-        """A process in an uninterruptible system call outlasts SIGKILL."""
+        """Whether all of `pids` were killed a while ago, so that waiting longer is of no use.
+
+        A process in an uninterruptible system call outlasts SIGKILL.
+        """
         return all(self._total - self._killed.get(pid, math.inf) > _GRACE for pid in pids)
 
     def _judge(self, pid: int, worker: int, task: int, elapsed: float) -> None:
         table, limit, bound = self._table, self._table.close_timeout, self._table.close_bound
-        process = worker, table.status(worker)[0]  # a pid may come again
+        process = worker, table.status(worker)[0]  # the pid is no key, since pids are reused
         spent = self._spent[process, task] = self._spent.get((process, task), -elapsed) + elapsed
         if task == RUNNING or not table.is_leaving(worker):
             limit = min(limit, STUCK_SECONDS)
         late, allowed = max((spent - limit, limit), (self._total - bound, bound))
         if late >= 0:
             table.record_overrun(worker, allowed)
-        # Past the bound it is asked once, since asking in each task would cut each one short.
+        # Past the bound, a worker is asked to hurry only once. Asking in each task would cut each
+        # task short.
         occasion = process, task if self._total < bound else None, late >= 0
         if late >= (min(_GRACE, bound / 2) if limit else 0):
             host.kill(pid)

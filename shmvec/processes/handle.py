@@ -7,9 +7,10 @@ from shmvec.system.resources import is_running
 
 
 class WorkerProcess:
-    """The useful part of multiprocessing.Process, for a worker that is not the caller's child.
+    """A worker's process, with the useful part of the interface of multiprocessing.Process.
 
-    After a restart it stands for the worker's new process.
+    The worker is not the caller's child. After a restart, this handle stands for the worker's new
+    process.
     """
 
     def __init__(self, group: KeptProcesses, worker: int) -> None:
@@ -24,7 +25,7 @@ class WorkerProcess:
 
     @property
     def exitcode(self) -> int | None:
-        """None while it runs, and the negative of a signal that ended it."""
+        """The exit code: None while the process runs, and -N if signal N has ended it."""
         return self._group.status(self._worker).exit_code
 
     def is_alive(self) -> bool:

@@ -1,4 +1,4 @@
-"""The helper processes of this operating system. Both classes have the same methods."""
+"""Chooses `Helpers` for this operating system. Both implementations have the same methods."""
 
 import sys
 

@@ -8,22 +8,25 @@ from shmvec.processes.child import cause_of_failure
 from shmvec.processes.closing import Deadlines
 from shmvec.processes.threads import ThreadLimits
 
-TICK = 0.25  # how often the keeper looks at the caller, and moves its clock on
+TICK = 0.25  # the seconds between the keeper's checks on the caller, and ticks of its clock
 _CLOSING_TICK = 0.02
 
 
 class Keeper(abc.ABC):
-    """For the first `count` workers in `table`."""
+    """The keeper's main loop, which looks after the first `count` workers in `table`.
+
+    Each operating system has a subclass, which starts the processes and waits for them.
+    """
 
     def __init__(self, table: ProcessTable, count: int) -> None:
         self._table = table
         self._count = count
-        self._workers: dict[int, int] = {}  # by pid
+        self._workers: dict[int, int] = {}  # the worker of each running process, by pid
         self._deadlines = Deadlines(table)
         self._last_round = self._last_tick = time.monotonic()
 
     def run(self, threads: ThreadLimits) -> None:
-        """Does what the table asks for, until the caller says to stop or is gone."""
+        """Does what the process table asks for, until the caller says to stop or is gone."""
         try:
             threads.apply()
             while not self._table.stopping:
@@ -32,7 +35,9 @@ class Keeper(abc.ABC):
                 if not self._await_request(TICK):
                     break
                 self._make_round()
-        except Exception as error:  # now, since the caller asks why as soon as the shutdown starts
+        # The cause is written before the shutdown, because the caller reads it as soon as the
+        # shutdown starts.
+        except Exception as error:
             self._table.write_note(self._table.workers, cause_of_failure(error))
             raise
         finally:
@@ -44,7 +49,10 @@ class Keeper(abc.ABC):
 
     @abc.abstractmethod
     def _await_request(self, seconds: float) -> bool:
-        """As `_await_end`, and a request in the table ends it too. False if the caller is gone."""
+        """Sleeps until a worker ends, until the caller makes a request, or for `seconds`.
+
+        Returns False if the caller is gone, or on Linux and macOS if the guard is.
+        """
 
     @abc.abstractmethod
     def _await_end(self, seconds: float) -> None:
@@ -75,7 +83,8 @@ class Keeper(abc.ABC):
         if now - self._last_tick >= TICK:
             self._last_tick = now
             self._table.tick()
-        # A longer gap means that the job was suspended.
+        # A gap of more than two ticks means that the job was suspended, so no more than that
+        # counts.
         self._deadlines.enforce(self._workers, min(now - self._last_round, 2 * TICK))
         self._last_round = now
 

@@ -1,4 +1,7 @@
-"""Workers that are processes, as their caller sees them: through a keeper and a process table."""
+"""The caller's side of the worker processes, which it controls through a keeper.
+
+The caller puts its requests into the process table, and the keeper answers there.
+"""
 
 import contextlib
 import logging
@@ -22,10 +25,10 @@ from shmvec.system.stdlib import can_import_main, main_module_hidden
 
 logger = logging.getLogger("shmvec")
 
-_KEEPER_GRACE = 1.5  # for killing and sweeping
+_KEEPER_GRACE = 1.5  # the seconds that the keeper gets for killing workers and their programs
 _SLOW_CLOSE = 5.0
 _STACK_WAIT = 0.5
-_SLOWEST_START = 60.0  # of a keeper that is a new interpreter
+_SLOWEST_START = 60.0  # the most seconds that a keeper in a new interpreter may take to start
 _KILLED = -9  # the exit code after SIGKILL
 
 
@@ -36,7 +39,7 @@ class WorkerStatus(NamedTuple):
 
 
 class Names(Protocol):
-    """For the log."""
+    """Gives the names by which log messages refer to a worker and to one of its parts."""
 
     def name(self, worker: int) -> str: ...
 
@@ -44,9 +47,11 @@ class Names(Protocol):
 
 
 class KeptProcesses:
-    """The first `count` workers in `table`, which may be none. Each runs `program(its number)`.
+    """Starts, watches and ends the processes of the first `count` workers in `table`.
 
-    This is all that the engine asks of the operating system's processes. Every request may be
+    `count` may be 0. Each process runs the Program that `program(worker)` returns.
+
+    This class is all that the engine uses of the operating system's processes. Every request may be
     repeated without harm.
     """
 
@@ -60,13 +65,14 @@ class KeptProcesses:
     ) -> None:
         self.workers = range(count)
         self._table = table
-        self._names = weakref.proxy(names)  # which own this object
+        self._names = weakref.proxy(names)  # a weak reference, since `names` owns this object
         self._method = method = start_method(context)
         self._hides_main = isinstance(context, WithoutMain) or not can_import_main()
-        self._program: Callable[[int], Program] | None = program  # until the start
+        self._program: Callable[[int], Program] | None = program  # None once `start` has run
         self._helpers = Helpers(table, count, method)
-        self._awaited: set[int] = set()  # the workers that ran when they were last told to exit
-        self._last_statuses: list[WorkerStatus] | None = None  # once it has let go
+        # The workers that were still running when they were last told to exit.
+        self._awaited: set[int] = set()
+        self._last_statuses: list[WorkerStatus] | None = None  # set by `disown`
 
     def start(self) -> None:
         program, self._program = self._program, None
@@ -85,7 +91,11 @@ class KeptProcesses:
         return WorkerStatus(*self._table.status(worker))
 
     def ended_workers(self) -> list[int]:
-        """Raises WorkerDiedError if all are gone, and none can be started again."""
+        """Returns the workers whose process has ended. A retired worker is restarted, not returned.
+
+        Raises WorkerDiedError if the keeper has stopped, since all workers are then gone and none
+        can be started again.
+        """
         if not self.workers or (not self._table.stopping and self.has_keeper()):
             return [each for each in self._table.ended_workers() if not self._succeed(each)]
         if cause := self._table.note(self._table.workers):
@@ -102,7 +112,7 @@ class KeptProcesses:
         self._succeed(worker)
 
     def _succeed(self, worker: int) -> bool:
-        """If the worker's process has ended in retirement, starts the next and returns True."""
+        """If the worker's process has retired and ended, starts its successor and returns True."""
         table = self._table
         if self.status(worker).exit_code is None or table.stopping or not table.is_leaving(worker):
             return False
@@ -116,7 +126,10 @@ class KeptProcesses:
         return self._last_statuses is None and self._helpers.has_keeper()
 
     def describe_end(self, worker: int) -> str:
-        """How a worker has ended, and what it had to say. This continues a sentence about it."""
+        """Returns how a worker has ended, followed by its crash's stack or the note that it left.
+
+        The text continues a sentence whose subject is the worker, as in "exited with code 1".
+        """
         _, pid, exit_code = self.status(worker)
         ending = Helpers.describe_exit(exit_code or 0) if pid else "has no process"
         return ". ".join(filter(None, (ending, self._last_words(worker))))
@@ -126,7 +139,10 @@ class KeptProcesses:
         return tidy_stack(stack) if crashed else self._table.note(worker)
 
     def stack(self, worker: int) -> str:
-        """Where a worker is now, and what may have put it there. Empty if it cannot say."""
+        """Returns the worker's present Python stack, and advice on what may have made it stall.
+
+        Either part is left out if it cannot be had.
+        """
         before, stack = self._table.stack(worker)[0], ""
         _, pid, exit_code = self.status(worker)
         if pid and exit_code is None:
@@ -138,15 +154,22 @@ class KeptProcesses:
         return "\n".join(filter(None, (stack, self._helpers.advice(pid))))
 
     def is_paused(self, worker: int) -> bool:
-        """Whether it waits for the user, which is no reason for a timeout."""
+        """Whether the worker is in a pause that must not count towards a timeout.
+
+        The worker is then waiting for the user in a debugger, or to learn whether a signal was
+        meant for the whole job.
+        """
         return self._table.is_paused(worker)
 
     def uptime(self) -> float:
-        """A clock that may be half a second behind, but stands while the job is suspended."""
+        """Returns the seconds on the keeper's clock, which stands while the job is suspended.
+
+        The clock may be half a second behind.
+        """
         return self._table.ticks * TICK
 
     def end(self, worker: int, kill: bool) -> None:
-        """Ends this worker alone, if it has a process: with SIGKILL, or else with SIGTERM."""
+        """Ends the worker's process, if it has one: with SIGKILL if `kill`, else with SIGTERM."""
         _, pid, exit_code = self.status(worker)
         if pid and exit_code is None:
             if not kill:
@@ -154,12 +177,15 @@ class KeptProcesses:
             self._helpers.end_worker(pid, kill)
 
     def wake_keeper(self) -> None:
-        """Has it act on a request in the table now, and not at its next tick."""
+        """Has the keeper act on a request in the table now, and not at its next tick."""
         if self._last_statuses is None:
             self._helpers.wake_keeper()
 
     def stop(self, timeout: float | None) -> None:
-        """Tells the workers to exit. `timeout` replaces both of the table's limits."""
+        """Tells the workers to exit, without waiting for them.
+
+        A `timeout` replaces both the limit for each task of closing and the limit for all of them.
+        """
         if self._last_statuses is not None:
             return
         if not self._table.stopping:
@@ -170,7 +196,7 @@ class KeptProcesses:
         self.wake_keeper()
 
     def join(self) -> None:
-        """After `stop`, returns when nothing is left. Logs how each worker ended."""
+        """Waits, after `stop`, until no process is left. Logs how each worker ended."""
         if self._last_statuses is None and self.workers and self._program is None:
             self._await_helpers()
             for worker in sorted(self._awaited):
@@ -178,7 +204,7 @@ class KeptProcesses:
         self.disown()
 
     def disown(self) -> None:
-        """Lets go without waiting, as a forked copy of the caller must."""
+        """Lets go of the processes without waiting, as a forked copy of the caller must."""
         if self._last_statuses is None:
             self._last_statuses = [
                 status._replace(exit_code=_KILLED) if status.exit_code is None else status
@@ -188,7 +214,10 @@ class KeptProcesses:
             del self._table, self._program, self._helpers
 
     def _await_helpers(self) -> None:
-        """The keeper holds the workers to their limits. This only gives up on the keeper itself."""
+        """Waits for the helper processes to exit, and kills them if the keeper's clock stops.
+
+        The workers are not timed here, because the keeper holds them to their limits.
+        """
         helpers = self._helpers
         table, names, warned = self._table, self._names, False
         patience = min(STUCK_SECONDS, table.close_timeout) + _KEEPER_GRACE
@@ -230,7 +259,7 @@ class KeptProcesses:
 
 
 def _failed_start() -> WorkerDiedError:
-    """Multiprocessing does not tell why."""
+    """Returns an error that lists the likely causes, since multiprocessing does not tell which."""
     return WorkerDiedError(
         "the workers could not start; their error is printed above. If it speaks of bootstrapping, "
         'create the envs under `if __name__ == "__main__":`, since spawn and forkserver import the '
@@ -239,7 +268,11 @@ def _failed_start() -> WorkerDiedError:
 
 
 def _polling(busy: Callable[[], bool], limit: float = math.inf) -> Iterator[float]:
-    """Sleeps while `busy()`, and yields the seconds so far. A suspension of the job is left out."""
+    """Sleeps in short pauses while `busy()`, for at most `limit` seconds.
+
+    After each pause it yields the seconds waited so far. Time in which the job was suspended is
+    left out.
+    """
     waited, pause = 0.0, 0.0005
     while waited < limit and busy():
         start = time.monotonic()

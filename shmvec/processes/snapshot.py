@@ -13,7 +13,10 @@ from shmvec.system.stdlib import as_if_starting_a_process, duplicate_for_pickle,
 
 
 class Snapshot:
-    """In the caller: a value as it is now, whatever becomes of the variables that it uses."""
+    """A value that is pickled in the caller now, to be sent to workers later.
+
+    Later changes to the value, or to the variables that it uses, do not affect the snapshot.
+    """
 
     def __init__(self, value: Any) -> None:
         with io.BytesIO() as file:
@@ -28,7 +31,11 @@ class Snapshot:
 
 
 class SentCopy(NamedTuple):
-    """It can be loaded once, since a ticket for a descriptor can be used once."""
+    """A copy of a Snapshot, in the form in which it is sent to a worker.
+
+    Each ticket gives the worker one of the value's descriptors. A ticket can be used only once, so
+    the copy can be loaded only once.
+    """
 
     pickled: bytes
     tickets: Sequence[Any]
@@ -38,11 +45,11 @@ class SentCopy(NamedTuple):
 
 
 class _Held(Descriptor):
-    """That of a pipe, a socket or shared memory which the value holds."""
+    """The descriptor of a pipe, a socket or shared memory that the pickled value holds."""
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Leaves the descriptors out, and writes the place of each in `descriptors`."""
+    """Collects the value's descriptors in `descriptors`, and pickles only the index of each."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)

@@ -1,4 +1,4 @@
-"""How the `context` option says that workers are started."""
+"""Turns the option `context` into a start method, and deals with the side effects of forking."""
 
 import multiprocessing
 import os
@@ -9,7 +9,10 @@ from shmvec.system.opengl import has_used_opengl
 
 
 class WithoutMain:
-    """A context whose workers skip the main module, so it needs no guard."""
+    """A `context` whose workers do not import the main module.
+
+    The script then needs no `if __name__ == "__main__":`.
+    """
 
     def get_start_method(self, allow_none: bool = False) -> str:
         return "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
@@ -20,7 +23,7 @@ def start_method(context: Any) -> str:
         if context.lower() not in (methods := multiprocessing.get_all_start_methods()):
             raise ValueError(f"context must be None or one of this system's {methods}: {context!r}")
         return context.lower()
-    # Asking for the default context's method would fix it for the whole program.
+    # Without `allow_none`, asking would make the default start method final for the whole program.
     chosen = (context or multiprocessing).get_start_method(allow_none=True)
     return chosen or multiprocessing.get_all_start_methods()[0]
 
@@ -31,7 +34,7 @@ def inherits(context: Any) -> bool:
 
 
 def check_workers_can_render() -> None:
-    """For workers that are meant to render, and would be started in the default way."""
+    """Raises RuntimeError if workers started in the default way would hang when they render."""
     if inherits(None) and has_used_opengl():
         raise RuntimeError(
             "this process has used OpenGL, so workers that are forked from it would hang when they "
@@ -40,7 +43,8 @@ def check_workers_can_render() -> None:
         )
 
 
-# A forked child calls `disown()` on each of these, since their processes stay the parent's.
+# A forked child calls `disown()` on each object in this set, since the processes that the object
+# controls still belong to the parent.
 disowned_by_children = weakref.WeakSet[Any]()
 
 

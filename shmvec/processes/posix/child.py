@@ -37,17 +37,23 @@ class ProcessConfig:
 def run_worker(
     config: ProcessConfig, worker: int, keeper: int, inherited: Sequence[Descriptor]
 ) -> None:
-    """`inherited` are the keeper's own descriptors, which a forked worker must close."""
+    """The main function of a worker's process.
+
+    `inherited` lists the keeper's own descriptors, which a forked worker must close.
+    """
     table, own_pid = config.table, os.getpid()
     shutdown = Shutdown(table, worker, config.inheritance.buffers)
     with starting(table, worker):
-        os.setpgid(0, 0)  # out of reach of the terminal's Ctrl-C
-        # The keeper forks from its only thread, so the kernel's signal comes when it dies.
+        os.setpgid(0, 0)  # a group of its own is out of reach of the terminal's Ctrl-C
+        # The worker must die with the keeper. The kernel's signal comes when the forking thread
+        # ends, and that is the keeper's only thread. Without that signal, the observer watches the
+        # keeper.
         watched = keeper if PORTABLE or not die_with_parent() else 0
         if os.getppid() != keeper:
             os._exit(1)
         handle_signals(table, worker, shutdown.hurry, watched)
-        # The observer is no reason for Python to warn an env that forks.
+        # Python warns when a process with threads forks. The observer's thread is harmless, so an
+        # env that forks should get no warning.
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
         for descriptor in inherited:
             descriptor.close()
@@ -55,6 +61,6 @@ def run_worker(
         if not config.spawn:
             forget_exit_handlers()
         offer_debugger(table, worker, config.caller, config.terminal_lock.number)
-        table.record_start(worker, own_pid)  # the keeper may be slower to do so
+        table.record_start(worker, own_pid)  # the keeper records this too, but may be slower
         shutdown.program = config.program(worker)
     run_program(shutdown)

@@ -1,4 +1,4 @@
-"""The caller's hold on its guard and its keeper, on Linux and macOS."""
+"""How the caller starts and controls its guard and its keeper, on Linux and macOS."""
 
 import contextlib
 import os
@@ -27,9 +27,12 @@ from shmvec.system.stdlib_posix import start_unmanaged
 
 
 class Helpers:
-    """For the first `count` workers in `table`. `method` is one of multiprocessing's."""
+    """The guard and the keeper, which look after the first `count` workers in `table`.
 
-    is_ticking = True  # whether the keeper's clock in the table should be going by now
+    `method` is one of multiprocessing's start methods.
+    """
+
+    is_ticking = True  # whether the keeper's clock in the table should be running by now
 
     def __init__(self, table: ProcessTable, count: int, method: str) -> None:
         self._table = table
@@ -37,11 +40,15 @@ class Helpers:
         self._method = method
         self._marker = f"SHMVEC_WORKER_{secrets.token_hex(8).upper()}"
         self._line = Descriptor(-1)
-        self._guard: Any = None  # it has `pid` and `poll()`
-        self._left_behind: list[str] = []  # what the caller had going, and a fork does not copy
+        self._guard: Any = None  # the guard's process, which has `pid` and `poll()`
+        # The names of what the caller was using and a fork does not copy, such as CUDA.
+        self._left_behind: list[str] = []
 
     def start(self, program: Callable[[int], Program]) -> None:
-        """Raises EOFError or ConnectionError if the forkserver has died."""
+        """Starts the guard, which starts the keeper.
+
+        Raises EOFError or ConnectionError if the forkserver has died.
+        """
         config = ProcessConfig(
             table=self._table,
             count=self._count,
@@ -58,10 +65,11 @@ class Helpers:
             if self._method == "fork":
                 config.threads.before_fork()
                 config.inheritance.before_fork()
-                flush_c_streams()  # or each worker would write what is in them again
+                flush_c_streams()  # or each worker would write the buffered output again
             else:
                 _check_working_directory(self._method)
-            # Nothing is written to this pipe. Each side sees from it that the other is gone.
+            # Nothing is written to this pipe. The caller and the keeper each hold one end, and see
+            # that the other process is gone when its end closes.
             listener, self._line = pipe()
             stack.callback(listener.close)
             with job_signals_held() if self._method == "fork" else contextlib.nullcontext():
@@ -72,31 +80,37 @@ class Helpers:
             going = {
                 "CUDA": "/libcuda.so" in mapped_files(os.getpid()),
                 "OpenGL": has_used_opengl(),
-                # Only now, since OpenMP and OpenBLAS end their threads for a fork.
+                # Threads are counted only after the fork, since OpenMP and OpenBLAS end their own
+                # threads for a fork.
                 "other threads": psutil.Process().num_threads() > 1,
             }
             self._left_behind = [name for name, found in going.items() if found]
 
     def has_keeper(self) -> bool:
-        """Asks the pipe, since a caller that ignores SIGCHLD never hears of a child's end."""
+        """Whether the keeper is alive, judged by whether its end of the pipe is open.
+
+        The pipe is used because a caller that ignores SIGCHLD never hears of a child's end.
+        """
         return self._line.number >= 0 and not wait([self._line.number], 0)
 
     def are_running(self) -> bool:
-        """Whether any helper is."""
+        """Whether the guard or the keeper is still running."""
         return self._guard is not None and (self._guard_runs() or self.has_keeper())
 
     def wake_keeper(self) -> None:
-        if self._guard and self.has_keeper():  # which is in the guard's group, and so keeps its id
+        # The keeper is in the guard's process group. So while the keeper lives, the group's id
+        # cannot have been reused.
+        if self._guard and self.has_keeper():
             sweep.kill_group(self._guard.pid, signal.SIGCHLD)
 
     def kill(self) -> None:
         """Kills the helpers, when they no longer answer."""
-        sweep.kill_group(self._guard.pid)  # the keeper is in it
-        if self._guard_runs():  # it may not have got as far as leading a group
+        sweep.kill_group(self._guard.pid)  # the keeper is in the guard's group
+        if self._guard_runs():  # the guard may not have made its own group yet
             os.kill(self._guard.pid, signal.SIGKILL)
 
     def sweep(self) -> None:
-        """Ends what is left, when the helpers could not."""
+        """Ends the processes that are left, in case the helpers could not."""
         if self._guard is not None:
             sweep.sweep_marked(self._marker)
 
@@ -105,7 +119,11 @@ class Helpers:
             os.kill(pid, signal.SIGKILL if kill else signal.SIGTERM)
 
     def advice(self, pid: int) -> str:
-        """For a stuck worker. A fork leaves the other threads behind, so it may wait for one."""
+        """Returns advice for a stuck worker, if the fork may be why it is stuck.
+
+        A fork does not copy the caller's other threads, so the worker may be waiting for one of
+        them.
+        """
         if not (self._left_behind and may_wait_for_a_thread(pid)):
             return ""
         return (
@@ -119,7 +137,7 @@ class Helpers:
 
     @staticmethod
     def describe_exit(code: int) -> str:
-        """It continues a sentence about the process."""
+        """Returns words that continue a sentence about a process, such as "exited with code 1"."""
         if code >= 0:
             return f"exited with code {code}"
         names = {member.value: member.name for member in signal.Signals}

@@ -2,11 +2,12 @@
 
     caller -> guard -> keeper -> workers -> the envs' own programs
 
-The keeper starts, reaps and kills the workers, and shuts them down when the caller asks or dies.
-It is also a clean process to fork from, whatever threads the caller has started since.
+The keeper starts, reaps and kills the workers, and shuts them down when the caller asks or dies. It
+is also a clean process to fork from, whatever threads the caller has started since.
 
-The guard only waits for the keeper. Each cleans up if the other is killed, which is what happens to
-a direct child when a job runner ends the caller.
+The guard only waits for the keeper. It exists because a job runner may kill the caller together
+with its direct children. The guard is then killed, and the keeper survives to clean up. If the
+keeper is killed instead, the guard cleans up.
 """
 
 import contextlib
@@ -74,7 +75,8 @@ class _Keeper(Keeper):
         self._adopting = not PORTABLE and adopt_orphans()
 
     def _await_request(self, seconds: float) -> bool:
-        # The pipe alone is not enough: a child that the caller forked in C keeps it open.
+        # The pipe closes when the caller dies, unless a child that the caller has forked in C keeps
+        # it open. So the caller's process is checked too.
         if self._sleep(seconds, self._listener.number) or self._caller is None:
             return False
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -85,9 +87,10 @@ class _Keeper(Keeper):
         self._sleep(seconds)
 
     def _sleep(self, seconds: float, *descriptors: int) -> bool:
-        """Until a signal, or until a descriptor is readable, which is what it returns.
+        """Sleeps until a signal comes, until one of `descriptors` is readable, or for `seconds`.
 
-        SIGCHLD comes when a worker ends, and from a caller that has put a request in the table.
+        Returns whether one of `descriptors` is readable. The signal SIGCHLD comes when a worker
+        ends. The caller sends it too, after putting a request in the table.
         """
         readable = wait([self._signals.number, *descriptors], seconds)
         if self._signals.number in readable:

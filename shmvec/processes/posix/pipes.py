@@ -1,4 +1,4 @@
-"""Pipes whose ends close themselves."""
+"""Pipes whose ends are Descriptors, and so are closed when they are freed."""
 
 import os
 
@@ -7,7 +7,7 @@ from shmvec.system.streams import reserve_standard_streams
 
 
 def pipe() -> tuple[Descriptor, Descriptor]:
-    """The end to read from, and the end to write to."""
+    """Opens a pipe. Returns the end to read from, and the end to write to."""
     reserve_standard_streams()
     reader, writer = os.pipe()
     return Descriptor(reader), Descriptor(writer)

@@ -1,8 +1,11 @@
-"""Ends the programs that envs started and left behind, detached or not.
+"""Ends the programs that envs have started and left behind, detached or not.
 
-A worker puts its number in an environment variable whose name is unique to its engine: the marker.
-Programs inherit it, so they can be told apart after their parent is gone. Others can only see the
-variable after an exec, so for a helper that is merely forked, it also names a mapping.
+Each engine has a marker, which is a unique name for an environment variable. A worker sets that
+variable to its own number. The programs that it starts inherit the variable, so they can be
+recognised even after their parent is gone.
+
+Other processes can see the variable only in a program that has called exec. To mark children that
+are merely forked, the worker also maps a file whose name has the marker and the number.
 """
 
 import contextlib
@@ -31,7 +34,10 @@ def mark_this_process(marker: str, worker: int) -> None:
 
 
 def kill_group(leader: int, number: int = signal.SIGKILL) -> bool:
-    """Returns whether the group has members. Once it has none, its id may soon be reused."""
+    """Sends the signal `number` to a process group, and returns whether the group has members.
+
+    Once a group has no members, its id may soon be reused.
+    """
     try:
         os.killpg(leader, number)
     except (ProcessLookupError, PermissionError):
@@ -40,7 +46,10 @@ def kill_group(leader: int, number: int = signal.SIGKILL) -> bool:
 
 
 def sweep_worker(marker: str, worker: int, living: Iterable[int], adopting: bool) -> None:
-    """For the keeper: ends what one dead worker left, while the `living` workers go on."""
+    """Ends the programs that one dead worker has left. The keeper calls this.
+
+    `living` are the pids of the other workers, which go on running.
+    """
     spared = set(living)
     candidates = psutil.Process().children() if adopting else psutil.process_iter()
     orphans = (process for process in candidates if process.pid not in spared)
@@ -58,9 +67,11 @@ def sweep_marked(marker: str) -> None:
 
 
 def sweep_descendants(marker: str, groups: Sequence[int], adopting: bool) -> None:
-    """For a keeper or guard about to exit. `groups` are those that its workers led.
+    """Ends all descendants of a keeper or guard that is about to exit.
 
-    Programs get SIGTERM and a moment to tidy up. One that is `adopting` orphans needs no marker.
+    `groups` are the process groups that the workers led. Programs first get SIGTERM, and a moment
+    to tidy up. If this process is `adopting` orphans, the programs that are left become its
+    children, so it needs no marker to find them.
     """
     strays = psutil.Process().children() if adopting else _marked(marker)
     groups = [leader for leader in groups if kill_group(leader, 0)]

@@ -12,7 +12,11 @@ from shmvec.native.process_table import ProcessTable
 
 
 def offer_debugger(table: ProcessTable, worker: int, caller: int, lock: int) -> None:
-    """Unless the user has chosen another debugger, or none. All workers have the file `lock`."""
+    """Makes `breakpoint()` in this worker start pdb on the caller's terminal.
+
+    If the user has chosen another debugger, or none, that choice stands. `lock` is the descriptor
+    of a file that all workers share, and lock to take turns at the terminal.
+    """
 
     turns: list[_Turn] = []
 
@@ -31,7 +35,10 @@ def offer_debugger(table: ProcessTable, worker: int, caller: int, lock: int) -> 
 
 
 class _Turn:
-    """One worker's use of the terminal. The others wait for theirs, and no timeout runs."""
+    """One worker's turn at the terminal. Other workers at a breakpoint wait for their own turns.
+
+    No timeout runs for a worker while it has a turn or waits for one.
+    """
 
     def __init__(self, table: ProcessTable, worker: int, caller: int, lock: int) -> None:
         self._table = table
@@ -49,16 +56,18 @@ class _Turn:
                 ) from error
             table.pause(worker, True)
             stack.callback(table.pause, worker, False)
-            # The kernel drops the lock if this process dies. macOS cannot lock shared memory.
+            # The kernel drops the lock if this process dies. The lock is on a file and not on a
+            # segment, because macOS cannot lock shared memory.
             fcntl.lockf(lock, fcntl.LOCK_EX)
             stack.callback(fcntl.lockf, lock, fcntl.LOCK_UN)
-            # Only the foreground group may read. A paused worker ignores that group's Ctrl-C.
+            # Only the foreground process group may read the terminal, so the worker joins that
+            # group. While it is paused, the worker ignores the group's Ctrl-C.
             os.setpgid(0, job)
             stack.callback(os.setpgid, 0, 0)
             self.end = stack.pop_all().close
 
     def readline(self) -> str:
-        """What the user types, or "continue" once the envs are being closed."""
+        """Returns the line that the user types, or "continue" once the envs are being closed."""
         while not self._table.stopping:
             if select.select([self._input], [], [], 0.1)[0]:
                 return self._input.readline()
@@ -72,7 +81,7 @@ def _debugger(turn: Any) -> Any:
     import pdb
 
     class Debugger(pdb.Pdb):
-        """Gives the terminal back once it no longer traces."""
+        """A pdb that ends the worker's turn at the terminal when it stops tracing."""
 
         def interaction(self, frame: FrameType | None, traceback: Any) -> None:
             try:
@@ -82,7 +91,7 @@ def _debugger(turn: Any) -> Any:
                     turn.end()
 
         def dispatch_return(self, frame: FrameType, value: Any) -> Any:
-            """A worker that has left the env's code must not keep the others waiting."""
+            """Ends the turn when the env's code returns, so that other workers need not wait."""
             result = super().dispatch_return(frame, value)
             if frame.f_back and frame.f_back.f_globals.get("__package__") == "shmvec.worker":
                 self.clear_all_breaks()

@@ -20,15 +20,20 @@ _ABORTED = 3  # the exit code of C's abort(), where that raises no exception
 
 
 def run_worker(parcel: int, worker: int, stacks: int) -> NoReturn:
-    """`parcel` and `stacks` are handles: see keeper.py. Ctrl-C is off for its whole group."""
+    """The main function of a worker's process.
+
+    `parcel` is the handle of the Parcel, and `stacks` that of the file which faulthandler writes
+    to. Ctrl-C needs no handler here, because it is turned off for the worker's whole process group.
+    """
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     opened = Parcel.open(parcel)
-    for number in (parcel, stacks, *opened.handles):  # the envs' programs are not to have them
+    for number in (parcel, stacks, *opened.handles):  # the envs' programs must not inherit these
         os.set_handle_inheritable(number, False)
     table = pickle.loads(opened.table)
     shutdown = Shutdown(table, worker, [])
     with starting(table, worker):
-        while table.status(worker)[1] != os.getpid():  # the keeper has yet to put it in its job
+        # The keeper records the pid only after it has put this process into its job object.
+        while table.status(worker)[1] != os.getpid():
             time.sleep(0.001)
         prepare_as_spawned(pickle.loads(opened.preparation))
         faulthandler.disable()
@@ -46,7 +51,7 @@ def run_worker(parcel: int, worker: int, stacks: int) -> NoReturn:
 
 
 def is_crash(code: int) -> bool:
-    """Whether this exit code, as a signed number, is that of an exception of the system's."""
+    """Whether this exit code, as a signed number, is that of abort() or of a Windows exception."""
     return code == _ABORTED or code < -0xFFFF
 
 

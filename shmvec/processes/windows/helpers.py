@@ -1,4 +1,7 @@
-"""The caller's hold on its keeper, on Windows. posix/helpers.py describes the methods."""
+"""How the caller starts and controls its keeper, on Windows.
+
+`Helpers` has the same methods as the class in posix/helpers.py, which describes them.
+"""
 
 import contextlib
 import ctypes
@@ -19,7 +22,8 @@ from shmvec.system.segment import Descriptor, Segment
 from shmvec.system.stdlib import preparation_for_spawn
 
 _LAUNCHER = "import subprocess, sys; subprocess.Popen(sys.argv[1:], close_fds=False)"
-_ENDINGS = {-9: "SIGKILL", -15: "SIGTERM"}  # what the codes that shmvec gives stand for
+# shmvec ends a process with these exit codes, to stand for the signals of other systems.
+_ENDINGS = {-9: "SIGKILL", -15: "SIGTERM"}
 _EXCEPTIONS = {
     0xC0000005: "an access violation",
     0xC000001D: "an illegal instruction",
@@ -81,7 +85,7 @@ class Helpers:
             windows.kill(self._table.status(self._table.workers)[1])
 
     def sweep(self) -> None:
-        """The keeper's job objects have ended whatever was left."""
+        """Does nothing, since the keeper's job objects have ended whatever was left."""
 
     def end_worker(self, pid: int, kill: bool) -> None:
         windows.kill(pid, -9 if kill else -15)

@@ -9,14 +9,15 @@ from shmvec.system.segment import Descriptor
 
 _ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # kinds of information about a job
 _KILL_ON_CLOSE = 0x2000
-# The sizes of their structures in a 64-bit process, and the places of the fields that are used.
+# For both kinds: the size of its structure in a 64-bit process, and the offset of the field that is
+# used.
 _LIMITS_BYTES, _FLAGS_AT = 144, 16
 _ACCOUNTING_BYTES, _ACTIVE_AT = 48, 40
 _GIVE_UP = 0.5  # a process that waits for a driver outlasts being ended
 
 
 class Job(Descriptor):
-    """It holds the process `pid`, and all that this starts from now on."""
+    """A job object that holds the process `pid`, and every process that it starts from now on."""
 
     def __init__(self, pid: int) -> None:
         super().__init__(kernel32.CreateJobObject(None, None))
@@ -28,7 +29,7 @@ class Job(Descriptor):
             kernel32.AssignProcessToJobObject(self.number, process)
 
     def end(self) -> None:
-        """Returns once its processes are gone."""
+        """Ends the job's processes, and waits up to `_GIVE_UP` seconds for them to be gone."""
         kernel32.TerminateJobObject(self.number, -9)
         deadline = time.monotonic() + _GIVE_UP
         while self._active() and time.monotonic() < deadline:

@@ -2,11 +2,11 @@
 
     caller -> launcher -> keeper -> workers -> the envs' own programs
 
-The launcher exits at once. That hides the rest from a job runner which ends the caller with all its
-descendants, so the keeper survives to have the envs closed.
+The launcher exits at once, so the keeper is no longer in the caller's process tree. If a job runner
+ends the caller with all its descendants, the keeper survives to have the envs closed.
 
-The keeper alone holds a job object for each worker, and one around itself. So if it is killed,
-Windows ends all that it has started, and no guard is needed.
+The keeper alone holds a job object for each worker, and one around itself. So if the keeper is
+killed, Windows ends all that it has started, and no guard is needed.
 """
 
 import contextlib
@@ -30,17 +30,23 @@ from shmvec.system import kernel32, windows
 from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib import interpreter_itself
 
-_NO_DIALOGS = 0x3  # a crash ends the process, without waiting for a click. Children inherit this
+# In this error mode, a crash ends the process without a dialog that waits for a click. Child
+# processes inherit the mode.
+_NO_DIALOGS = 0x3
 
 
 def keep(parcel: int, caller: int, alarm: int) -> None:
-    """These are handles: of the Parcel, of the caller's process, and of the event that it sets."""
+    """The main function of the keeper's process.
+
+    The arguments are handles: of the Parcel, of the caller's process, and of the event with which
+    the caller wakes the keeper.
+    """
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     kernel32.SetErrorMode(_NO_DIALOGS)
     opened = Parcel.open(parcel)
     table, count, threads = pickle.loads(opened.for_keeper)
     table.record_start(table.workers, os.getpid())
-    Job(os.getpid()).number = -1  # so that its handle stays open until this process ends
+    Job(os.getpid()).number = -1  # the Job forgets its handle, which stays open until the end
     _Keeper(table, count, [parcel, *opened.handles], caller, alarm).run(threads)
     os._exit(0)
 
@@ -48,11 +54,11 @@ def keep(parcel: int, caller: int, alarm: int) -> None:
 class _Process(NamedTuple):
     popen: "subprocess.Popen[bytes]"
     job: Job
-    stacks: IO[bytes]  # that its faulthandler writes
+    stacks: IO[bytes]  # the file that the worker's faulthandler writes to
 
 
 class _Keeper(Keeper):
-    """`handles` are those for the workers, and the first is the Parcel's."""
+    """The keeper on Windows. Each worker inherits `handles`, of which the first is the Parcel's."""
 
     def __init__(
         self, table: ProcessTable, count: int, handles: list[int], caller: int, alarm: int
@@ -62,7 +68,10 @@ class _Keeper(Keeper):
         self._processes: dict[int, _Process] = {}  # by pid
 
     def _launch(self, worker: int) -> int:
-        """The worker waits until its start is recorded, and so is in its job before any env."""
+        """Starts the worker's process in a job object of its own, and returns its pid.
+
+        The worker waits until its start is recorded, so it is in the job before it builds any env.
+        """
         stacks = tempfile.TemporaryFile(prefix="shmvec-stacks-", buffering=0)  # noqa: SIM115
         shared = Descriptor(windows.duplicate(msvcrt.get_osfhandle(stacks.fileno()), True))
         executable, environment = interpreter_itself()
@@ -71,7 +80,7 @@ class _Keeper(Keeper):
             handles = [*self._handles, shared.number]
             popen = start(command, handles, env=environment)
         self._processes[popen.pid] = _Process(popen, Job(popen.pid), stacks)
-        # A thread for each, since one wait takes no more than 64 handles.
+        # Each worker gets a thread that waits for its end, since one wait takes at most 64 handles.
         threading.Thread(target=self._tell_of_end, args=[popen], daemon=True).start()
         return popen.pid
 
@@ -105,6 +114,9 @@ class _Keeper(Keeper):
 
 
 def _first_of(handles: list[int], seconds: float) -> int:
-    """The place of the first that is set. After `seconds`, a larger number."""
+    """Waits until one of `handles` is signalled, and returns the index of the first that is.
+
+    If `seconds` pass first, the result is a number larger than any index.
+    """
     listed = (HANDLE * len(handles))(*handles)
     return kernel32.WaitForMultipleObjects(len(handles), listed, False, int(1000 * seconds))

@@ -23,13 +23,16 @@ _BARE = (
 
 
 class Parcel(NamedTuple):
-    """The keeper opens only its own part, so it never imports the user's code."""
+    """All that the keeper and the workers are started with, in parts that are pickled separately.
+
+    The keeper unpickles only its own part, so it never imports the user's code.
+    """
 
     for_keeper: bytes  # the process table, the number of workers and the limits on threads
     table: bytes
-    preparation: bytes  # multiprocessing's: the path, the arguments and the main module
+    preparation: bytes  # multiprocessing's data for a spawn: sys.path, sys.argv, the main module
     program: bytes
-    handles: list[int]  # that these refer to
+    handles: list[int]  # the handles that the pickled parts refer to
 
     @classmethod
     def open(cls, number: int) -> "Parcel":
@@ -45,7 +48,10 @@ class _Inherited(NamedTuple):
 
 
 class Packer:
-    """In the caller. It holds an inheritable copy of each handle that has been packed."""
+    """Pickles the parts of a Parcel, in the caller.
+
+    The Packer holds an inheritable copy of each handle that it has pickled.
+    """
 
     def __init__(self) -> None:
         self._copies: dict[int, Descriptor] = {}
@@ -55,7 +61,7 @@ class Packer:
         return [copy.number for copy in self._copies.values()]
 
     def share(self, number: int) -> int:
-        """The number that the handle has in the processes that inherit it."""
+        """Makes a copy of the handle inheritable, and returns the copy's number."""
         if number not in self._copies:
             self._copies[number] = Descriptor(windows.duplicate(number, inheritable=True))
         return self._copies[number].number
@@ -70,9 +76,10 @@ class Packer:
 
 
 def command_for(function: Callable[..., Any], *arguments: int, bare: bool = False) -> list[str]:
-    """The arguments with which a new interpreter finds this one's modules, and calls `function`.
+    """Returns the arguments that make a new interpreter call `function`, with this `sys.path`.
 
-    With `bare` it skips the package's `__init__`, whose imports take most of a start.
+    With `bare`, the interpreter skips shmvec's `__init__`, whose imports take most of the time of a
+    start.
     """
     path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
     call = f"from {function.__module__} import {function.__name__} as run; run(*{arguments})"
@@ -80,7 +87,7 @@ def command_for(function: Callable[..., Any], *arguments: int, bare: bool = Fals
 
 
 def start(command: list[str], handles: list[int], **options: Any) -> "subprocess.Popen[bytes]":
-    """The process inherits `handles`, standard output and standard error, and nothing else."""
+    """Starts a process that inherits only `handles`, standard output and standard error."""
     startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)})
     return subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=1, stderr=2, startupinfo=startup, **options
