@@ -1,1 +1,1 @@
-"""The operating system and the standard library. Nothing here knows of envs."""
+"""What shmvec needs of the operating system and the standard library. None of it knows of envs."""

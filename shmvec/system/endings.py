@@ -1,4 +1,4 @@
-"""How a program ends: when it is asked to, and with which exit code."""
+"""Ending a program: signals that ask it to stop, and the exit code that it ends with."""
 
 import contextlib
 import math
@@ -20,8 +20,8 @@ _TIMER_SLACK = 0.05  # a timer and the clock may disagree by one of the system's
 class StopRequests:
     """In a `with` block on the main thread, Ctrl-C, SIGTERM and the like only set `requested`.
 
-    That is the number of the first that came, or 0. A signal that was being ignored, as under
-    nohup, still is.
+    `requested` is the number of the first signal that came, or 0. A signal that was being ignored,
+    as under nohup, stays ignored.
     """
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class StopRequests:
 
     @property
     def exit_code(self) -> int:
-        """As a shell reports a program that the signal has ended; 0 without one."""
+        """The code that a shell reports when this signal ends a program; 0 if no signal came."""
         return self.requested and 128 + self.requested
 
     def __enter__(self) -> "StopRequests":
@@ -46,7 +46,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def enforced_after(self, seconds: float) -> Iterator[None]:
-        """Ends the block if it is still running that long after a request, as when an env hangs."""
+        """Ends the block if it is still running `seconds` after a request, as when an env hangs."""
         try:
             self._grace = seconds
             yield
@@ -73,7 +73,7 @@ def exit_with_failure() -> None:
     """Makes 1 this process's exit code, whenever it ends. Its exit handlers still run."""
     if multiprocessing.parent_process() is None:
         fail_at_exit()
-    else:  # such a process may end without finalizing the interpreter
+    else:  # a child of multiprocessing may end without finalising the interpreter
         finalizer(sys, lambda: exit_now(1), priority=-sys.maxsize)
 
 

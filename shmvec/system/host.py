@@ -1,4 +1,7 @@
-"""This system's ways with files, memory and limits. Both modules have the same names."""
+"""Chooses `host`, the module that deals with this system's files, memory, limits and signals.
+
+posix.py and windows.py both define every name that is used through `host`.
+"""
 
 import sys
 

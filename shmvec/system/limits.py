@@ -13,13 +13,16 @@ from shmvec.system.resources import task_limit
 
 
 def largest_file() -> int:
-    """In bytes. To the kernel, a segment of shared memory is a file too."""
+    """Returns the limit on a file's size, in bytes. To the kernel, a segment is a file too."""
     limit = host.soft_limit("FSIZE")
     return sys.maxsize if limit is None else limit
 
 
 def free_address_space() -> int:
-    """In bytes. A mapping takes its whole size of it, in use or not."""
+    """Returns the bytes of address space that are left under this process's limit.
+
+    A mapping takes address space for its whole size, whether or not its pages are in use.
+    """
     limit = host.soft_limit("AS")
     return sys.maxsize if limit is None else limit - psutil.Process().memory_info().vms
 
@@ -53,7 +56,8 @@ def limit_behind(error: BaseException) -> str | None:
         return _limit_on_addresses()
     if code == errno.EAGAIN:
         return limit_on_processes()
-    if str(error) == "can't start new thread":  # or there is no room for its stack
+    # This error comes from the limit on threads, or from a lack of room for the thread's stack.
+    if str(error) == "can't start new thread":
         return ", and ".join(filter(None, (limit_on_processes(), _limit_on_addresses())))
     return None
 

@@ -14,9 +14,12 @@ _CURRENT_CONTEXT = {
 
 
 def has_used_opengl() -> bool:
-    """A library that is merely loaded, as by `import mujoco`, does not count."""
+    """Whether this process has used OpenGL.
+
+    A library that is merely loaded, as by `import mujoco`, does not count.
+    """
     for library, name in _CURRENT_CONTEXT.items():
-        with contextlib.suppress(OSError, AttributeError):  # it is not loaded
+        with contextlib.suppress(OSError, AttributeError):  # the library is not loaded
             current_context = getattr(ctypes.CDLL(library, os.RTLD_NOLOAD), name)
             current_context.restype = ctypes.c_void_p
             if current_context():

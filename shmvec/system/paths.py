@@ -1,4 +1,4 @@
-"""Paths as users write them, and making what is under one last."""
+"""Reading paths as users write them, and writing files so that they survive a crash."""
 
 import contextlib
 import errno
@@ -12,9 +12,12 @@ from shmvec.system.host import host
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """An absolute path, from one that may start with `~` or `file:`. Any other URL is refused."""
+    """Returns `path` as an absolute path. It may start with `~` or `file:`.
+
+    Any other URL raises ValueError.
+    """
     text = os.fsdecode(path).replace(os.sep, "/")
-    # One slash is enough, since that is what Path makes of two.
+    # One slash after the scheme is enough to make a URL, since Path turns "s3://a" into "s3:/a".
     if url := re.match(r"([a-z][a-z\d+.-]+):(?=/)(?://localhost(?=/)|//(?=/))?", text, re.I):
         rest = text[url.end() :]
         if url[1].lower() != "file" or rest.startswith("//"):
@@ -26,30 +29,33 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def replace_whole(path: Path, data: bytes) -> None:
-    """Whenever this is cut short, the file has either its old contents or all of the new."""
+    """Replaces the file's contents with `data`.
+
+    Wherever this function is cut short, the file has either its old contents or all of the new.
+    """
     draft = path.with_name(f".{path.name}.new")
     draft.write_bytes(data)
     publish(draft, path)
 
 
 def publish(draft: Path, path: Path, patient: bool = True) -> None:
-    """Gives a finished file its name, once its contents are on the disk.
+    """Renames the finished file `draft` to `path`, once its contents are on the disk.
 
-    On Windows, a reader or a virus scanner that has either file open gets some time to finish.
-    After that it is a PermissionError.
+    On Windows, a reader or a virus scanner that has either file open gets some time to finish, and
+    more if `patient`. After that time, PermissionError is raised.
     """
     host.sync(draft)
     host.replace(draft, path, seconds=30 if patient else 0.3)
 
 
 def sync_folder(folder: Path) -> None:
-    """Returns when its list of names is on the disk, if the file system can do that."""
+    """Returns when the folder's list of names is on the disk, if the file system can sync it."""
     with contextlib.suppress(OSError):
         host.sync(folder)
 
 
 def append_whole(path: Path, data: bytes) -> None:
-    """After an error, such as a full disk, none of `data` is in the file."""
+    """Appends `data` to the file. After an error, such as a full disk, none of `data` is in it."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:
@@ -62,10 +68,12 @@ def append_whole(path: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, refusal: str) -> Iterator[None]:
-    """Raises BlockingIOError with `refusal` while another process holds the file.
+    """Locks the file for the duration of the block.
 
-    A fork does not inherit this kind of lock, so it is free as soon as its holder is dead. On a
-    file system without locks, as on some clusters, the block runs unprotected.
+    Raises BlockingIOError with the message `refusal` if another process holds the lock.
+
+    A forked child does not inherit this kind of lock, so the lock is free as soon as its holder is
+    dead. On a file system without locks, as on some clusters, the block runs unprotected.
     """
     with path.open("ab") as file:
         try:

@@ -1,4 +1,7 @@
-"""`host` on Linux and macOS. A `number` is a file descriptor."""
+"""The implementation of `host` (see host.py) for Linux and macOS.
+
+An argument that is called `number` is a file descriptor.
+"""
 
 import errno
 import fcntl
@@ -22,14 +25,15 @@ close = os.close
 
 
 def duplicate(number: int) -> int:
-    """Like `os.dup`, but never in the place of a standard stream."""
+    """Like `os.dup`, but the copy never gets the number of a standard stream."""
     reserve_standard_streams()
     return os.dup(number)
 
 
 def receive(ticket: Any) -> int:
     reserve_standard_streams()
-    if (number := ticket.detach()) <= 2:  # from a forkserver that was started without its streams
+    # A forkserver that was started without its standard streams can pass on such a low number.
+    if (number := ticket.detach()) <= 2:
         received, number = number, duplicate(number)
         os.close(received)
         reserve_standard_streams()
@@ -53,7 +57,10 @@ def open_shared_memory(memory: Any) -> int:
 
 
 def open_hint() -> tuple[int, int]:
-    """What a sleeper waits on, and what wakes it: the ends of a pipe that never blocks."""
+    """Opens a pipe that never blocks. Returns the end that a sleeper waits on, and the other.
+
+    Where there are no futexes, writing to the other end is what wakes the sleeper.
+    """
     reserve_standard_streams()
     for end in (ends := os.pipe()):
         os.set_blocking(end, False)
@@ -61,7 +68,10 @@ def open_hint() -> tuple[int, int]:
 
 
 def _memfd(name: bytes) -> int | None:
-    """None where the kernel has no memfd_create, or a sandbox refuses it."""
+    """Opens a memfd file. Returns None on the portable path, or if memfd_create is unavailable.
+
+    The kernel may lack that system call, or a sandbox may refuse it.
+    """
     reserve_standard_streams()
     try:
         return None if PORTABLE else open_memfd(name)
@@ -72,7 +82,7 @@ def _memfd(name: bytes) -> int | None:
 
 
 def soft_limit(name: str) -> int | None:
-    """Of RLIMIT_`name`. None if there is none."""
+    """Returns the soft limit of the resource RLIMIT_`name`, or None if it is unlimited."""
     limit = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0]
     return None if limit == resource.RLIM_INFINITY else limit
 
@@ -87,17 +97,24 @@ def sync(path: Path) -> None:
 
 
 def replace(source: Path, target: Path, seconds: float) -> None:
-    """No reader can be in the way, so it needs none of the `seconds`."""
+    """Renames `source` to `target`. No reader can block that here, so `seconds` is unused."""
     os.replace(source, target)
 
 
 def lock(file: IO[bytes]) -> None:
-    """Until the file is closed. A fork does not inherit it. Raises OSError in place of waiting."""
+    """Locks the file until it is closed. Raises OSError at once if another process has the lock.
+
+    A forked child does not inherit the lock.
+    """
     fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def signal_after(seconds: float, handler: Callable[[int, Any], None]) -> Callable[[], None]:
-    """Interrupts the main thread with the `handler` of STOP_SIGNALS. Returns what calls it off."""
+    """Interrupts the main thread with `handler` after `seconds`.
+
+    `handler` is the one that is installed for STOP_SIGNALS. Returns a function that cancels the
+    timer.
+    """
     before = signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, seconds)
 

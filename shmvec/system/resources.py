@@ -13,7 +13,7 @@ _MOUNTS = Path("/proc/self/mountinfo")
 
 
 def usable_cpus() -> int:
-    """The smaller of the affinity mask and the cgroup quota, rounded up."""
+    """Returns how many CPUs the affinity mask and the cgroup's quota allow, rounded up."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _groups("cpu"):
         quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -23,7 +23,7 @@ def usable_cpus() -> int:
 
 
 def idle_cpus(seconds: float) -> float:
-    """How many CPUs' worth of time nobody uses, of those in the affinity mask, over `seconds`."""
+    """Measures for `seconds` how many CPUs' worth of time is idle, within the affinity mask."""
     loads = psutil.cpu_percent(seconds, percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
     if len(allowed) < len(loads) > max(allowed):  # some containers renumber the CPUs
@@ -35,7 +35,8 @@ def available_memory() -> int:
     """Bytes that can still be allocated without swapping or meeting a cgroup's limit."""
     available = psutil.virtual_memory().available
     for group in _groups("memory"):
-        # Past memory.high the kernel kills nobody, but stalls whoever allocates.
+        # memory.high counts as a limit: past it the kernel kills no process, but stalls any that
+        # allocates.
         limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         used = _numbers(group, "memory.current", "memory.usage_in_bytes")
         if limits and used and (left := min(limits) - used[0]) < available:
@@ -56,17 +57,23 @@ def is_running(pid: int) -> bool:
 
 
 def mapped_files(pid: int) -> str:
-    """The kernel's list of a process's mappings. Empty where there is none to be had."""
+    """Returns the kernel's list of a process's mappings, or "" if that list cannot be read."""
     return _text(Path(f"/proc/{pid}/maps"))
 
 
 def thread_names() -> list[str]:
-    """Of this process, native ones included. Empty where the kernel does not list them."""
+    """Returns the names of this process's threads, native ones included.
+
+    The list is empty where the kernel does not list threads.
+    """
     return [_text(file).strip() for file in Path("/proc/self/task").glob("*/comm")]
 
 
 def may_wait_for_a_thread(pid: int) -> bool:
-    """False if the kernel shows that the process's main thread waits for no lock or condition."""
+    """Whether the process's main thread may be waiting for a lock or a condition.
+
+    The result is False only if the kernel shows that the thread is not.
+    """
     waits_in = _text(Path(f"/proc/{pid}/wchan"))
     if waits_in not in ("", "0"):
         return "futex" in waits_in
@@ -100,7 +107,7 @@ def _numbers(group: Path, *files: str) -> list[int]:
 
 
 def _reclaimable(group: Path) -> int:
-    """Usage that the kernel gives back on demand."""
+    """Returns how many bytes of the cgroup's memory usage the kernel frees on demand."""
     stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
     kinds = ("active_file", "inactive_file", "slab_reclaimable")
     return sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)

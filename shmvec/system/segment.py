@@ -1,4 +1,7 @@
-"""Nameless files that processes share. The kernel frees one when its last user is gone."""
+"""Segments: nameless files that processes share as memory.
+
+The kernel frees a segment when its last user is gone.
+"""
 
 import mmap
 from multiprocessing.shared_memory import SharedMemory
@@ -13,7 +16,8 @@ from shmvec.system.resources import available_memory
 from shmvec.system.stdlib import duplicate_for_pickle
 
 PAGE_BYTES = mmap.ALLOCATIONGRANULARITY  # a mapping starts at a multiple of this
-# Less than this is not worth the few hundred microseconds that it takes to read the limits.
+# Sizes up to this are not checked, since reading the memory limits takes a few hundred
+# microseconds.
 _SMALL = 1 << 20
 
 
@@ -41,11 +45,11 @@ def _receive(cls: type[Descriptor], ticket: Any) -> Descriptor:
 
 
 class Segment(Descriptor):
-    """Shared memory. It starts empty and is sized once, which is all that macOS allows."""
+    """A nameless file of shared memory. It starts empty and is sized once, as macOS demands."""
 
     @classmethod
     def create(cls, size: int | None = None) -> "Segment":
-        """Without a size, it is left for `allocate`."""
+        """Creates a segment of `size` bytes. Without a size, call `allocate` later."""
         with naming_limits("create shared memory"):
             segment = cls(host.open_segment())
         if size is not None:
@@ -59,7 +63,7 @@ class Segment(Descriptor):
 
     @classmethod
     def holding(cls, data: bytes) -> "Segment":
-        """A segment for `read`."""
+        """Creates a segment that holds `data`, which `read` returns in any process."""
         segment = cls.create()
         segment.allocate(8 + len(data)).write(len(data).to_bytes(8, "little") + data)
         return segment
@@ -74,20 +78,26 @@ class Segment(Descriptor):
 
 
 def check_memory(size: int, what: str) -> None:
-    """The kernel accepts a segment of any size, and kills someone when its pages run out."""
+    """Raises MemoryError if `size` bytes are not available. `what` names them in the message.
+
+    The kernel itself accepts a segment of any size, and kills a process when the pages run out.
+    """
     if size > _SMALL and size > (available := available_memory()):
         raise MemoryError(f"{what} needs {size} bytes of memory, but {available} are available")
 
 
 def open_memory(memory: Any, size: int, what: str) -> tuple[Segment | None, Memory]:
-    """New memory for None, or else the user's. Without a segment, it cannot be sent."""
+    """Returns the segment and the mapping of the user's `memory`, or of new memory if it is None.
+
+    A plain buffer has no segment, and so cannot be sent to another process.
+    """
     segment = None
     if memory is None:
         check_memory(size, what)
         segment = Segment.create()
         mapped = segment.allocate(size)
     elif isinstance(memory, SharedMemory):
-        # With a mapping of our own, it outlives the user's SharedMemory.close().
+        # The memory is mapped a second time, so that it outlives the user's SharedMemory.close().
         if memory.buf is None:
             raise ValueError("the SharedMemory is closed")
         segment = Segment(host.open_shared_memory(memory))
@@ -115,7 +125,7 @@ def sparse_file(name: bytes) -> SparseFile:
 
 
 def bell_pipes(count: int) -> list[tuple[Descriptor, Descriptor]]:
-    """What `count` sleepers need to be woken: nothing where there are futexes."""
+    """Opens a pipe for waking each of `count` sleepers. Where there are futexes, it opens none."""
     with naming_limits(f"open {count} pipes"):
         ends = (host.open_hint() for _ in range(count if PORTABLE else 0))
         return [(Descriptor(reader), Descriptor(writer)) for reader, writer in ends]

@@ -23,7 +23,11 @@ from typing import Any
 
 
 class _Collector(list[object]):
-    """Keeps whatever it is compared with, which is the only way to see atexit's handlers."""
+    """A list that keeps every object that it is compared with.
+
+    `atexit.unregister` compares its argument with each handler, which is the only way to see those
+    handlers.
+    """
 
     def __eq__(self, other: object) -> bool:
         self.append(other)
@@ -34,7 +38,10 @@ _inherited_handlers: Any = _Collector()
 
 
 def can_import_main() -> bool:
-    """Not a script that came through standard input or a pipe, or has been deleted since."""
+    """Whether a new process could import the main module.
+
+    It could not if the script came through standard input or a pipe, or has been deleted since.
+    """
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", None)
     return getattr(main, "__spec__", None) is not None or file is None or os.path.isfile(file)
@@ -42,7 +49,7 @@ def can_import_main() -> bool:
 
 @contextlib.contextmanager
 def main_module_hidden() -> Iterator[None]:
-    """A process that is spawned meanwhile does not import the main module."""
+    """A process that is spawned within this block does not import the main module."""
     main = sys.modules["__main__"]
     sys.modules["__main__"] = type(main)("__main__")
     try:
@@ -52,12 +59,15 @@ def main_module_hidden() -> Iterator[None]:
 
 
 def preparation_for_spawn(name: str) -> dict[str, Any]:
-    """Raises multiprocessing's RuntimeError in a process that is still importing `__main__`."""
+    """Returns the data that `prepare_as_spawned` needs in the new process.
+
+    Raises multiprocessing's RuntimeError if this process is still importing `__main__`.
+    """
     return multiprocessing.spawn.get_preparation_data(name)
 
 
 def prepare_as_spawned(preparation: dict[str, Any]) -> None:
-    """Takes over the other process's path, folder and arguments, and imports its main module."""
+    """Adopts the caller's path, working directory and arguments, and imports its main module."""
     multiprocessing.current_process()._inheriting = True
     multiprocessing.spawn.prepare(preparation)
     del multiprocessing.current_process()._inheriting
@@ -68,7 +78,10 @@ def interpreter_flags() -> list[str]:
 
 
 def interpreter_itself() -> tuple[str, dict[str, str]]:
-    """The program to run, and its environment. On Windows, a venv's python.exe only starts it."""
+    """Returns the interpreter's real executable, and the environment to run it with.
+
+    On Windows, a venv's python.exe is only a launcher, which starts the real one as its child.
+    """
     if sys._base_executable == sys.executable:
         return sys.executable, dict(os.environ)
     return sys._base_executable, {**os.environ, "__PYVENV_LAUNCHER__": sys.executable}
@@ -77,27 +90,32 @@ def interpreter_itself() -> tuple[str, dict[str, str]]:
 def finalizer(owner: object, function: Callable[[], Any], priority: int) -> Any:
     """Calls `function` once: when the result is called, `owner` is collected or the process exits.
 
-    Unlike atexit, this also runs in a multiprocessing child, and never in a forked copy. At exit,
-    higher priorities go first. The result's `still_active()` tells whether the call is yet to come.
+    Unlike an atexit handler, `function` also runs in a multiprocessing child, and never in a forked
+    copy of this process. At exit, higher priorities go first. The result's `still_active()` tells
+    whether the call is yet to come.
     """
     return multiprocessing.util.Finalize(owner, function, exitpriority=priority)
 
 
 def watched_by_finalize() -> list[Any]:
-    """Holds each object that a `weakref.finalize` waits for, such as a TemporaryDirectory."""
+    """Returns a list that keeps alive each object that a `weakref.finalize` is waiting for.
+
+    A TemporaryDirectory is such an object.
+    """
     return [each.peek() for each in list(weakref.finalize._registry)]
 
 
 def log_handlers() -> list[logging.Handler]:
-    """All that exist, whichever logger has them."""
+    """Returns all log handlers that exist, whichever logger has them."""
     return [handler for reference in list(logging._handlerList) if (handler := reference())]
 
 
 def forget_exit_handlers() -> None:
-    """For a forked process: only the handlers that are registered from now on are its own.
+    """Stops a forked process from running the exit handlers that it has inherited.
 
-    The old handlers are kept alive, since freeing a client in C++, as Ray's, can crash. Their
-    arguments cannot be seen from here: posix/inheritance.py keeps those with finalizers.
+    The inherited handlers are kept alive, since freeing a client written in C++, such as Ray's, can
+    crash. Their arguments cannot be seen from here, so processes/posix/inheritance.py keeps alive
+    those that have finalizers.
     """
     atexit.unregister(_inherited_handlers)
     atexit._clear()
@@ -114,7 +132,7 @@ def join_threads() -> None:
 
 
 def run_exit_handlers() -> None:
-    """Those of atexit, weakref and multiprocessing, for a process that ends in `os._exit`."""
+    """Runs the exit handlers of atexit, weakref and multiprocessing, which `os._exit` skips."""
     atexit._run_exitfuncs()
     multiprocessing.util._exit_function()
 
@@ -139,29 +157,35 @@ def duplicate_for_pickle(descriptor: int) -> Any:
 
 
 def reducer_for(value: Any) -> Callable[[Any], Any] | None:
-    """How multiprocessing passes a connection, a socket or a shared Value, if `value` is one."""
+    """Returns multiprocessing's reducer for a connection, a socket or a shared Value, else None."""
     if sys.platform == "win32" and type(value) is multiprocessing.reduction.DupHandle:
         return _reduce_handle
     reducer = multiprocessing.reduction.ForkingPickler._extra_reducers.get(type(value))
     module = getattr(reducer, "__module__", "")
     if module == "multiprocessing.sharedctypes":
-        return reducer if hasattr(value, "_wrapper") else None  # or it is a plain ctypes object
-    # Not those of methods and partials, nor torch's, which would move a tensor to shared memory.
+        # A ctypes object without `_wrapper` is a plain one, and is not in shared memory.
+        return reducer if hasattr(value, "_wrapper") else None
+    # The reducers for methods and partials are left out. So are torch's, which would move a tensor
+    # to shared memory.
     own = module.startswith("multiprocessing.") and module != "multiprocessing.reduction"
     return reducer if own or isinstance(value, socket.socket) else None
 
 
 def _reduce_handle(value: Any) -> Any:
-    """That of a connection on Windows. It could be loaded only once, as it is."""
+    """Reduces the handle of a connection on Windows.
+
+    Pickled in multiprocessing's own way, the handle could be loaded only once.
+    """
     from shmvec.system.windows import close
 
     ticket = duplicate_for_pickle(handle := value.detach())
     close(handle)
-    return operator.itemgetter(0), ([ticket],)  # it loads as the ticket, which has `detach` too
+    # The result unpickles as the ticket, which has `detach` just as the original value does.
+    return operator.itemgetter(0), ([ticket],)
 
 
 class _Detached:
-    """Loads as the handle that a ticket is for."""
+    """Unpickles as the handle that `ticket` stands for."""
 
     def __init__(self, ticket: Any) -> None:
         self._ticket = ticket
@@ -171,19 +195,24 @@ class _Detached:
 
 
 class _StartingProcess:
+    """Stands in for the Popen that multiprocessing asks to pass descriptors to a new process."""
+
     def __init__(self, stand_in: Callable[[int], Any]) -> None:
         self.DupFd = stand_in
 
     def duplicate_for_child(self, descriptor: int) -> Any:
-        """On Windows, a Lock pickles the result in place of its handle."""
+        """Returns what a Lock on Windows pickles in place of its handle."""
         return _Detached(self.DupFd(descriptor)) if sys.platform == "win32" else descriptor
 
 
 @contextlib.contextmanager
 def as_if_starting_a_process(stand_in: Callable[[int], Any]) -> Iterator[None]:
-    """Only then does multiprocessing let a Lock, an Event or a Queue be pickled.
+    """Makes multiprocessing believe that a process is being started within this block.
 
-    `stand_in(descriptor)` is pickled for each descriptor. It must load as a ticket for it.
+    Only then does multiprocessing let a Lock, an Event or a Queue be pickled.
+
+    Each descriptor is pickled as `stand_in(descriptor)`, which must unpickle as a ticket for that
+    descriptor (see `duplicate_for_pickle`).
     """
     multiprocessing.context.set_spawning_popen(_StartingProcess(stand_in))
     try:

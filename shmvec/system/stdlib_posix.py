@@ -1,4 +1,7 @@
-"""Starting a process without multiprocessing's bookkeeping. See stdlib.py, whose part this is."""
+"""Starts a process without multiprocessing's bookkeeping, on Linux and macOS.
+
+Like stdlib.py, this module uses private names of the standard library.
+"""
 
 # mypy: disable-error-code="attr-defined, arg-type"
 
@@ -11,12 +14,13 @@ from typing import Any
 
 import psutil
 
-# A forkserver has the same limit, and needs room for its own and for those that it is sent.
+# How many free descriptors each start method needs. A forkserver has the same limit on descriptors
+# as this process, and needs room both for its own and for those that it is sent.
 _DESCRIPTORS_TO_START = {"fork": 2, "spawn": 7, "forkserver": 14}
 
 
 class _Forked(multiprocessing.popen_fork.Popen):
-    """The base class leaks four descriptors when the fork is refused."""
+    """Forks like its base class, but without leaking four descriptors when the fork is refused."""
 
     def _launch(self, process: Any) -> None:
         self.pid = os.fork()
@@ -29,9 +33,11 @@ class _Forked(multiprocessing.popen_fork.Popen):
 
 
 class _NameWithEnvironment(str):
-    """A forkserver's child has the server's environment. Unpickling this name gives it ours.
+    """A process name that, when it is unpickled, gives the child this process's environment.
 
-    The name is all that the child loads before it sets its path and imports the main module.
+    A forkserver's child would otherwise have the server's environment. The name carries the
+    environment because it is all that the child loads before it sets its path and imports the main
+    module.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,7 +52,8 @@ def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: A
     """
     context: Any = multiprocessing.get_context(method)
     process = context.Process(target=target, args=args, name=name, daemon=False)
-    # Running out halfway would leak descriptors, and end a forkserver that others may be using.
+    # First check that enough descriptors are free. Running out halfway through the start would leak
+    # descriptors, and end a forkserver that others may be using.
     with contextlib.ExitStack() as probes:
         for _ in range(_DESCRIPTORS_TO_START[method]):
             probes.callback(os.close, os.open(os.devnull, os.O_RDONLY))
@@ -57,7 +64,11 @@ def start_unmanaged(method: str, name: str, target: Callable[..., Any], *args: A
 
 
 def _forget_foreign_forkserver() -> None:
-    """A forked process inherits its parent's server, and would fail when it asks if that runs."""
+    """Forgets a forkserver that this process has inherited through a fork.
+
+    That server is not this process's child, so multiprocessing would fail when it asks whether the
+    server is running.
+    """
     server = multiprocessing.forkserver._forkserver
     if server._forkserver_pid not in (None, *(each.pid for each in psutil.Process().children())):
         os.close(server._forkserver_alive_fd)

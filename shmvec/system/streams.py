@@ -6,7 +6,8 @@ import os
 def reserve_standard_streams() -> None:
     """Opens the null device on those of descriptors 0 to 2 that are closed.
 
-    Call it before opening anything: a file that took their place would get every library's output.
+    Call this function before opening anything. A file that got the number of a standard stream
+    would receive every library's output.
     """
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
@@ -14,11 +15,12 @@ def reserve_standard_streams() -> None:
 
 
 def take_standard_output() -> int:
-    """Returns a descriptor for it. What is written to the usual one then goes to standard error."""
+    """Returns a new descriptor for standard output, and points descriptor 1 at standard error."""
     reserve_standard_streams()
     own = os.dup(1)
     os.dup2(2, 1)
     return own
 
 
-reserve_standard_streams()  # before the program's own pipes and files take their place
+# This runs at import, before the program's own pipes and files can get the numbers 0 to 2.
+reserve_standard_streams()

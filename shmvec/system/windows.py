@@ -1,8 +1,10 @@
-"""`host` on Windows. A `number` is a handle.
+"""The implementation of `host` (see host.py) for Windows.
 
-Shared memory is a temporary file that goes with its last handle, because a segment is only sized
-once the workers have it, and a mapping without a file cannot be. Windows keeps such a file in
-memory for as long as there is room.
+An argument that is called `number` is a handle.
+
+A segment is a temporary file, which is deleted when its last handle is closed. It needs a file
+because it is sized only after the workers have it, and a mapping without a file must be sized when
+it is made. Windows keeps such a file in memory for as long as there is room.
 """
 
 import contextlib
@@ -63,7 +65,10 @@ class Ticket(NamedTuple):
 
 
 def receive(ticket: Any) -> int:
-    """A process that multiprocessing is starting has been given the handle itself."""
+    """Returns the handle that `ticket` stands for.
+
+    In a process that multiprocessing is starting, the ticket is already the handle itself.
+    """
     return ticket if isinstance(ticket, int) else ticket.detach()
 
 
@@ -75,7 +80,8 @@ def open_sparse_file(name: bytes) -> int:
     path = os.path.join(tempfile.gettempdir(), f"{name.decode()}-{secrets.token_hex(8)}")
     flags = _TEMPORARY | _DELETE_ON_CLOSE
     handle = kernel32.CreateFile(path, _READ_AND_WRITE, 0, None, _CREATE_NEW, flags, None)
-    with contextlib.suppress(OSError):  # on such a file system, unused parts take room too
+    # If the file system has no sparse files, the unused parts simply take room too.
+    with contextlib.suppress(OSError):
         kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(DWORD()), None)
     return handle
 
@@ -85,12 +91,12 @@ def open_shared_memory(memory: Any) -> int:
 
 
 def open_event() -> int:
-    """It stays set until a wait has seen that."""
+    """Creates an event that, once it is set, stays set until one wait has seen it."""
     return kernel32.CreateEvent(None, False, False, None)
 
 
 def open_hint() -> tuple[int, int]:
-    """What a sleeper waits on, and what wakes it: two handles of one event."""
+    """Returns two handles of a new event: one for a sleeper to wait on, and one to wake it with."""
     return (event := open_event()), duplicate(event)
 
 
@@ -106,7 +112,7 @@ def sync(path: Path) -> None:
 
 
 def replace(source: Path, target: Path, seconds: float) -> None:
-    """Waits up to `seconds` while another program has either file open."""
+    """Renames `source` to `target`, waiting up to `seconds` while a program has either open."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(PermissionError):
@@ -116,12 +122,16 @@ def replace(source: Path, target: Path, seconds: float) -> None:
 
 
 def lock(file: IO[bytes]) -> None:
-    """Until the file is closed. Raises OSError in place of waiting."""
+    """Locks the file until it is closed. Raises OSError at once if another process has the lock."""
     msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
 
 
 def signal_after(seconds: float, handler: Callable[[int, Any], None]) -> Callable[[], None]:
-    """Interrupts the main thread with the `handler` of STOP_SIGNALS. Returns what calls it off."""
+    """Interrupts the main thread with `handler` after `seconds`, by raising SIGINT.
+
+    Nothing happens unless `handler` is installed for SIGINT. Returns a function that cancels the
+    timer.
+    """
     timer = threading.Timer(seconds, signal.raise_signal, [signal.SIGINT])
     if signal.getsignal(signal.SIGINT) == handler:
         timer.start()
@@ -129,6 +139,6 @@ def signal_after(seconds: float, handler: Callable[[int, Any], None]) -> Callabl
 
 
 def kill(pid: int, code: int = -9) -> None:
-    """Its exit code is then that of a process which SIGKILL has ended elsewhere."""
+    """Ends the process with the exit code `code`. The default is what SIGKILL gives elsewhere."""
     with contextlib.suppress(OSError), opened_process(pid, PROCESS_TERMINATE) as process:
         kernel32.TerminateProcess(process, code)
