@@ -14,17 +14,21 @@ from setuptools import Extension, setup
 SOURCES = Path("csrc")
 HEADERS = sorted(SOURCES.glob("*/*.h"))
 
-# Cython finds a .pxd by its module's dotted name, here and in a user's cimport.
+# Cython finds a .pxd by its module's dotted name, both in this build and in a user's cimport. So
+# the .pxd files, and the headers that they need, are copied into the package.
 for declaration in [*SOURCES.glob("*/*.pxd"), *HEADERS]:
     shutil.copy2(declaration, "shmvec/native")
 
-# An optimisation level in CFLAGS wins. Without one, CFLAGS would replace Python's own level.
+# If CFLAGS has an optimisation level, that level is used. Otherwise -O2 is added, because setting
+# CFLAGS replaces Python's own flags, and their optimisation level with them.
 OPTIMISE = [] if re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")) else ["-O2"]
-# The wrappers' loops are vectorised, and round after every operation, as NumPy's do.
+# These flags vectorise the wrappers' loops, and make them round after every operation as NumPy
+# does.
 ARITHMETIC = ["-ftree-vectorize", "-fno-math-errno", "-ffp-contract=off"]
 FLAGS = [*OPTIMISE, "-g0"]
 if sys.platform == "win32":
-    # For MSVC, which setuptools has optimise. Only /fp:strict lets code read the exception flags.
+    # These flags are for MSVC, whose optimisation setuptools already turns on. Only /fp:strict lets
+    # code read the floating-point exception flags.
     FLAGS, ARITHMETIC = ["/std:c11"], ["/fp:strict"]
 
 extensions = [

@@ -1,4 +1,4 @@
-"""The progress bar of the commands and of `evaluate`."""
+"""The progress bar that the command line and `evaluate` show."""
 
 import contextlib
 import sys
@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Gives a function to tell how much is done. It draws only on a terminal, ten times a second.
+    """Shows a progress bar, and yields a function that is told how much of `total` is done.
 
-    There is no refresh thread, which would disturb timing and make forking unsafe.
+    The bar is drawn only on a terminal, and at most ten times a second. No thread refreshes it,
+    because a thread would disturb timings and make forking unsafe.
     """
-    from rich.console import Console  # these take longer to import than shmvec does
+    from rich.console import Console  # imported late: rich takes longer to import than shmvec
     from rich.progress import Progress
 
     console = Console(file=sys.stderr)
