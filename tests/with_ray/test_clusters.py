@@ -60,4 +60,4 @@ def test_without_a_cluster_it_starts_and_ends_its_own(node_options, monkeypatch)
 
 def test_the_manual(node_options, tmp_path):
     connect = f"import ray; ray.init('local', _node_ip_address='127.0.0.1', **{node_options})"
-    run_page("docs/ray.md", tmp_path, connect)
+    run_page("docs/guides/ray.md", tmp_path, connect)

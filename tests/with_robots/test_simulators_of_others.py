@@ -63,4 +63,4 @@ def test_dm_control_equals_a_plain_loop():
 
 
 def test_the_manuals_recipes(tmp_path):
-    run_page("docs/simulators.md", tmp_path)
+    run_page("docs/guides/simulators.md", tmp_path)

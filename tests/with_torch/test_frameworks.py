@@ -109,4 +109,4 @@ def test_importing_shmvec_loads_no_optional_library(tmp_path):
 
 
 def test_the_manual(tmp_path):
-    run_page("docs/trainers.md", tmp_path)
+    run_page("docs/guides/trainers.md", tmp_path)
