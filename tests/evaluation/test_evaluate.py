@@ -243,3 +243,28 @@ def test_a_progress_bar_only_on_a_terminal(capfd, monkeypatch):
         "shmvec.evaluate(lambda: gymnasium.make('CartPole-v1'), lambda o: [0] * len(o), [0])"
     )
     assert b"evaluating" in pexpect.run(f'{sys.executable} -c "{source}"')
+
+
+class Tiring(gymnasium.Wrapper):
+    """Its rewards count the steps of all episodes. It fails once, in its second episode."""
+
+    def __init__(self, mark):
+        super().__init__(cartpole())
+        self.mark, self.steps = mark, 0
+
+    def reset(self, *, seed=None, options=None):
+        if self.steps and not self.mark.exists():
+            self.mark.touch()
+            raise OSError("the simulator has gone")
+        return self.env.reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        observation, _, *rest = self.env.step(action)
+        return observation, self.steps, *rest
+
+
+def test_the_check_finds_state_that_outlasts_a_reset_when_a_new_env_repeats(tmp_path):
+    with pytest.raises(ValueError, match="reward differs at step 1 when its actions are repeated"):
+        shmvec.evaluate(partial(Tiring, tmp_path / "mark"), lean, [0], max_restarts=1)
+    assert (tmp_path / "mark").exists()

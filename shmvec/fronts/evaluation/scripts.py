@@ -63,14 +63,18 @@ class Scripts:
         return self._reset(seat)
 
     def repeat(self, seat: Seat, group: Group) -> Script:
-        """Repeats the episode that the task's check has recorded. Then the check has passed."""
+        """Repeats the episode that the task's check has recorded. Then the check has passed.
+
+        A new env repeats it twice, since only a used env shows state that outlasts a reset.
+        """
         env, task, _ = seat.job
         seat.checking = check = task.check
         assert check is not None
-        if env not in group.built:
+        if is_new := env not in group.built:
             yield from self._build(seat, group, check)
-        for step, command in enumerate([self._reset(seat), *map(Step, check.actions)]):
-            check.compare(step, result_of((yield command)), "when its actions are repeated")
+        for _ in range(2 if is_new else 1):
+            for step, command in enumerate([self._reset(seat), *map(Step, check.actions)]):
+                check.compare(step, result_of((yield command)), "when its actions are repeated")
         task.check, task.wants_check = None, False
         return None
 

@@ -13,7 +13,7 @@ from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 MAX_STEPS = 1000  # the most steps of the checked episode that are repeated
 
-_CAUSES = """The likely causes, with more in docs/evaluation.md:
+_CAUSES = """The likely causes, with more in docs/guides/evaluation.md:
 - The env ignores its seed, as Meta-World's do, or draws something when it is built. Have its \
 reset() choose from the seed.
 - A wrapper carries state over a reset, as EpisodicLifeEnv does. Remove it.
@@ -35,8 +35,8 @@ class SeedCheck:
 
     One env *plays* that trial, and the check keeps its actions and results. Every other new env
     *probes*: before its own trial, it is reset as for the checked trial, and one such env is reset
-    twice. Probing finds most faults before any step. Finally an env *repeats* the actions. That is
-    usually an env that has played another episode by then.
+    twice. Probing finds most faults before any step. Finally an env that has already played an
+    episode *repeats* the actions.
     """
 
     def __init__(self, trial: int, chunk: int | None) -> None:
