@@ -95,6 +95,8 @@ def _with_rows(policy: Callable[..., Any]) -> Callable[[Any, Rows], Any]:
     with contextlib.suppress(ValueError):  # some compiled functions have no signature
         for second in list(inspect.signature(policy).parameters.values())[1:2]:
             is_needed = second.default is second.empty and second.kind < second.VAR_POSITIONAL
+            if second.name == "rows" and second.kind == second.KEYWORD_ONLY:
+                return lambda batch, rows: common.call_policy(partial(policy, rows=rows), batch)
             if is_needed or second.name == "rows":
                 return partial(common.call_policy, policy)
     return lambda observations, rows: common.call_policy(policy, observations)

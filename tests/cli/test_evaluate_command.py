@@ -14,6 +14,8 @@ def lean(observations, gain=1):
     return (gain * observations[:, 2] > 0).astype(int)
 def by_trial(observations, rows):
     return [[trial % 2] * 2 for trial in rows.trials]
+def by_keyword(observations, *, rows):
+    return rows.trials % 2
 def wrong(observations):
     return observations.speed
 def tilted(env):
@@ -43,6 +45,11 @@ def test_it_prints_a_table_keeps_videos_and_resumes(evaluate, tmp_path):
     assert evaluate(line)[:2] == (0, first)
     code, _, error = evaluate(line.replace("by_trial", "lean"))
     assert code == 2 and "holds another evaluation" in error and error.count("\n") == 1
+
+
+def test_rows_may_be_a_keyword(evaluate):
+    code, out, _ = evaluate("CartPole-v1 --policy pilots:by_keyword --episodes 2")
+    assert code == 0 and "CartPole-v1" in out
 
 
 def test_recorded_errors_are_listed(evaluate):
