@@ -79,7 +79,11 @@ class _Keeper(Keeper):
         with contextlib.closing(shared):
             handles = [*self._handles, shared.number]
             popen = start(command, handles, env=environment)
-        self._processes[popen.pid] = _Process(popen, Job(popen.pid), stacks)
+        try:
+            self._processes[popen.pid] = _Process(popen, Job(popen.pid), stacks)
+        except OSError:
+            popen.kill()  # or it would wait for its start to be recorded
+            raise
         # Each worker gets a thread that waits for its end, since one wait takes at most 64 handles.
         threading.Thread(target=self._tell_of_end, args=[popen], daemon=True).start()
         return popen.pid
