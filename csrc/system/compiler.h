@@ -1,7 +1,7 @@
 /* All that is particular to a compiler: atomics, bit scans, prefetching and the CPU's features.
  *
  * The branch for MSVC follows Microsoft's documentation of its intrinsics, and has never been
- * compiled. Its plain loads and stores are ordered by the fence beside them.
+ * compiled. In that branch, each plain load or store is ordered by the fence beside it.
  */
 #ifndef SHMVEC_COMPILER_H
 #define SHMVEC_COMPILER_H
@@ -20,7 +20,8 @@
 #define AVX2 /* MSVC allows any intrinsic in any function */
 
 #ifdef ON_X86_64
-#define one_way_fence() _ReadWriteBarrier() /* the CPU keeps that order by itself */
+/* x86 keeps acquire and release order by itself, so only the compiler needs a fence. */
+#define one_way_fence() _ReadWriteBarrier()
 #define full_fence() (_ReadWriteBarrier(), _mm_mfence(), _ReadWriteBarrier())
 #define prefetch_to_write(address) _m_prefetchw(address)
 
@@ -74,7 +75,7 @@ static inline int lowest_bit(uint32_t bits) {
 #define prefetch_to_write(address) __builtin_prefetch(address, 1)
 #define lowest_bit(bits) __builtin_ctz(bits)
 
-/* Those without an order in their name are sequentially consistent. */
+/* All of these but load_acquire and store_release are sequentially consistent. */
 #define full_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define load_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define store_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)

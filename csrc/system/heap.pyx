@@ -1,4 +1,4 @@
-"""A search of all Python objects, which is too slow in Python once torch is imported."""
+"""Searches all Python objects. A loop in Python is too slow for that once torch is imported."""
 import gc
 
 from cpython.type cimport PyType_IsSubtype
@@ -12,9 +12,9 @@ cdef extern from *:
 
 
 def objects_with_finalizers(type also=None):
-    """Those that have a `__del__`, as files do, and the instances of `also`.
+    """Returns the objects that have a `__del__`, as files do, and the instances of `also`.
 
-    It misses what `gc.freeze()` has frozen.
+    Objects that `gc.freeze()` has frozen are not found.
     """
     return [each for each in <list>gc.get_objects()
             if has_finalizer(each) or (also is not None and PyType_IsSubtype(type(each), also))]

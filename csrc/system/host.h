@@ -1,4 +1,6 @@
-/* What the compiled code asks of the operating system. Both headers define these:
+/* What the compiled code asks of the operating system.
+ *
+ * host_posix.h and host_windows.h each define these:
  *
  *   now_ns()                          a clock that never goes back, and that all processes share
  *   yield_cpu(), nap(ms)
@@ -18,7 +20,7 @@
 
 #include "compiler.h"
 
-#define MOST_HINTS 32 /* that one wait can be for */
+#define MOST_HINTS 32 /* the most pipes or events that await_hints() can wait for */
 
 #ifdef _WIN32
 #include "host_windows.h"

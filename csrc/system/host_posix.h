@@ -19,7 +19,7 @@ static inline int64_t now_ns(void) {
 
 #ifdef __linux__
 #include <sys/syscall.h>
-/* From <linux/futex.h>, which musl does not come with. The kernel never changes them. */
+/* These constants are from <linux/futex.h>, which musl lacks. The kernel never changes them. */
 #define FUTEX_WAIT_BITSET 9
 #define FUTEX_WAKE_BITSET 10
 
@@ -39,7 +39,7 @@ static inline void sleep_on_word(uint32_t *word, uint32_t seen, uint32_t seats, 
 #define punch_hole(file, start, size) (-1)
 #endif
 
-/* A full pipe refuses the byte, but then it is readable already. */
+/* A full pipe refuses the byte. That does no harm, since a full pipe is readable already. */
 static inline int send_hint(int writer) { return (int)write(writer, "", 1); }
 
 static inline void await_hints(const int *readers, int count, int ms) {

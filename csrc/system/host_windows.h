@@ -1,4 +1,4 @@
-/* host.h for Windows. Its WaitOnAddress does not cross processes, so a hint is an event. */
+/* host.h for Windows. WaitOnAddress does not work across processes, so events wake the sleepers. */
 #ifndef WIN32_LEAN_AND_MEAN
 #define WIN32_LEAN_AND_MEAN
 #endif
@@ -27,7 +27,7 @@ static inline void await_hints(const int *events, int count, int ms) {
     WaitForMultipleObjects(count, handles, FALSE, ms);
 }
 
-/* Sets errno from the last error. */
+/* Sets errno from GetLastError(), and returns -1. */
 static inline int failed(void) {
     switch (GetLastError()) {
     case ERROR_DISK_FULL:
@@ -41,11 +41,12 @@ static inline int failed(void) {
     return -1;
 }
 
-/* `file` may also be a mapping object, as that of a SharedMemory. A view keeps both alive. */
+/* `file` is a file's handle, or a mapping object such as that of a SharedMemory. The view keeps the
+ * file and the mapping object alive. */
 static inline void *map_file(int file, size_t size, int64_t offset) {
     HANDLE made = CreateFileMappingW(as_handle(file), NULL, PAGE_READWRITE, 0, 0, NULL);
     void *start = NULL;
-    if (made || GetLastError() == ERROR_INVALID_HANDLE) /* which a mapping object gives */
+    if (made || GetLastError() == ERROR_INVALID_HANDLE) /* `file` may be a mapping object */
         start = MapViewOfFile(made ? made : as_handle(file), FILE_MAP_WRITE, (DWORD)(offset >> 32),
                               (DWORD)offset, size);
     if (!start) failed();

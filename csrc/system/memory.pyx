@@ -13,9 +13,10 @@ from shmvec.native.host cimport discard_pages, map_file, unmap_file
 @cython.final
 @cython.no_gc_clear
 cdef class Memory:
-    """There is no close(): the last reference unmaps, so no view can dangle.
+    """A range of writable bytes: a mapping of a file, or a buffer borrowed from an object.
 
-    Unlike `mmap.mmap`, a mapping keeps no descriptor open.
+    There is no close(). The bytes are released when the last reference goes, so no view of them can
+    dangle. Unlike `mmap.mmap`, a mapping keeps no descriptor open.
     """
 
     @staticmethod
@@ -59,4 +60,5 @@ cdef class Memory:
 cdef bint holds_objects(exporter) except -1:
     if hasattr(getattr(exporter, "dtype", None), "hasobject"):
         return exporter.dtype.hasobject
-    return "O" in "".join(memoryview(exporter).format.split(":")[::2])  # without the field names
+    # In a format, the names of fields stand between colons. They are left out of the search.
+    return "O" in "".join(memoryview(exporter).format.split(":")[::2])

@@ -1,7 +1,7 @@
 /* The observer: one idle thread in each worker, which acts when the main thread cannot.
  *
- * On request it reports the main thread's Python stack, without disturbing that thread. It also
- * sees to it that a stuck worker closes its other envs.
+ * On request, the observer reports the main thread's Python stack, without disturbing that thread.
+ * When a worker is stuck in one env while closing, the observer has the other envs closed.
  */
 #ifdef _WIN32
 #include "observer_windows.h"

@@ -1,8 +1,11 @@
-/* The observer on Linux and macOS. Sending the main thread a signal for its stack would be simpler,
- * but a signal ends C's `poll` and `sleep` early, and the env might take that for its simulator's
- * answer. Where the kernel does not do so, the observer also kills a worker whose keeper has died.
+/* The observer on Linux and macOS.
  *
- * It holds no lock while it is idle, so an env may fork. The child simply has no observer.
+ * It would be simpler to get the main thread's stack by sending that thread a signal. But a signal
+ * ends C's `poll` and `sleep` early, and the env might take that for its simulator's answer.
+ *
+ * The observer also kills a worker whose keeper has died, where the kernel does not do so.
+ *
+ * The observer holds no lock while it is idle, so an env may fork. The child has no observer.
  */
 #ifndef SHMVEC_OBSERVER_POSIX_H
 #define SHMVEC_OBSERVER_POSIX_H
@@ -17,11 +20,11 @@
 #define MAIN_THREAD_PATIENCE_MS 200
 
 static struct {
-    pid_t keeper; /* 0 if the kernel watches it */
+    pid_t keeper; /* 0 if the kernel kills this worker when the keeper dies */
     pthread_t main_thread;
     void (*dump_all_stacks)(int);
     int dump_argument;
-    int dump_descriptor; /* that it writes to */
+    int dump_descriptor; /* the descriptor that dump_all_stacks writes to */
     int hurry_signal;
     void *(*hurry)(void *);
 } observer;
@@ -37,8 +40,8 @@ static inline int start_thread(void *(*run)(void *), size_t stack_bytes) {
     return !error;
 }
 
-/* Linux can make a copy that runs no fork handlers, sends no SIGCHLD and is hidden from the env's
- * own `wait`. */
+/* On Linux, a bare clone makes a copy of the process that runs no fork handlers, sends no SIGCHLD
+ * and is hidden from the env's own `wait`. */
 #ifdef __linux__
 #define copy_process() syscall(SYS_clone, 0, 0, 0, 0, 0)
 #define WAIT_FOR_COPY __WALL
@@ -60,9 +63,11 @@ static inline void dump_and_exit(int output) {
     _exit(0);
 }
 
-/* Reading the frames of a thread that runs can crash, and the GIL may never be free. So a copy of
- * this process reads them. Its memory stands still, and its crash would cost only the report.
- * `text` gets the end of the dump, since the main thread comes last. */
+/* Puts the Python stacks of all threads in `text`. If they do not fit, `text` gets the end of the
+ * dump, since the main thread comes last.
+ *
+ * Reading the frames of a running thread can crash, and the GIL may never be free. So a copy of
+ * this process reads them. The copy's memory stands still, and its crash costs only the report. */
 static inline void dump_stacks_in_copy(char *text) {
     int ends[2];
     size_t size = 0;
@@ -73,7 +78,8 @@ static inline void dump_stacks_in_copy(char *text) {
         close(ends[0]);
         dump_and_exit(ends[1]);
     }
-    /* The pipe's end would say nothing: a child that the env forks just now holds it open. */
+    /* Reads until the copy has exited and the pipe is empty. The end of the file cannot be relied
+     * on to come: a child that the env forks just now holds the pipe open. */
     for (int running = copy > 0, more = 0; running || more;) {
         running = running && waitpid(copy, NULL, WNOHANG | WAIT_FOR_COPY) == 0;
         if (size == TEXT_BYTES - 1) {
@@ -100,8 +106,9 @@ static inline void report_main_stack(void) {
     publish_thread(this_worker.words, stack);
 }
 
-/* Envs are best closed on the thread that built them, so that one is interrupted first. If it is
- * stuck in C and does not take the request, a new thread does. */
+/* Has the worker close its other envs. Envs are best closed on the thread that built them, so the
+ * main thread is interrupted first. If it is stuck in C and does not take the request, a new thread
+ * takes it. */
 static inline void hurry_worker(void) {
     int64_t deadline = now_ns() + MAIN_THREAD_PATIENCE_MS * (int64_t)1000000;
     pthread_kill(observer.main_thread, observer.hurry_signal);
@@ -111,7 +118,8 @@ static inline void hurry_worker(void) {
     }
 }
 
-/* The requests are counted in `words->requests`. A request is for the stack unless `hurry`. */
+/* Sends a worker's observer a request, from another process. It is a request to hurry if
+ * `words->hurry` is set, and otherwise a request for the main thread's stack. */
 static inline void call_observer(signal_words *words) {
     increment(&words->requests);
     wake_word(&words->requests, ALL_SEATS);
@@ -143,8 +151,9 @@ static void *observe(void *unused) {
     return NULL;
 }
 
-/* Python's only way to read stacks without the GIL is the handler that `faulthandler.register`
- * installs. This takes the handler off `dump_signal` again, to call it as a plain function. */
+/* Starts the observer. Python's only way to read stacks without the GIL is the handler that
+ * `faulthandler.register` installs. This function takes that handler off `dump_signal` again, so
+ * that the observer can call it as a plain function. */
 static inline int start_observer(int dump_signal, int dump_descriptor, pid_t keeper,
                                  int hurry_signal, void *(*hurry)(void *)) {
     sigset_t all, before;

@@ -16,7 +16,7 @@ static struct {
     HANDLE main_thread;
     DWORD main_id, dumper_id;
     void (*dump_all_stacks)(int);
-    int dump_descriptor; /* that it writes to */
+    int dump_descriptor; /* the descriptor that dump_all_stacks writes to */
     void *(*hurry)(void *);
 } observer;
 
@@ -26,19 +26,20 @@ static struct {
 #define handle_crash(number) ((void)0)
 #define call_observer(words) increment(&(words)->requests)
 
-/* The main thread stands still meanwhile. A wait that it is in goes on undisturbed. */
+/* Dumps the stacks while the main thread is suspended. Suspending it does not end its waits. */
 static DWORD WINAPI dump_stacks(void *unused) {
     CONTEXT registers;
     registers.ContextFlags = CONTEXT_CONTROL;
     observer.dumper_id = GetCurrentThreadId();
     SuspendThread(observer.main_thread);
-    GetThreadContext(observer.main_thread, &registers); /* returns once it has really stopped */
+    GetThreadContext(observer.main_thread, &registers); /* returns once the thread has stopped */
     observer.dump_all_stacks(SIGSEGV);
     observer.dumper_id = 0;
     return ResumeThread(observer.main_thread);
 }
 
-/* A frame may be half built, so reading it can fault. That must cost only the report. */
+/* A frame may be half built, so reading it can fault. This handler then ends only the thread that
+ * reads, so that the fault costs the report and not the worker. */
 static LONG CALLBACK end_faulting_dumper(EXCEPTION_POINTERS *fault) {
     if (GetCurrentThreadId() != observer.dumper_id) return EXCEPTION_CONTINUE_SEARCH;
     observer.dumper_id = 0;
@@ -78,8 +79,9 @@ static DWORD WINAPI observe(void *unused) {
     return 0;
 }
 
-/* Python's only way to read stacks without the GIL is a handler of faulthandler's. On Windows,
- * the one for SIGSEGV writes them and returns, so it can be called as a plain function. */
+/* Starts the observer. Python's only way to read stacks without the GIL is a signal handler of
+ * faulthandler's. On Windows, its handler for SIGSEGV writes the stacks and returns, so the
+ * observer can call that handler as a plain function. */
 static inline int start_observer(int dump_signal, int dump_descriptor, int keeper, int hurry_signal,
                                  void *(*hurry)(void *)) {
     observer.main_id = GetCurrentThreadId();

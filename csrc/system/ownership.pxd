@@ -3,7 +3,8 @@ from cpython.object cimport PyObject
 from shmvec.native.memory cimport Memory
 
 
-# A range of whole pages, in a list of all those that are claimed.
+# A range of whole shared pages, of which a forked child gets a private copy. All the claims of a
+# process form a circular list.
 cdef struct Claim:
     PyObject* memory
     char* start

@@ -1,11 +1,13 @@
-"""What stays this process's own when it forks: its identity, and the shared pages that it claims.
+"""Tells a process from its forked children, and gives those private copies of claimed pages.
 
-A forked child inherits arrays over shared memory, but the parent reuses that memory once its own
-arrays are gone. So the child gets private pages with what a claimed range held at the fork, as it
-does for any other array.
+A forked child inherits arrays over shared memory. The parent reuses that memory once its own arrays
+are gone, which would change the child's arrays. So the parent claims the pages that its arrays
+view. The child gets private pages with what each claimed range held at the fork, as it does for any
+other array.
 
-The snapshots are taken and dropped inside fork() itself, which Python calls with the GIL held.
-Around Python's own hooks other threads run, and they may claim pages or fork too.
+The snapshots of the claimed ranges are taken and dropped inside fork() itself, which Python calls
+with the GIL held. Python's own fork hooks would not do: other threads run before and after them,
+and may claim pages or fork too.
 """
 import os
 
@@ -34,8 +36,8 @@ cdef extern from *:
                       void (*in_child)() noexcept nogil)
     bint make_private(char* start, size_t size)
 
-cdef unsigned forks = 0   # between the first process and this one
-cdef Claim claims         # the head of the list
+cdef unsigned forks = 0   # how many forks lie between the first process and this one
+cdef Claim claims         # the head of the list of claims
 cdef list snapshots = []  # the memory, offset and contents of each claim, during a fork
 
 
@@ -45,7 +47,7 @@ cdef const unsigned* process_stamp() noexcept:
 
 
 cdef void claim_pages(Claim* claim, Memory memory, char* start, Py_ssize_t size) noexcept:
-    """The caller keeps `claim` and `memory` alive until `release_pages`."""
+    """Claims a range of `memory`. Keep `claim` and `memory` alive until `release_pages`."""
     claim[0] = Claim(<PyObject*>memory, start, size, &claims, claims.next)
     claims.next.previous = claim
     claims.next = claim
@@ -93,7 +95,10 @@ def forget_fork():
 
 
 def adopt_snapshots():
-    """In the child. Its pages are private from now on, so their claims leave the list."""
+    """Runs in a forked child, and replaces each claimed range with a private copy.
+
+    Private pages need no claim, so all the inherited claims leave the list.
+    """
     cdef Memory memory
     cdef Py_ssize_t offset
     cdef bytes snapshot

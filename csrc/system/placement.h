@@ -1,15 +1,15 @@
 /* Spreads the workers evenly over the CPUs that they and the caller use.
  *
- * A batch takes as long as the CPU with the most workers. The scheduler does not see to that: it
+ * A batch takes as long as the CPU with the most workers. The scheduler does not even them out: it
  * counts runnable processes, and a waiting process that yields looks as busy as one that works. So
  * two workers may share a CPU while the caller has its own, or 16 may be split 10 to 6.
  *
- * The scheduler may also have good reason, such as another program on the emptier CPU. So a move is
- * a trial. If it doubles the time between the worker's wakes, the worker goes back, and all workers
- * stay where they are for much longer than the trial took.
+ * The scheduler may also have a good reason, such as another program on the emptier CPU. So each
+ * move is a trial. If the move doubles the time between the worker's wakes, the worker goes back.
+ * All workers then stay where they are for much longer than the trial took.
  *
- * Each process keeps its CPU in a shared table: the caller first, then the workers. The entries are
- * only hints. Nobody stays pinned, and nobody moves to a CPU that none of them is using already.
+ * Each process notes its CPU in a shared table: the caller first, then the workers. The entries are
+ * only hints. No process stays pinned, and no worker moves to a CPU that is not in the table.
  */
 #ifndef SHMVEC_PLACEMENT_H
 #define SHMVEC_PLACEMENT_H
@@ -19,21 +19,22 @@
 
 #include "wait.h"
 
-/* One worker's state. All zeros is a valid one. */
+/* One worker's state. All zeros is a valid state. */
 typedef struct {
-    int64_t last_look;
-    int64_t period;     /* between wakes, up to that look */
-    int wakes;          /* since then */
-    uint32_t came_from; /* if it moved then */
+    int64_t last_look;  /* when the worker last considered a move */
+    int64_t period;     /* the mean time between its wakes, before that look */
+    int wakes;          /* how often it has woken since that look */
+    uint32_t came_from; /* the entry of the CPU that it left at that look; 0 if it stayed */
 } placement_t;
 
 #ifdef __linux__
-#define LOOK_INTERVAL_NS 1000000 /* in case the scheduler undoes every move */
+#define LOOK_INTERVAL_NS 1000000 /* limits the cost if the scheduler undoes every move */
 #define WAKES_PER_LOOK 4
 #define PAUSE_FACTOR 100
 #define MAX_PAUSE_NS 2000000000
 
-/* An entry is the CPU's number plus one, or 0 if unknown. It is written only when it changes. */
+/* Notes this process's CPU in its entry of the table, and returns the entry. An entry is the CPU's
+ * number plus one, or 0 if the CPU is unknown. It is written only when it changes. */
 static inline uint32_t note_cpu(uint32_t *entry) {
     uint32_t cpu = sched_getcpu() + 1;
     if (cpu > CPU_SETSIZE) cpu = 0;
@@ -50,7 +51,7 @@ static inline void move_to(int cpu) {
         sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-/* The CPU with the fewest workers, if `here` has at least two more. Otherwise 0. */
+/* Returns the entry of the CPU with the fewest workers, if `here` has at least two more; else 0. */
 static inline uint32_t emptier_cpu(const uint32_t *cpus, int workers, uint32_t here) {
     int crowds[CPU_SETSIZE + 1] = {0};
     uint32_t emptiest = here;
@@ -80,7 +81,7 @@ static inline void spread_out(placement_t *self, uint32_t *cpus, int workers, in
     }
     *self = (placement_t){now, period, 0, came_from};
     if (!target) return;
-    store_release(own, target); /* first, so that no other worker follows */
+    store_release(own, target); /* before moving, so that no other worker follows */
     move_to(target - 1);
 }
 

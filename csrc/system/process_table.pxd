@@ -10,35 +10,38 @@ cdef struct TableHeader:
     uint32_t stopping  # every worker is to close what it holds and exit
     uint32_t swept     # the keeper has ended every process that it answers for
     char after_hot[LINE - 12]
-    double close_timeout          # for each part of a worker
-    double close_bound            # for all of the closing
-    uint32_t ticks                # of the keeper's clock, which stands while the job is suspended
-    int64_t no_move_until         # see placement.h
-    int64_t keeper_signalled[32]  # see signals.h
+    double close_timeout          # seconds for each task of a closing worker
+    double close_bound            # seconds for the whole shutdown
+    uint32_t ticks                # the keeper's clock; it stops while the job is suspended
+    int64_t no_move_until         # a time before which no worker changes CPU: see placement.h
+    int64_t keeper_signalled[32]  # when the keeper last got each signal: see signals.h
 
-# A worker's processes are numbered from 1, so a request can be repeated, and a status is never
-# taken for that of the process before.
+# The status of one worker's process. A restart gives the worker a new process, and its processes
+# are numbered from 1. The fields hold these numbers rather than flags. So repeating a request does
+# no harm, and the status of an earlier process is never taken for that of the present one.
 cdef struct ProcessRecord:
     uint32_t restarts  # by the caller: process number `restarts` + 1 should run
-    uint32_t started   # by the keeper: `pid` is this one's
-    uint32_t ended     # by the keeper: `exit_code` is this one's
+    uint32_t started   # by the keeper: the number of the process that `pid` belongs to
+    uint32_t ended     # by the keeper: the number of the process that `exit_code` belongs to
     uint32_t pid
     int32_t exit_code
     uint32_t note_size
-    int32_t task       # by the worker: see shmvec.processes.closing
-    float overran      # by the keeper: the seconds that it had when its time ran out
-    int32_t overran_in  # that task
-    uint32_t retired   # by the caller: this one is to close what it holds, and make way for another
+    int32_t task       # by the worker: what it is doing to close; see shmvec.processes.closing
+    float overran      # by the keeper: the limit in seconds that the worker overran, or 0
+    int32_t overran_in  # by the keeper: the task in which the worker overran the limit
+    # By the caller: the number of a process that is to close what it holds and exit, so that
+    # another can take its place.
+    uint32_t retired
     char padding[LINE - 40]
 
 
 cdef class ProcessTable:
     cdef readonly object segment
     cdef Memory memory
-    cdef object pipes  # open for as long as a bell may write to them
+    cdef object pipes  # kept so that they stay open while a bell may write to them
     cdef readonly Py_ssize_t workers
     cdef TableHeader* header
-    cdef ProcessRecord* records  # one more than there are workers: the keeper's
+    cdef ProcessRecord* records  # one for each worker, then one for the keeper
     cdef uint32_t* cpus          # where each process runs: see placement.h
     cdef char* notes
     cdef signal_words* signals

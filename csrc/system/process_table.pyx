@@ -32,7 +32,10 @@ cdef Py_ssize_t bell_count(Py_ssize_t workers) noexcept:
 
 
 cdef tuple measure(Py_ssize_t workers):
-    """The offsets of the records, CPUs, notes, signals and end. Header and bells come first."""
+    """Returns the offsets of the records, the CPUs, the notes, the signal words and the end.
+
+    The header and the bells come before the records.
+    """
     records = HEADER_BYTES + LINE * (1 + bell_count(workers))
     cpus = records + (workers + 1) * sizeof(ProcessRecord)
     notes = cpus + LINE * (1 + workers * sizeof(uint32_t) // LINE)
@@ -47,7 +50,11 @@ cdef void* run_hurry(void* unused) noexcept nogil:
 
 
 cdef class ProcessTable:
-    """`pipes` is empty where there are futexes; otherwise the caller's, then each worker's."""
+    """The table in shared memory through which the caller, the keeper and the workers talk.
+
+    `pipes` is empty where the system has futexes. Otherwise it has the pipe that wakes the caller,
+    and then the pipe that wakes each worker.
+    """
 
     @staticmethod
     def nbytes(workers):
@@ -83,7 +90,7 @@ cdef class ProcessTable:
         increment(&self.header.alarms)
         bell_ring(&self.caller_bell, ALL_SEATS)
 
-    # The caller asks.
+    # The caller's requests.
 
     def request_restart(self, Py_ssize_t worker):
         cdef ProcessRecord* record = self.records + worker
@@ -111,10 +118,10 @@ cdef class ProcessTable:
         for i in range(bell_count(self.workers)):
             bell_ring(self.worker_bells + <Py_ssize_t>i, ALL_SEATS)
 
-    # The keeper answers.
+    # Methods for the keeper.
 
     def to_start(self, Py_ssize_t count):
-        """Those of the first `count` workers that should have a process, and have had none."""
+        """Returns the workers, among the first `count`, whose process has yet to be started."""
         cdef Py_ssize_t worker
         return [worker for worker in range(count)
                 if self.records[worker].started <= load_acquire(&self.records[worker].restarts)]
@@ -129,7 +136,7 @@ cdef class ProcessTable:
         self.raise_alarm()
 
     def record_crash(self, Py_ssize_t worker, bytes stack):
-        """Where a worker cannot leave its own last stack here."""
+        """Records a crashed worker's stack on Windows, where the worker cannot do so itself."""
         cdef Py_ssize_t size = min(len(stack), STACK_BYTES)
         memcpy(self.signals[worker].stack, <char*>stack, size)
         publish_stack(self.signals + worker, size, True)
@@ -144,7 +151,8 @@ cdef class ProcessTable:
         increment(&self.header.ticks)
 
     def record_overrun(self, Py_ssize_t worker, float seconds):
-        if not self.records[worker].overran:  # later tasks only run out of what is left
+        # Only the first overrun is kept. Later tasks merely run out of the time that is left.
+        if not self.records[worker].overran:
             self.records[worker].overran = seconds
             self.records[worker].overran_in = self.records[worker].task
 
@@ -152,7 +160,7 @@ cdef class ProcessTable:
         store_release(&self.signals[worker].hurry, True)
         call_observer(self.signals + worker)
 
-    # A worker tells.
+    # Methods for a worker.
 
     def handle_signals(self, Py_ssize_t worker, int stack_pipe, job, crash):
         """Installs the handlers of signals.h, for as long as the process lives."""
@@ -179,7 +187,10 @@ cdef class ProcessTable:
         store_release(<uint32_t*>&self.records[worker].task, task)
 
     def take_hurry(self, Py_ssize_t worker):
-        """Whether the keeper has asked for that. The GIL lets only one thread take a request."""
+        """Returns whether the keeper has asked the worker to hurry, and clears the request.
+
+        The GIL is held throughout, so only one thread can take a request.
+        """
         if not load_acquire(&self.signals[worker].hurry):
             return False
         store_release(&self.signals[worker].hurry, False)
@@ -188,10 +199,10 @@ cdef class ProcessTable:
     def pause(self, Py_ssize_t worker, bint paused):
         store_release(&self.signals[worker].at_terminal, paused)
 
-    # Anyone looks.
+    # Methods for any process.
 
     def tasks(self):
-        """By worker, of those whose process runs and has a task."""
+        """Returns {worker: task} for each running worker that is in a task of closing."""
         cdef Py_ssize_t worker
         return {worker: self.records[worker].task for worker in range(self.workers)
                 if self.records[worker].task
@@ -206,17 +217,24 @@ cdef class ProcessTable:
                 or load_acquire(&self.signals[worker].undecided) != 0)
 
     def overran(self, Py_ssize_t worker):
-        """The limit in seconds, or 0, and the task."""
+        """Returns the limit in seconds that the worker overran, or 0, and the task it was in."""
         return self.records[worker].overran, self.records[worker].overran_in
 
     def stack(self, Py_ssize_t worker):
-        """How many the worker has written, whether the last is that of a crash, and its text."""
+        """Returns (count, fatal, text) for the stacks that the worker has reported.
+
+        `count` is how many there have been. `text` is the last stack, and `fatal` says whether a
+        crash wrote it.
+        """
         cdef signal_words* words = self.signals + worker
         stacks = load_acquire(&words.stacks)
         return stacks, words.fatal != 0, words.stack[:words.size].decode("utf-8", "replace")
 
     def status(self, Py_ssize_t worker):
-        """The restarts so far, the pid (0 until it starts) and the exit code (None until then)."""
+        """Returns the worker's number of restarts, and its present process's pid and exit code.
+
+        The pid is 0 until the process starts, and the exit code is None until it ends.
+        """
         cdef ProcessRecord* record = self.records + worker
         cdef uint32_t restarts = load_acquire(&record.restarts)
         exit_code = record.exit_code if load_acquire(&record.ended) > restarts else None
@@ -248,7 +266,10 @@ cdef class ProcessTable:
         return load_acquire(&self.header.swept) != 0
 
     def write_note(self, Py_ssize_t writer, str text):
-        """Leaves the caller some last words. The keeper's number is that of the workers."""
+        """Leaves a text for the caller, such as the cause of a failure, that outlives its writer.
+
+        `writer` is a worker's number, or `self.workers` for the keeper.
+        """
         cdef bytes data = text.encode(errors="backslashreplace")[:NOTE_BYTES]
         memcpy(self.notes + writer * NOTE_BYTES, <char*>data, len(data))
         store_release(&self.records[writer].note_size, len(data))

@@ -1,13 +1,15 @@
 /* A worker's signal handlers. They are in C because the worker may be stuck outside Python.
  *
- * They call only what POSIX lists as async-signal-safe, and tests/system/test_handlers.py holds that.
+ * The handlers call only what POSIX lists as async-signal-safe. tests/system/test_handlers.py
+ * checks that.
  *
  * Crashes. faulthandler writes the Python stack into a pipe, and then passes the signal on to the
- * handler here, which moves the text into shared memory, where it outlives the worker.
+ * handler here. That handler moves the text into shared memory, where it outlives the worker.
  *
- * Job signals. A scheduler warns a job by signalling all of its processes. That is meant for the
- * trainer, which will close its envs. A signal to this worker alone is meant to end it. The two
- * differ in whether the keeper gets the signal too.
+ * Job signals. A job scheduler warns a job by signalling all of its processes. Such a signal is
+ * meant for the trainer, which will close its envs, so the worker ignores it. A signal to this
+ * worker alone is meant to end it. The worker tells the two apart by whether the keeper gets the
+ * signal too.
  */
 #ifndef SHMVEC_SIGNALS_H
 #define SHMVEC_SIGNALS_H
@@ -17,13 +19,13 @@
 
 #include "worker_words.h"
 
-#define JOB_SIGNAL_NS 1000000000 /* the most by which the keeper's signal may come later */
+#define JOB_SIGNAL_NS 1000000000 /* how long a worker waits for the keeper to get a signal too */
 
 static struct {
     pid_t pid; /* an env's forked child inherits the handlers, but is no worker */
     signal_words *words;
-    const int64_t *keeper_signalled; /* when, by signal number */
-    int64_t accounted[32];           /* those times that have explained a signal already */
+    const int64_t *keeper_signalled; /* when the keeper last got each signal, by number */
+    int64_t accounted[32];           /* by number: the last such time that excused a signal */
     int stack_pipe;
 } this_worker;
 
@@ -32,7 +34,8 @@ static inline void die_by(int number) {
     raise(number);
 }
 
-/* `sender` is 0 if it is unknown. */
+/* Ends the process by the signal, unless that was for the whole job, or is Ctrl-C at a debugger's
+ * prompt. `sender` is 0 if it is unknown. */
 static inline void die_unless_shared(int number, pid_t sender) {
     int64_t arrival = now_ns();
     pid_t pid = getpid();

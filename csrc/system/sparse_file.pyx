@@ -15,7 +15,10 @@ cdef enum:
 
 @cython.final
 cdef class SparseFile:
-    """No method runs Python code unless it fails, so Ctrl-C cannot cut one short."""
+    """Reads, writes and maps parts of the file that `descriptor` has open.
+
+    No method runs Python code unless it fails, so Ctrl-C cannot cut one short.
+    """
 
     def __init__(self, descriptor):
         self.descriptor = descriptor
@@ -50,7 +53,7 @@ cdef class SparseFile:
         punch_hole(self.descriptor.number, offset, size)
 
     cdef int extend(self, int64_t size) except -1:
-        """Makes the file at least this long."""
+        """Makes the file at least `size` bytes long."""
         if checked(file_size(self.descriptor.number)) < size:
             checked(resize_file(self.descriptor.number, size))
         return 0
@@ -63,7 +66,7 @@ cdef class SparseFile:
 
 
 def resize(int number, int64_t size):
-    """Sets the length of any file that `host` has opened."""
+    """Sets the length of a file, given the descriptor or handle that shmvec.system.host opened."""
     checked(resize_file(number, size))
 
 

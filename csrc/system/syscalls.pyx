@@ -64,11 +64,13 @@ def flush_c_streams():
         fflush(NULL)
 
 
-cdef long failing = 0  # the process that is to exit with 1, and not its forked children
+# The pid of the process that is to exit with code 1, or 0. A mere flag would also apply to its
+# forked children.
+cdef long failing = 0
 
 
 def fail_at_exit():
-    """Has the process exit with 1 once the interpreter has been finalized."""
+    """Makes this process exit with code 1 once the interpreter has been finalised."""
     global failing
     if not failing:
         Py_AtExit(exit_if_failing)
@@ -82,10 +84,13 @@ cdef void exit_if_failing() noexcept:
 
 
 def open_memfd(bytes name):
-    """The descriptor of a new, empty file in memory. `name` only shows in /proc. Linux only."""
+    """Returns the descriptor of a new, empty file in memory. Linux only.
+
+    `name` is only a label, which shows in /proc.
+    """
     return checked(create_memfd(name))
 
 
 def open_unlinked_shm(bytes name):
-    """The descriptor of a new, empty POSIX shared memory object whose name is gone again."""
+    """Creates an empty POSIX shared memory object, unlinks `name`, and returns the descriptor."""
     return checked(create_shm(name))

@@ -1,7 +1,11 @@
 /* Waiting for another process: yielding, and sleeping on a futex, a pipe or an event.
  *
- * What a process waits for is a counter in shared memory, and that counter is the truth. A bell
- * only ends a sleep early. Nobody holds a lock, so any process may die at any instruction.
+ * What a process waits for is a counter in shared memory, and only that counter says whether the
+ * wait is over. A bell only ends a sleep early. Nobody holds a lock, so any process may die at any
+ * instruction.
+ *
+ * A bell has 32 seats, which are the bits of a mask. A sleeper takes one or more seats, and a
+ * ringer names the seats whose sleepers it wakes.
  *
  *     ringer                            sleeper
  *     store the counter                 take a seat in `sleepers`
@@ -40,7 +44,7 @@ typedef struct {
     int slow_waits; /* waits in a row that outlasted the yield window */
 } patience_t;
 
-/* Tells how many arrivals are still needed. Zero or less ends the wait. */
+/* Returns how many arrivals, such as replies, a wait still needs. Zero or less ends the wait. */
 typedef int32_t (*lacking_fn)(void *);
 
 /* Wakes whoever sleeps in `seats`, with one system call for all of them. */
@@ -57,17 +61,19 @@ static inline void bell_ring(bell_t *bell, uint32_t seats) {
         for (; seats; seats &= seats - 1) send_hint(bell->writers[lowest_bit(seats)]);
 }
 
-/* Reports `count` arrivals to a bell with one sleeper, and rings only if they were the last.
- * An arrival that the sleeper has already counted can wake it early, never late. */
+/* Reports `count` arrivals to a bell with one sleeper, and rings only if the sleeper needs no more.
+ * The sleeper may already have left an arrival out of `missing`. That arrival then counts twice,
+ * which can wake the sleeper early, but never late. */
 static inline void bell_arrive(bell_t *bell, int32_t count) {
     full_fence();
     if (load_ordered(&bell->words->sleepers) && add_and_fetch(&bell->words->missing, -count) <= 0)
         bell_ring(bell, ALL_SEATS);
 }
 
-/* Sleeps until a ring after `rings`, a signal or the deadline. */
+/* Sleeps until the bell rings, a signal arrives or the deadline passes. `rings` is the futex word
+ * as the sleeper read it before taking its seats, so a ring since then also ends the sleep. */
 static inline void bell_sleep(bell_t *bell, uint32_t seats, uint32_t rings, int64_t deadline) {
-    if (!bell->piped) { /* without futexes, nobody can end this sleep, so it is short */
+    if (!bell->piped) { /* on a system without futexes nobody can end this sleep, so it is a nap */
         sleep_on_word(&bell->words->rings, rings, seats, deadline);
         return;
     }
@@ -81,7 +87,8 @@ static inline void bell_sleep(bell_t *bell, uint32_t seats, uint32_t rings, int6
 
 static inline int will_yield(const patience_t *patience) { return patience->slow_waits < 2; }
 
-/* Yields the CPU for as long as that has lately paid. Returns whether the wait is over. */
+/* Yields the CPU repeatedly, for up to YIELD_WINDOW_NS, unless recent waits have outlasted that
+ * window. Returns whether the wait is over. */
 static inline int yield_until(lacking_fn lacking, void *context, patience_t *patience,
                               int64_t start) {
     if (!will_yield(patience)) return 0;
@@ -92,8 +99,9 @@ static inline int yield_until(lacking_fn lacking, void *context, patience_t *pat
     return 0;
 }
 
-/* Waits until nothing is lacking, and returns whether that is so. It sleeps at most once, so it
- * may return 0 before `timeout_ns`: the caller checks for signals and calls again. */
+/* Waits until `lacking(context)` is zero or less, and returns whether it is. This function sleeps
+ * at most once, so it may return 0 before `timeout_ns` has passed. Whoever calls it then checks for
+ * signals, and calls it again. */
 static inline int bell_wait(bell_t *bell, uint32_t seats, lacking_fn lacking, void *context,
                             patience_t *patience, int64_t timeout_ns) {
     bell_words *words = bell->words;

@@ -30,13 +30,16 @@ cdef extern from "wait.h" nogil:
 
 
 cdef enum:
-    LINE = 128  # words that different processes write stay this far apart
+    # Words that different processes write are kept this many bytes apart, so that they do not share
+    # a cache line.
+    LINE = 128
 
 
 cdef inline int open_bell(bell_t* bell, bell_words* words, pipes) except -1:
-    """Without `pipes`, a (reader, writer) pair of Descriptors per seat, the bell is a futex.
+    """Sets up this process's handle on the bell whose shared part is `words`.
 
-    Whoever owns the bell must keep them open.
+    `pipes` has a (reader, writer) pair of Descriptors for each seat. If it is empty, the bell is a
+    futex. Whoever owns the bell must keep the pipes open.
     """
     bell.words = words
     bell.piped = len(pipes) > 0
