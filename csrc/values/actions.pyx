@@ -24,14 +24,18 @@ cdef tuple NUMBERS = (int, float, np.number)
 
 @cython.final
 cdef class ActionSplitter:
-    """With `keyless`, an env gets the values of the outermost Dict as a tuple."""
+    """Writes each env's row of a batch of actions into a message.
+
+    `load` checks a batch, and `put_row` then writes one of its rows. With `keyless`, an env gets
+    the values of the outermost Dict as a tuple, without their keys.
+    """
 
     def __init__(self, layout, keyless=False):
         self.root = CodecNode(layout.root)
         self.keyless = keyless
 
     def check(self, action, env):
-        """Refuses a single action that does not have the space's structure."""
+        """Raises ValueError if one env's action does not have the space's structure."""
         check_action(self.root, action, env)
 
     cdef int load(self, actions, Py_ssize_t count, list envs) except -1:

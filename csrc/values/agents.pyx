@@ -1,12 +1,15 @@
 """Makes a PettingZoo ParallelEnv look like one env, by taking its per-agent dicts apart.
 
-The status is (rewards, flags), each with a column for each agent. It travels in the observation,
-under the key None, so that it is there after a reset, is repeated with it, and is kept for a
-restart. `terminated` means that no agent is left. The info has each agent's info, unless empty,
-under the agent's position.
+The agents' rewards and flags make up the "status": a pair of arrays, each with a column for each
+agent. The status travels in the observation, under the key None. So it is there after a reset, is
+sent again whenever the observation is repeated, and is kept for a restart.
 
-An env's dicts may have keys that are no agents, such as "common" or "__all__". Those of the infos
-travel in a dict under the key None. The others have no space or column, and are left out.
+The step's own `terminated` means that no agent is left. The step's info has each agent's info under
+the agent's position, unless that agent's info is empty.
+
+An env's dicts may have keys that are not agents, such as "common" or "__all__". In the infos, such
+entries travel in a dict under the key None. In the other dicts they have no space or column, and
+are left out.
 """
 from collections.abc import Mapping
 
@@ -29,22 +32,27 @@ from shmvec.native.leaf cimport Leaf
 cnp.import_array()
 
 
-cpdef enum Flag:  # the rows of the flags
+cpdef enum Flag:  # the rows of the status's array of flags
     TERMINATED, TRUNCATED, PRESENT, ALIVE
 
 cdef Leaf REWARD = Leaf("the reward", np.float64, ()), FLAG = Leaf("a flag", np.float64, ())
 
 
 cdef class AgentDicts:
-    """An observation is a dict with every agent, zeros for the absent. An action is a tuple."""
+    """Adapts a ParallelEnv so that an observation is a dict with an entry for every agent.
+
+    An absent agent's entry is zeros. An action is a tuple with an item for each agent.
+    """
     cdef readonly object env
     cdef Py_ssize_t count
-    cdef Py_ssize_t last_place  # that was looked up
-    cdef tuple agents, keys  # equal: the env's objects and the codec's, for lookups by address
+    cdef Py_ssize_t last_place  # the position that `place_of` found last
+    # These two tuples of names are equal. `agents` has the env's own objects and `keys` has the
+    # codec's, so that lookups on either side only compare addresses.
+    cdef tuple agents, keys
     cdef tuple blanks, status
     cdef dict places, by_key
     cdef list live, seen
-    cdef list acting  # those that were live before the last step
+    cdef list acting  # the agents that were live before the last step
     cdef double* rewards
     cdef char* flags
 
@@ -115,9 +123,10 @@ cdef class AgentDicts:
 
     @cython.final
     cdef Py_ssize_t place_of(self, agent) except -2:
-        """The agent's position, or -1 for a key that is no agent.
+        """Returns the agent's position, or -1 for a key that is not an agent.
 
-        Most envs name the same objects in the same order, which needs no hashing.
+        Most envs use the same objects as keys, in the same order. So the position after the last
+        one is tried first, which needs no hashing.
         """
         cdef PyObject* place
         self.last_place = self.last_place + 1 if self.last_place + 1 < self.count else 0
@@ -128,7 +137,7 @@ cdef class AgentDicts:
         return self.last_place
 
     cdef int take_observations(self, dict observations) except -1:
-        """Starts the status anew."""
+        """Clears the status, and then notes the observations and which agents are alive."""
         cdef Py_ssize_t place
         memset(self.rewards, 0, self.count * sizeof(double))
         memset(self.flags, 0, (<int>ALIVE + 1) * self.count)
@@ -174,7 +183,10 @@ cdef class AgentDicts:
         return 0
 
     cdef int check_complete(self, dict numbers, str what, stranger) except -1:
-        """A key that is no agent, where an agent's number is missing, is a misspelt name."""
+        """Raises if `numbers`, which has the unknown key `stranger`, lacks an agent that acted.
+
+        The unknown key is then probably that agent's name, misspelt.
+        """
         for agent in self.acting:
             if agent not in numbers:
                 raise ResultError(f"there is {what} for agent {stranger!r}, which is not in "
@@ -198,10 +210,11 @@ cdef class AgentDicts:
 
 
 cdef class AgentRows(AgentDicts):
-    """An observation is {"rows": a batch with a row for each agent}, and an action such a batch.
+    """Adapts a ParallelEnv so that observations and actions are batches with a row for each agent.
 
-    There are flags only when the episode ends, and then every agent has one. An agent that left
-    before is terminated, so that nobody bootstraps a value from its zeros.
+    An observation is {"rows": that batch}. No agent is terminated or truncated until the episode
+    ends, and then every agent is one or the other. An agent that left earlier is terminated, so
+    that no trainer bootstraps a value from its observation of zeros.
     """
     cdef Codec codec
     cdef cnp.ndarray memory
@@ -209,7 +222,7 @@ cdef class AgentRows(AgentDicts):
     cdef object split
 
     def __init__(self, env, layout, row_layout, split):
-        """`split` gives each agent's part of an action. It is None if those are an array's rows."""
+        """`split(action)` gives each agent's part. `split` is None if an action is an array."""
         super().__init__(env, layout)
         self.codec, self.split = Codec(row_layout), split
         self.memory = np.zeros(row_layout.nbytes + 1, np.uint8)
@@ -244,7 +257,10 @@ def blank_row(layout):
 
 
 def by_agent(list agents, cnp.ndarray batch):
-    """From an array of (env, ..., agent), a dict of columns for each index of the middle axes."""
+    """Splits an array of shape (env, ..., agent) into dicts of {agent: array by env}.
+
+    Returns a list with one dict for each index of the middle axes.
+    """
     cdef cnp.npy_intp envs = cnp.PyArray_DIM(batch, 0)
     cdef cnp.ndarray columns = cnp.PyArray_NewCopy(
         cnp.PyArray_Transpose(batch.reshape(envs, -1), NULL), cnp.NPY_CORDER)

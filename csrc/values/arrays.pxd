@@ -20,7 +20,7 @@ cdef enum:
 
 
 cdef inline bint is_number(int type_num) noexcept:
-    """Dtypes from outside NumPy may have the number -1."""
+    """Whether `type_num` is NumPy's bool or one of its numbers. A foreign dtype may have -1."""
     return 0 <= type_num <= cnp.NPY_CLONGDOUBLE or type_num == cnp.NPY_FLOAT16
 
 
@@ -40,20 +40,20 @@ cdef inline cnp.ndarray new_view(cnp.dtype dtype, int ndim, const cnp.npy_intp* 
 
 
 cdef inline bint is_float(value) noexcept:
-    """Whether it is a plain array of float32 or float64."""
+    """Whether `value` is a plain array of float32 or float64, with at least one axis."""
     return (cnp.PyArray_CheckExact(value) and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>value)
             and cnp.NPY_FLOAT <= cnp.PyArray_TYPE(<cnp.ndarray>value) <= cnp.NPY_DOUBLE
             and cnp.PyArray_NDIM(<cnp.ndarray>value) > 0)
 
 
 cdef inline bint is_like(value, other) noexcept:
-    """Whether both are plain arrays of one shape."""
+    """Whether `value` and `other` are plain arrays of the same shape."""
     return (cnp.PyArray_CheckExact(value) and cnp.PyArray_CheckExact(other)
             and cnp.PyArray_SAMESHAPE(<cnp.ndarray>value, <cnp.ndarray>other))
 
 
 cdef inline cnp.ndarray as_contiguous(cnp.ndarray array, int type_num):
-    """The array itself if it has this type and C order, and otherwise a cast."""
+    """Returns `array` itself if it has type `type_num` and C order, or else a copy that does."""
     if cnp.PyArray_TYPE(array) == type_num and cnp.PyArray_ISCARRAY_RO(array):
         return array
     return cnp.PyArray_FROM_OTF(array, type_num, cnp.NPY_ARRAY_CARRAY_RO | cnp.NPY_ARRAY_FORCECAST)

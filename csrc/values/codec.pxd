@@ -6,13 +6,15 @@ from shmvec.native.node cimport CodecNode
 cdef class Codec:
     cdef CodecNode root
     cdef readonly Py_ssize_t n       # rows in a batch
-    cdef readonly Py_ssize_t nbytes  # of a batch
+    cdef readonly Py_ssize_t nbytes  # bytes in a batch
     cdef tuple packed_paths
     cdef Py_ssize_t smallest_view    # leaves with fewer bytes per row are copied, not viewed
-    cdef readonly bint stream                # large leaves bypass the caches
+    cdef readonly bint stream        # large leaves are written with stores that bypass the caches
     cdef bint viewed                 # a value that is written may be a view of the batch
 
-    # `packed` holds the leaves that have no column: a list per row, in the order of the tree.
+    # `packed` holds the leaves that have no column in the batch. For one row, it is a list of those
+    # leaves in the order of the tree, which `write_row` appends to. For several rows, it has one
+    # such list for each row.
     cdef int write_row(self, char* batch, Py_ssize_t row, value, list packed) except -1
     cdef int write_rows(self, char* batch, list rows, values) except -1
     cdef read_row(self, char* batch, Py_ssize_t row, packed)

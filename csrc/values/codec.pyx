@@ -1,6 +1,7 @@
 """Writes nested values into a batch's columns and reads them back.
 
-A codec owns no memory and checks no row number: its callers do both.
+A batch has one column for each leaf, and one row in that column for each value. A codec owns no
+memory, and does not check row numbers. Its callers do both.
 """
 import mmap
 import reprlib
@@ -37,6 +38,8 @@ cdef struct Selection:
 
 @cython.final
 cdef class Codec:
+    """Writes and reads the batches of one layout. codec.pxd explains the arguments."""
+
     def __init__(self, layout, bint stream=False, smallest_view=0, bint viewed=False):
         self.viewed = viewed
         self.stream = stream
@@ -49,7 +52,8 @@ cdef class Codec:
     cdef int write_row(self, char* batch, Py_ssize_t row, value, list packed) except -1:
         cdef PendingCopies copies
         if (self.root.kind == ARRAY and not self.stream and self.root.leaf.fits(value)
-                and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>value)):  # nothing can go wrong
+                and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>value)):
+            # The value is one array that fits. Nothing can fail, so the copy needs no plan.
             memmove(address(self.root, batch, row), cnp.PyArray_DATA(<cnp.ndarray>value),
                     self.root.leaf.nbytes)
             return 0
@@ -155,7 +159,7 @@ cdef int plan_rows(PendingCopies* copies, CodecNode node, char* batch, list rows
 
 
 cdef int detach_views(PendingCopies* copies, char* batch, Py_ssize_t nbytes) except -1:
-    """Copies the sources that an earlier copy of the same write might overwrite."""
+    """Copies each source that may view the batch, since an earlier copy could overwrite it."""
     cdef Py_ssize_t i
     for i in range(1, copies.count):
         if copies.items[i].array != NULL and may_view(
@@ -180,11 +184,12 @@ cdef bint may_view(cnp.ndarray array, char* batch, Py_ssize_t nbytes) except -1:
     cdef PyObject* base = cnp.PyArray_BASE(array)
     while base != NULL and cnp.PyArray_Check(<object>base):
         base = cnp.PyArray_BASE(<cnp.ndarray>base)
-    return base != NULL and isinstance(<object>base, MAPPINGS)  # the same pages at another address
+    # An array over any mapping may view the batch's own pages at another address.
+    return base != NULL and isinstance(<object>base, MAPPINGS)
 
 
 cdef cnp.ndarray encode_text(CodecNode node, value):
-    """Each code point plus one, then zeros."""
+    """Returns a Text value as it is stored: each code point plus one, then zeros as padding."""
     if not isinstance(value, str):
         raise ValueError(f"{node.path} is {reprlib.repr(value)}, expected a string")
     cdef str text = str.__str__(value)

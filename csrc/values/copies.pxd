@@ -19,7 +19,7 @@ cdef struct PendingCopies:
     Copy* items
     Py_ssize_t count
     Py_ssize_t capacity
-    Copy first[32]  # most spaces need no allocation
+    Copy first[32]  # `items` starts here, so most spaces need no allocation
 
 
 cdef inline void open_copies(PendingCopies* copies) noexcept:
@@ -76,7 +76,7 @@ cdef inline int copy_strided(char* target, cnp.ndarray array) except -1:
 
 
 cdef inline int copy_array(char* target, cnp.ndarray array, bint stream) except -1:
-    """Stores `array` in C order. With `stream`, a large one bypasses the caches."""
+    """Stores `array` at `target` in C order. With `stream`, a large array bypasses the caches."""
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
     cdef int axis, ndim = cnp.PyArray_NDIM(array)
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):

@@ -12,7 +12,10 @@ cnp.import_array()
 
 cdef int gather_into(Codec codec, char* batch, const Py_ssize_t* rows, Py_ssize_t count,
                      out) except -1:
-    """Checks all of `out`, and reads all of the batch, before it writes where they may overlap."""
+    """Copies the batch's `rows` into `out`. Nothing is written unless all of `out` fits.
+
+    A part of `out` that may overlap the batch is written only after the whole batch has been read.
+    """
     cdef list leaves = [], staged = []
     cdef CodecNode node
     cdef cnp.ndarray target
@@ -58,6 +61,9 @@ cdef int find_targets(CodecNode node, out, Py_ssize_t count, list leaves) except
 
 
 cdef bint holds_all(wide, narrow) except -1:
-    """NumPy calls a cast from int64 to float64 safe, although it rounds."""
+    """Whether the dtype `wide` holds every value of the dtype `narrow` exactly.
+
+    `np.can_cast` is not enough: it calls a cast from int64 to float64 safe, although that rounds.
+    """
     rounds = narrow.kind in "iu" and wide.kind in "fc" and narrow.itemsize == 8
     return wide.kind in "biufc" and np.can_cast(narrow, wide) and not rounds

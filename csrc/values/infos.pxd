@@ -1,5 +1,6 @@
 from shmvec.native.message cimport Cell
 
 
-# Gymnasium's batched infos from one packed dict per row. A row without one is NULL.
+# Returns Gymnasium's batched infos, given each row's info as a cell of a message. `infos[row]` is
+# NULL for a row without an info. `envs` has each row's env. `envs` and `path` are for errors.
 cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* envs, str path)

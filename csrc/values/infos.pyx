@@ -30,7 +30,7 @@ cdef list kept_texts = [b""] * KEPT_KEYS, kept_names = [("", "_")] * KEPT_KEYS
 @cython.freelist(32)
 @cython.internal
 cdef class Column:
-    """Where each row keeps its value for one key."""
+    """One key of the infos, and the cell that holds each row's value for that key."""
     cdef object key, mask_key
     cdef const Cell* packed_key
     cdef const Cell* first
@@ -41,7 +41,7 @@ cdef class Column:
 
 
 def merge_dicts(list infos):
-    """Gymnasium's batched infos from one dict for each row."""
+    """Returns Gymnasium's batched infos, given a dict for each row."""
     cdef MessageWriter writer = MessageWriter(pickle.dumps)
     cdef Py_ssize_t row, count = len(infos)
     cdef cnp.ndarray rows = np.arange(count, dtype=np.intp), addresses = np.zeros(count, np.intp)
@@ -56,7 +56,7 @@ def merge_dicts(list infos):
 
 
 def set_unless(list infos, key, value, cnp.ndarray skipped):
-    """Sets `key` in each row's info, unless its flag is set. Returns the rows that were skipped."""
+    """Sets `key` in each row's info, except where `skipped` is true. Returns the skipped rows."""
     cdef list rows = [], flags = skipped.tolist()
     cdef Py_ssize_t row
     for row in range(min(len(infos), len(flags))):
@@ -76,7 +76,7 @@ cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* en
         mask = new_array(BOOL, 1, <cnp.npy_intp*>&count)
         for row in range(count):
             cnp.PyArray_BYTES(mask)[row] = column.cells[row] != NULL
-        del merged[column.key]  # so that each mask follows its values
+        del merged[column.key]  # the key is inserted anew, so that its mask comes right after it
         merged[column.key] = merge_column(column, count, envs, path)
         merged[column.mask_key] = mask
     return merged
@@ -110,7 +110,10 @@ cdef list find_columns(const Cell** infos, Py_ssize_t count, dict by_key):
 
 
 cdef tuple names_of(const Cell* key):
-    """A key and that of its mask. Short strings are remembered, hashes and all."""
+    """Returns an info's key, such as "x", and the key of its mask, "_x".
+
+    Short strings are cached, which saves decoding and hashing them in every step.
+    """
     cdef Py_ssize_t i, place = 0
     cdef bytes text = None
     if key.tag == STRING and key.size <= LONGEST_KEPT:
@@ -174,7 +177,7 @@ cdef merge_column(Column column, Py_ssize_t count, const Py_ssize_t* envs, str p
 
 
 cdef cnp.ndarray stack_cells(Column column, Py_ssize_t count):
-    """One array from cells of one dtype and shape."""
+    """Stacks cells of one dtype and shape into an array. A row without a cell gets zeros."""
     cdef const Cell* first = column.first
     cdef Py_ssize_t row, axes = first.ndim * sizeof(cnp.npy_intp), size = first.size - axes
     cdef cnp.npy_intp shape[MAX_AXES]
@@ -191,9 +194,9 @@ cdef cnp.ndarray stack_cells(Column column, Py_ssize_t count):
 
 
 cdef stack_values(dict values, Py_ssize_t count):
-    """One array that holds every value exactly, or None.
+    """Stacks {row: value} into an array, or returns None if no array holds every value exactly.
 
-    Its dtype is the first value's, as in Gymnasium, unless that would change another value.
+    The array has the first value's dtype, as in Gymnasium, unless that would change another value.
     """
     first = next(iter(values.values()))
     if not (type(first) in (bool, int, float) or isinstance(first, (np.number, np.ndarray))):

@@ -7,7 +7,9 @@ from shmvec.native.arrays cimport MAX_AXES
 cdef class Leaf:
     cdef readonly str path
     cdef cnp.dtype dtype
-    cdef int type_num  # NPY_NOTYPE, which no array has, for a dtype without a shortcut
+    # For a dtype that is not a number in native byte order, this is NPY_NOTYPE. No array has that
+    # type, so `fits` is then always False, and every value goes through `conform`.
+    cdef int type_num
     cdef int ndim
     cdef cnp.npy_intp shape[MAX_AXES]
     cdef Py_ssize_t nbytes

@@ -1,6 +1,7 @@
 """Turns whatever an env returns for a leaf into an array of the leaf's dtype and shape.
 
-Floats may be rounded to the leaf's width. Nothing else may change a value.
+A float may be rounded to the leaf's precision. Any other conversion that would change a value is
+refused.
 """
 import numbers
 import reprlib
@@ -24,6 +25,8 @@ cdef tuple REAL_SCALARS = (float, np.floating, int, np.integer)
 
 @cython.final
 cdef class Leaf:
+    """The dtype and shape of one leaf of a space. `path` names the leaf in errors."""
+
     def __init__(self, str path, dtype, tuple shape):
         if len(shape) >= MAX_AXES:
             raise ValueError(f"{path} has {len(shape)} axes; the limit is {MAX_AXES - 1}")
@@ -57,7 +60,7 @@ cdef class Leaf:
         return tuple([self.shape[axis] for axis in range(self.ndim)])
 
     cdef double as_number(self, value) except? -1:
-        """For a leaf of one float64."""
+        """Returns `value` as a C double. The leaf must be a single float64, such as a reward."""
         return value if isinstance(value, REAL_SCALARS) else self.conform(value).item()
 
     cdef bint as_flag(self, value) except -1:
@@ -66,7 +69,7 @@ cdef class Leaf:
         return value is True or value is NUMPY_TRUE or self.conform(value).item() != 0
 
     cpdef cnp.ndarray conform(self, value):
-        """`value` as an array that fits, or a ValueError that names the leaf."""
+        """Returns `value` as an array that `fits`, or raises a ValueError that names the leaf."""
         cdef cnp.ndarray array
         if is_masked(value, MAX_AXES):
             raise ValueError(f"{self.path} is masked in part or whole; fill it with numbers")
@@ -77,7 +80,8 @@ cdef class Leaf:
         cdef char kind = array.descr.kind
         cdef bint whole = self.dtype.kind in b"biu"
         if kind == b"O" or (whole and kind == b"f" and isinstance(value, (list, tuple))):
-            # In a list that mixes them with floats, NumPy has rounded the large integers.
+            # In a list that mixes integers with floats, NumPy has rounded the large integers. So
+            # the items are read again, one by one.
             array = from_objects(self, np.asarray(value, dtype=object), whole)
         elif not is_number(cnp.PyArray_TYPE(array)) and array.descr != self.dtype:
             array = from_foreign(self, array, value)
@@ -93,7 +97,7 @@ cdef class Leaf:
         return array if self.fits(array) else array.reshape(self.shape_tuple())
 
     def prepare_write(self, column, index, value):
-        """Checks `value` for row `index` of the buffer `column`. The result writes it."""
+        """Checks `value` for row `index` of the buffer `column`. Returns a callable to write it."""
         cdef PendingWrite write = PendingWrite.__new__(PendingWrite)
         write.memory = Memory.borrow(column)
         if index < 0 or self.nbytes and index >= write.memory.size // self.nbytes:
@@ -116,7 +120,10 @@ cdef class PendingWrite:
 
 
 cdef bint is_masked(value, int depth) except -1:
-    """NumPy would take what lies under a mask, which for `np.ma.masked` is 0."""
+    """Whether any element of `value` is masked, looking `depth` levels into lists and tuples.
+
+    `np.asarray` would silently take what lies under a mask, which for `np.ma.masked` is 0.
+    """
     if isinstance(value, cnp.ndarray):
         return not cnp.PyArray_CheckExact(value) and np.ma.is_masked(value)
     if depth and isinstance(value, (list, tuple)):
@@ -127,7 +134,7 @@ cdef bint is_masked(value, int depth) except -1:
 
 
 cdef cnp.ndarray from_foreign(Leaf leaf, cnp.ndarray array, value):
-    """Takes a dtype from outside NumPy, such as bfloat16, if float64 holds all of its values."""
+    """Casts a dtype from outside NumPy, such as bfloat16, to float64. Raises if that is unsafe."""
     if array.descr.kind in b"SUMm" or not np.can_cast(array.descr, np.float64):
         raise not_a_number(leaf, value)
     return array.astype(np.float64)

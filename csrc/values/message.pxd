@@ -17,7 +17,7 @@ cdef enum Tag:
 # A value in a message: this header, `size` bytes of body, and padding to a multiple of 8.
 cdef struct Cell:
     uint8_t tag
-    uint8_t type_num  # NUMBER, SCALAR and NDARRAY
+    uint8_t type_num  # NumPy's number for the dtype of a NUMBER, SCALAR or NDARRAY
     uint8_t ndim
     uint8_t unused
     uint32_t size
@@ -35,7 +35,7 @@ cdef class MessageWriter:
     cdef char* start
     cdef Py_ssize_t size
     cdef Py_ssize_t capacity
-    cdef bint overflowed  # the message has outgrown its first home and moved to the heap
+    cdef bint overflowed  # the message has outgrown the memory given to `begin`, and is on the heap
     cdef object dumps
 
     @cython.final
@@ -60,7 +60,7 @@ cdef class MessageWriter:
 
     @cython.final
     cdef inline Py_ssize_t open(self, Tag tag) except -1:
-        """Starts a container of the cells that are added until `close`."""
+        """Starts a container for the cells added next. Pass the result to `close` to end it."""
         self.add(tag, 0, 0, 0)
         return self.size
 

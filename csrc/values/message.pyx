@@ -36,7 +36,10 @@ cdef dict SCALAR_DTYPES = {dtype.type: dtype for dtype in DTYPES if dtype is not
 
 
 class Unsendable(Exception):
-    """Gathers the keys that lead to a value while it passes up through the containers."""
+    """Raised for a value that cannot be put in a message.
+
+    Each dict that the exception passes through adds its key, so that the error can name the value.
+    """
 
     def __init__(self, reason):
         self.reason = reason
@@ -48,6 +51,11 @@ class Unsendable(Exception):
 
 @cython.final
 cdef class MessageWriter:
+    """Builds a message, cell by cell. `dumps` pickles the values that have no tag of their own.
+
+    The message is written in the memory given to `begin`, and moves to the heap if it outgrows it.
+    """
+
     def __init__(self, dumps):
         self.dumps = dumps
 
@@ -104,7 +112,11 @@ def needs_pickle(value):
 
 
 cdef int put_value(MessageWriter writer, value, int depth, bint in_info) except -1:
-    """In an info, Gymnasium treats every kind of dict alike, and so does this."""
+    """Appends `value` to the message.
+
+    With `in_info`, a subclass of dict is written as a plain dict instead of being pickled, because
+    Gymnasium treats every kind of dict in an info alike.
+    """
     cdef cnp.ndarray array
     cdef cnp.dtype dtype
     cdef const char* text
@@ -155,7 +167,10 @@ cdef int put_value(MessageWriter writer, value, int depth, bint in_info) except 
 
 
 cdef bint is_flat(items) except -1:
-    """A list of containers goes to pickle, which is quick at it and copes with cycles."""
+    """Whether a list holds no tuple, list or dict.
+
+    A list that does hold one is left to pickle, which is quick at that and copes with cycles.
+    """
     for item in items:
         if isinstance(item, (tuple, list, dict)):
             return False
@@ -189,7 +204,7 @@ cdef cnp.dtype dtype_of(const Cell* cell):
 
 
 cdef unpack(const Cell* cell):
-    """The cell's value, in memory of its own."""
+    """Returns the cell's value as a Python object, which shares no memory with the message."""
     cdef char* body = body_of(cell)
     cdef const Cell* item = cell + 1
     cdef cnp.ndarray array

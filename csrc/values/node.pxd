@@ -18,15 +18,19 @@ cdef class CodecNode:
     cdef object key         # where the parent keeps this node: a Dict's key or a Tuple's position
     cdef Py_ssize_t place   # its position among its parent's children
     cdef Leaf leaf          # ARRAY, TEXT and ONE_OF: one row of the node's own column
-    cdef Py_ssize_t offset  # of that column; for PACKED, the node's position among the packed
+    cdef Py_ssize_t offset  # where that column starts; for PACKED, the index among packed leaves
     cdef bint scalar        # a row reads as a NumPy scalar
-    cdef object layout_node  # the layout's node, for what is not hot
+    cdef object layout_node  # the layout's own node, for the paths where speed does not matter
 
-    # Plain tuples and dicts are taken apart inline: a call to another module costs more than that.
+    # Plain tuples and dicts are taken apart inline, because a call to another module would cost
+    # more than the work itself.
 
     @cython.final
     cdef inline int check_length(self, value) except -1:
-        """Refuses a value for a Tuple that has more or fewer items. A Dict may have more."""
+        """Raises if this node is a Tuple, and `value` is not a sequence of the same length.
+
+        The value for a Dict is not checked, since it may have extra keys.
+        """
         if self.kind != TUPLE or (
                 PyTuple_CheckExact(value) and len(<tuple>value) == len(self.children)):
             return 0
@@ -34,7 +38,7 @@ cdef class CodecNode:
 
     @cython.final
     cdef inline pick(self, CodecNode child, value):
-        """The part of `value` that belongs to `child`. `check_length` must have passed it."""
+        """Returns the part of `value` that belongs to `child`. Call `check_length` first."""
         cdef PyObject* found
         if self.kind == TUPLE:
             return (<tuple>value)[child.place] if PyTuple_CheckExact(value) else value[child.key]

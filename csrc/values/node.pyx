@@ -16,7 +16,8 @@ cdef class CodecNode:
         self.layout_node = layout_node
         self.kind = layout_node.kind
         self.path = layout_node.path
-        # An env's literal keys are interned, so a lookup then ends at comparing addresses.
+        # Python interns the string literals that an env uses as keys. If this key is interned too,
+        # a lookup compares only addresses, and no characters.
         self.key = sys.intern(key) if type(key) is str else key
         self.place = place
         self.offset = layout_node.offset
