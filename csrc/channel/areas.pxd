@@ -7,15 +7,15 @@ from shmvec.native.sparse_file cimport SparseFile
 
 cdef class Area:
     cdef Memory memory
-    cdef int64_t offset  # in the file
-    cdef unsigned home   # the stamp of the process that has mapped it
+    cdef int64_t offset  # where the area starts in the file
+    cdef unsigned home   # the `process_stamp` of the process that mapped the area
     cdef object __weakref__
 
 
 cdef class AreaPool:
     cdef SparseFile file  # None once closed
-    cdef list areas       # weak references
-    cdef Area spare       # the last one that was given back, whose pages are still there
+    cdef list areas       # weak references to the areas in the file
+    cdef Area spare       # the area that was given back last, whose pages are still allocated
 
     cdef AreaLease lease(self, Py_ssize_t size)
 

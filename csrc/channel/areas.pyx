@@ -1,7 +1,8 @@
 """The memory that workers write a rollout's observations into: an area of one shared file.
 
-An area belongs to its rollout for as long as any array views it. The one that was given back last
-is kept for the next rollout, since new pages cost more than filling them. All others are freed.
+An area belongs to its rollout for as long as any array views it. The area that was given back last
+is kept for the next rollout, since getting new pages costs more than filling them. All other areas
+are freed when they are given back.
 """
 import weakref
 
@@ -26,7 +27,7 @@ cdef class Area:
 @cython.final
 @cython.no_gc
 cdef class AreaLease:
-    """The `base` of a rollout's arrays."""
+    """The `base` of a rollout's arrays. When the last of them is gone, the area is given back."""
 
     def __dealloc__(self):
         if self.area is not None:
@@ -59,7 +60,7 @@ cdef class AreaPool:
 
 
 cdef Area new_area(AreaPool pool, Py_ssize_t size):
-    """In the first gap of the file that is wide enough."""
+    """Maps a new area, in the first gap of the file that is wide enough."""
     cdef SparseFile file = pool.file
     cdef Area other, area = Area.__new__(Area)
     cdef list living = [each for reference in pool.areas if (each := reference()) is not None]

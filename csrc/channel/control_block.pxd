@@ -12,18 +12,21 @@ cdef extern from "compiler.h":
     void prefetch_to_write(void* address)
 
 
+# What a command asks of an env.
 cpdef enum Op:
-    STEP    # with an action
-    RESET   # with the keyword arguments
-    REPEAT  # write the last observation again; with None, or with the rest of a step's result
-    CALL    # with a function of the HostedEnv
+    STEP    # the argument is an action
+    RESET   # the argument is a dict of the keyword arguments
+    # Writes the last observation again. The argument is None, or the rest of a step's result.
+    REPEAT
+    CALL    # the argument is a function, which is called with the HostedEnv
 
+# What a worker is doing. The caller reads this for its timeouts and its errors.
 cpdef enum Phase:
     BUILDING, WAITING, STEPPING, RESETTING, AUTORESETTING, CALLING
 
 # How a command has ended.
 cpdef enum Kind:
-    RESULT   # with what the env returned
+    RESULT   # the reply has what the env returned
     LOST     # a failure has ended the episode, and this step stands in for the env's
     FLAGGED  # the env's own info says that its result is no good
     ERROR
@@ -31,7 +34,7 @@ cpdef enum Kind:
 # What a message starts with, before the argument or the reply itself.
 cdef enum Lead:
     NO_LEAD
-    PLAN    # a shmvec.worker.calls.Plan; the worker clears this once it has carried that out
+    PLAN    # a shmvec.worker.calls.Plan; the worker clears the lead once the plan has run
     ENDING  # the last step of an episode, in case the reset that follows it fails
 
 cdef enum:
@@ -43,23 +46,24 @@ cdef enum:
 cdef struct Mailbox:
     uint32_t row      # the observation goes into this row
     uint8_t slot      # of this slot
-    uint8_t backup    # and into the env's own row of this one, unless it is 0
+    uint8_t backup    # and, unless this is 0, into the env's own row of this backup slot
     uint8_t op
     uint8_t lead
-    uint8_t ended     # the env's episode, before the command and after it
+    uint8_t ended     # whether the episode has ended: before the command, and then after it
     uint8_t kind      # for FLAGGED and ERROR, the message is what EnvTable.report_of returns
     uint8_t terminated
     uint8_t truncated
     uint32_t spilled  # the size of the message, if it is in the spill file
-    float step_seconds, reset_seconds  # that the env took; NOT_CALLED if it was not
+    float step_seconds, reset_seconds  # how long the env's call took, or NOT_CALLED
     double reward
-    int64_t spill_start, spill_size  # the mailbox's stretch of that file
+    int64_t spill_start, spill_size  # the mailbox's own stretch of the spill file
 
 cdef struct SpillHeader:
-    int64_t end      # of the last stretch that was handed out
-    uint32_t wasted  # some stretches will not be used again
+    int64_t end      # where the last stretch that was handed out ends
+    uint32_t wasted  # whether any stretch is out of use, so that compacting would free it
 
-# The caller changes this only while no command has its observation go there.
+# Where the present rollout's area lies. The caller changes this header only while no command is to
+# write its observation into an area.
 cdef struct AreaHeader:
     int64_t offset, size  # in the file of the areas
     int64_t rows
@@ -70,7 +74,9 @@ cdef struct QueueCounters:
     char after_posted[LINE - 4]
     uint32_t published  # by the worker: replies handed back so far
     char after_published[LINE - 4]
-    uint32_t finished   # by the worker, for supervision, and apart from the word that is polled
+    # By the worker: commands finished so far, and its Phase. These two are for supervision. They
+    # have their own cache line, apart from `published`, which the caller polls.
+    uint32_t finished
     uint32_t phase
     char after_phase[LINE - 8]
 
@@ -106,7 +112,10 @@ cdef class ControlBlock:
 
 
 cdef inline void prefetch_mailbox(Mailbox* mailbox) noexcept:
-    """Its start is in the other side's cache, and fetching it takes as long as a cheap step."""
+    """Starts to fetch the first two cache lines of a mailbox.
+
+    They are in the other process's cache, and fetching them takes as long as a cheap step.
+    """
     prefetch_to_write(mailbox)
     prefetch_to_write(<char*>mailbox + 64)
 
@@ -123,7 +132,10 @@ cdef inline int end_message(ControlBlock block, Mailbox* mailbox, MessageWriter 
 
 
 cdef inline const Cell* open_message(ControlBlock block, Mailbox* mailbox, list keep) except NULL:
-    """The message's first cell. It is valid while `keep` lives and the mailbox is ours."""
+    """Returns the first cell of the mailbox's message.
+
+    The cell is valid while `keep` lives and the mailbox belongs to this process.
+    """
     return block.read_spilled(mailbox, keep) if mailbox.spilled else <const Cell*>(mailbox + 1)
 
 

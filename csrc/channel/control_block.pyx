@@ -1,12 +1,13 @@
 """The memory that commands and replies pass through: a mailbox per env and a queue per worker.
 
-A mailbox belongs to the caller until its env number is in the worker's queue and `posted` counts
-it. It then belongs to the worker until `published` counts it. Both counters are stored with
-release order and loaded with acquire order, which also publishes the observation.
+A mailbox belongs to the caller until its env's number is in the worker's queue and `posted` counts
+that entry. The mailbox then belongs to the worker until `published` counts the entry. Both counters
+are stored with release order and loaded with acquire order. So whoever gets the mailbox sees all
+that the other side wrote before, including the observation in its slot.
 
 A message too long for its mailbox goes to the mailbox's own stretch of the spill file. Unlike a
-pipe, that never blocks, and an interrupted reader leaves nothing half read. Stretches are handed
-out as they are needed, because a limit on file size counts holes too.
+pipe, a file never blocks, and an interrupted reader leaves nothing half read. Stretches are handed
+out only as they are needed, because a limit on file size also counts the holes in a file.
 """
 from shmvec.system.limits import naming_limits
 
@@ -24,10 +25,10 @@ cdef extern from "compiler.h":
 
 
 cdef tuple measure(Py_ssize_t envs, Py_ssize_t workers):
-    """The length of a queue, and the offsets of the queues, mailboxes and end."""
+    """Returns the length of a queue, and the offsets of the queues, the mailboxes and the end."""
     cdef Py_ssize_t queue_length = LINE // sizeof(uint32_t)
     while queue_length * workers < envs:
-        queue_length *= 2  # a power of two keeps its place when the counters wrap
+        queue_length *= 2  # with a power of two, no entry is skipped when the counters wrap
     queues = LINE + workers * sizeof(QueueCounters)
     mailboxes = queues + workers * queue_length * sizeof(uint32_t)
     return queue_length, queues, mailboxes, mailboxes + envs * MAILBOX_BYTES
@@ -59,12 +60,15 @@ cdef class ControlBlock:
 
     cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1:
         cdef int lead = mailbox.lead
-        if lead == ENDING:  # were this process killed now, the caller could not read it
+        # If this process were killed during the write, the caller might not be able to read the
+        # ending. So the mailbox claims to have none until the write is complete.
+        if lead == ENDING:
             mailbox.lead = NO_LEAD
         if mailbox.op == CALL or 0 < mailbox.spill_size < writer.size:
             self.spill_header.wasted = True
         if mailbox.spill_size < writer.size:
-            # Growing by a factor bounds the waste where there is no pause to compact in.
+            # The old stretch is wasted until the file is compacted, which needs all envs to be
+            # idle. Growing by a factor bounds the waste if that never happens.
             mailbox.spill_size = max(writer.size, mailbox.spill_size * 3 // 2)
             mailbox.spill_start = fetch_and_add_64(&self.spill_header.end, mailbox.spill_size)
         cdef Py_ssize_t size = writer.size
@@ -90,12 +94,15 @@ cdef class ControlBlock:
         return <Cell*><char*>message
 
     cdef void free_stretch(self, Mailbox* mailbox) noexcept:
-        """Gives back the memory of a long call, which unlike a step is not about to be repeated."""
+        """Frees the memory of a mailbox's stretch after a call.
+
+        A step's stretch is kept instead, since the next step will probably need it.
+        """
         if mailbox.spill_size:
             self.spill.free(mailbox.spill_start, mailbox.spill_size)
 
     cdef int compact_spill(self) except -1:
-        """Takes back every stretch. Only while no mailbox holds a command or a reply."""
+        """Empties the spill file. Call this only while no mailbox holds a command or a reply."""
         cdef Py_ssize_t env
         for env in range(self.envs):
             self.mailbox(env).spill_size = 0

@@ -1,11 +1,14 @@
-"""The one owner of each env's status: see the diagram in env_table.pxd.
+"""The caller's table of envs, which sends them commands and is the one owner of their status.
 
-Ctrl-C takes effect wherever Python code runs. So each method first does all that may run some, and
-then changes the status in one compiled stretch. A signal handler may close the table at the same
-places, so each method holds its own reference to what it is using.
+env_table.pxd has a diagram of the states that an env passes through.
 
-The table decides nothing about failures. While it waits, it calls `recovery.check()`, which answers
-with `settle`. It asks `recovery.plan(env)` for what must go with a restarted env's command.
+Ctrl-C takes effect wherever Python code runs. So each method first does everything that may run
+Python code, and then changes the status in one compiled stretch. A signal handler may close the
+table wherever Python code runs, too. So each method holds its own reference to what it is using.
+
+The table decides nothing about failures. While it waits, it calls `recovery.check()`, and the
+recovery calls `settle` with its verdicts. The table also asks `recovery.plan(env)` for what must go
+with a restarted env's command.
 """
 from collections import namedtuple
 
@@ -55,8 +58,10 @@ cdef dict CONDITIONS = {
     "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "restarting": IS_RESTARTING,
     "steppable": IS_STEPPABLE}
 
-# `op` is that of a command that has no outcome yet, or None. `in_a_row` counts the failures of that
-# kind of command. `new_seed` is 0, or the number of the new seed that the next reset needs.
+# What the recovery is told about an env. `op` is the Op of the env's command if that has no outcome
+# yet, and otherwise None. `in_a_row` counts the env's failed resets in a row if that command is a
+# reset, and otherwise its failed steps in a row. `new_seed` is 0 unless the next reset needs a new
+# seed, and is then the count of new seeds so far.
 EnvStatus = namedtuple(
     "EnvStatus", "op in_episode has_backup charges in_a_row restarting needs_recipe new_seed")
 Activity = namedtuple("Activity", "replies env op phase")
@@ -64,6 +69,12 @@ Activity = namedtuple("Activity", "replies env op phase")
 
 @cython.final
 cdef class EnvTable:
+    """Sends commands to envs, waits for their replies, and hands out the outcomes.
+
+    `shares` lists each worker's envs. `local` is the loop of the worker that runs in the caller's
+    process, or None. `concurrency`, unless None, limits how many workers step or reset at once.
+    """
+
     def __init__(self, ControlBlock block not None, shares, WorkerLoop local, concurrency, dumps,
                  dict seeds not None):
         self.envs = self.counts[<int>IDLE] = block.envs
@@ -90,7 +101,10 @@ cdef class EnvTable:
 
     def attach(self, ActionSplitter splitter, Codec codec, SlotRing ring, setup, reward_shape,
                bint keep_backups):
-        """Readies the table for steps. In lockstep, nothing is sent while an outcome is due."""
+        """Readies the table for steps, once the spaces are known.
+
+        With `setup.lockstep`, no env can be sent a command while any env is pending.
+        """
         self.splitter = splitter
         self.reader = ReplyReader(
             open_queues(self).block, codec, ring, setup.merge_infos, reward_shape)
@@ -99,7 +113,7 @@ cdef class EnvTable:
         self.keep_backups = keep_backups
 
     def close(self, str reason):
-        """Lets go of the shared memory. The verbs raise from now on."""
+        """Lets go of the shared memory. From now on, the verbs raise an error with `reason`."""
         if self.queues is not None:
             if self.local is not None:
                 self.local.closed = True
@@ -111,15 +125,19 @@ cdef class EnvTable:
     def closed(self):
         return self.queues is None
 
-    # The engine's verbs. `step` and `send` send to all the given envs, or to none if they raise.
-    # They first wait for a cancelled command that one of these envs is still running. An env's
-    # observation goes into its own row of the batch, unless `rows` has another for each env. While
-    # a rollout is under way, `rows` are rows of that.
+    # The engine's verbs.
+    #
+    # `step` and `send` send to all the given envs, or to none if they raise. If one of those envs
+    # is still running a cancelled command, they first wait for that command.
+    #
+    # An env's observation goes into its own row of the batch, unless `rows` names a row for each of
+    # the envs. While a rollout is under way, `rows` are rows of the rollout's area.
 
     def step(self, actions, list envs=None, list rows=None, set skipped=None):
-        """Sends each of `envs`, or of all, its row of the batch `actions`, unless it is `skipped`.
+        """Sends each of `envs` its row of the batch `actions`. None stands for all envs.
 
-        Returns the batch's leaves, each as an array or a list.
+        An env in `skipped` has a row in `actions`, but is sent nothing. Returns the leaves of
+        `actions`, each as an array or a list.
         """
         cdef CommandQueues queues = open_queues(self)
         cdef Py_ssize_t place, env, count = self.envs if envs is None else len(envs)
@@ -145,7 +163,7 @@ cdef class EnvTable:
         return columns
 
     def send(self, dict commands, list rows=None):
-        """Sends {env: Command}."""
+        """Sends each env its command. `commands` is {env: Command}."""
         cdef CommandQueues queues = open_queues(self)
         cdef list envs = list(commands)
         await_idle(self, queues.block, envs, rows)
@@ -157,10 +175,11 @@ cdef class EnvTable:
         post(self, queues, envs, rows)
 
     def wait(self, which=None, timeout=None):
-        """Waits for outcomes: of any `which` envs, of those in the list `which`, or of all.
+        """Waits until envs have outcomes. Returns False if `timeout` seconds pass first.
 
-        It ends early once one of these has failed for good, and ignores envs that have no command.
-        With 0 it only collects whatever is ready. Returns False if `timeout` seconds pass first.
+        `which` is a number k to wait for any k envs, a list to wait for those envs, or None to wait
+        for all. With 0, this only collects the replies that have come. Envs that have no command
+        are ignored. The wait ends early once an awaited env has failed for good.
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}")
@@ -171,10 +190,10 @@ cdef class EnvTable:
         return wait_for(self, READY, count if which is None else min(count, which), None, patience)
 
     def take(self, list envs=None):
-        """The steps or resets of `envs`, or of all, as a batch: see ReplyReader.read_batch.
+        """Takes the results of steps or resets, as a batch: see ReplyReader.read_batch.
 
-        If one of them has ended in an error, that is raised and taken instead. In lockstep, the
-        other envs' outcomes are then dropped.
+        `envs` is None for all envs. If the command of one of them has ended in an error, that error
+        is taken and raised instead. In lockstep, the other envs' outcomes are then dropped.
         """
         cdef CommandQueues queues = open_queues(self)
         cdef ReplyReader reader = self.reader
@@ -198,9 +217,10 @@ cdef class EnvTable:
         return batch
 
     def take_each(self, inbox, list envs=None):
-        """Appends the Outcome of each of `envs`, or of all, that has one to `inbox`.
+        """Takes the Outcomes that `envs` have, and appends them to `inbox`. None is all envs.
 
-        There, Ctrl-C cannot lose it. Errors come first, and then the order is that of arrival.
+        Ctrl-C could lose a return value, but cannot lose what is in `inbox`. Errors come first, and
+        the other outcomes follow in order of arrival.
         """
         cdef CommandQueues queues = open_queues(self)
         cdef ReplyReader reader = self.reader
@@ -221,9 +241,10 @@ cdef class EnvTable:
             mark_taken(self, queues.block, env)
 
     def cancel(self, list envs=None):
-        """Drops the outcomes of `envs`, or of all, now or when they come.
+        """Drops the outcomes of `envs`, now or when they come. None stands for all envs.
 
-        What a worker has been sent still runs, and runs once. Failures in a row are forgotten.
+        A command that a worker has been sent still runs, but is not tried again if it fails. The
+        envs' counts of failures in a row go back to 0.
         """
         cdef Py_ssize_t env
         if self.lockstep:
@@ -234,16 +255,19 @@ cdef class EnvTable:
             self.histories[env].not_before = 0
 
     def find(self, str condition, which=None):
-        """The envs that meet `condition`: the first `which`, those in the list `which`, or all.
+        """Returns the envs that meet `condition`.
 
-        "pending": it has a command whose outcome is still to be taken.
-        "step", "reset", "call": it is pending, with that kind of command.
-        "ready": it has an outcome. These come in the order of `take_each`.
-        "error": it has an outcome that is no result.
-        "ended": its episode is over.
-        "broken": a step or reset of it has failed or was dropped, and no reset has followed.
-        "restarting": it has been restarted, and not been reset since.
-        "steppable": it is idle in the middle of an episode.
+        `which` is a number k for the first k such envs, a list to look only among those envs, or
+        None for all. The conditions are:
+
+        "pending": the env has a command whose outcome is still to be taken.
+        "step", "reset", "call": the env is pending, with that kind of command.
+        "ready": the env has an outcome. These envs come in the order of `take_each`.
+        "error": the env has an outcome whose kind is ERROR or FLAGGED.
+        "ended": the env's episode is over.
+        "broken": a step or reset of the env has failed or was dropped, and no reset has followed.
+        "restarting": the env has been restarted, and not been reset since.
+        "steppable": the env is idle in the middle of an episode.
         """
         cdef Condition wanted = CONDITIONS[condition]
         cdef list found = [], among = checked_envs(self, which) if type(which) is list else None
@@ -280,7 +304,10 @@ cdef class EnvTable:
                 "rollout")
 
     cdef AreaLease begin_rollout(self, Codec codec):
-        """It first waits for dropped commands, which may still write into an earlier area."""
+        """Leases an area for a rollout's observations, and tells the workers where it lies.
+
+        This first waits for cancelled commands, which may still write into an earlier area.
+        """
         cdef ControlBlock block = open_queues(self).block
         self.refuse_in_rollout()
         await_idle(self, block, [], None)
@@ -297,11 +324,11 @@ cdef class EnvTable:
         return self.reader
 
     cdef int finish(self, Py_ssize_t env) except -1:
-        """The rollout has read the reply of a READY env."""
+        """Marks a READY env's reply as taken, once the rollout has read it."""
         return mark_taken(self, open_queues(self).block, env)
 
     cdef int end_rollout(self) except -1:
-        """Drops what is still due for it."""
+        """Ends the rollout, and drops the outcomes that are still due for it."""
         cdef Py_ssize_t env
         self.area_codec = None
         if self.queues is None:
@@ -311,7 +338,7 @@ cdef class EnvTable:
     # For the recovery.
 
     def failed_envs(self):
-        """Those that have FAILED, as of all replies that have been handed back."""
+        """Collects the replies that have been handed back, and returns the envs that are FAILED."""
         cdef Py_ssize_t env
         collect_replies(self, open_queues(self))
         if not self.counts[<int>FAILED]:
@@ -319,9 +346,10 @@ cdef class EnvTable:
         return [env for env in range(self.envs) if self.records[env].state == FAILED]
 
     def report_of(self, Py_ssize_t env):
-        """The Kind of a FAILED env's reply, and its message.
+        """Returns the Kind of a FAILED env's reply, and the reply's message.
 
-        That is the flagged result, or (the error, whether the env itself raised it, the phase).
+        For FLAGGED, the message is the env's result. For ERROR, it is (the error, whether the env
+        itself raised it, the worker's phase).
         """
         cdef ControlBlock block = open_queues(self).block
         cdef list keep = []
@@ -339,7 +367,7 @@ cdef class EnvTable:
             history.needs_recipe != 0, history.seeds if history.needs_seed else 0)
 
     def activity(self, Py_ssize_t worker):
-        """None if its queue is empty; else what it is doing."""
+        """Returns what the worker is doing, as an Activity, or None if its queue is empty."""
         cdef ControlBlock block = open_queues(self).block
         cdef uint32_t finished = load_acquire(&block.counters[worker].finished)
         if finished == block.counters[worker].posted:
@@ -349,15 +377,19 @@ cdef class EnvTable:
         return Activity(finished, env, <Op>self.records[env].op, phase)
 
     def last_good(self, Py_ssize_t env):
-        """The observation that was taken last, if the env has a backup.
+        """Returns the env's observation that was taken last. The env must have a backup.
 
-        The user cannot edit a backup slot, and no command in flight writes to this one.
+        The backup is intact: the user cannot edit a backup slot, and a command in flight writes to
+        the other backup slot.
         """
         open_queues(self)
         return self.reader.read_backup(env, self.records[env].backup)
 
     def ending_of(self, Py_ssize_t env):
-        """The result of the env's pending step, if only the reset after it has failed; or None."""
+        """Returns the result of the env's pending step, if only the autoreset after it failed.
+
+        Returns None in any other case.
+        """
         cdef bytes packed = self.endings.get(env)
         return None if packed is None else unpack(<Cell*><char*>packed)
 
@@ -366,7 +398,7 @@ cdef class EnvTable:
         open_queues(self).cursors[worker].doomed = True
 
     def revive(self, Py_ssize_t worker, list envs):
-        """The worker is getting a new process, so its `envs` take commands again if it had died."""
+        """Lets a dead worker's `envs` take commands again, as the worker gets a new process."""
         cdef Py_ssize_t env
         open_queues(self).cursors[worker].abandoned = False
         for env in envs:
@@ -377,11 +409,12 @@ cdef class EnvTable:
         return open_queues(self).cursors[worker].abandoned
 
     def settle(self, list verdicts, double delay, dead_worker, overdue):
-        """Carries out a Verdict for each env that a failure has hit, all in one step.
+        """Carries out a Verdict for each env that a failure has hit, all in one compiled step.
 
-        A restarted env's next reset waits for `delay` seconds. If `dead_worker` is not None, these
-        are its envs, and it gets a new process if they are restarted. `overdue` is None, or the env
-        whose step took too long, and so gives no result even if it has returned since.
+        A restarted env's next reset waits for `delay` seconds. If `dead_worker` is not None, the
+        verdicts are for that worker's envs, and the worker gets a new process if they are
+        restarted. `overdue` is None, or the env whose step took too long. That step gives no
+        result, even if it has returned since.
         """
         cdef CommandQueues queues = open_queues(self)
         cdef Py_ssize_t env
@@ -415,7 +448,8 @@ cdef inline int64_t in_ns(double seconds) noexcept:
 cdef list checked_envs(EnvTable self, list envs):
     cdef int overflow
     for env in envs or ():
-        if not 0 <= PyLong_AsLongLongAndOverflow(env, &overflow) < self.envs:  # it gives -1 then
+        # On overflow, the conversion gives -1, which is out of range too.
+        if not 0 <= PyLong_AsLongLongAndOverflow(env, &overflow) < self.envs:
             raise ValueError(f"there is no env {env}: the ids are 0 to {self.envs - 1}")
     return envs
 
@@ -444,7 +478,7 @@ cdef inline bint meets(const EnvRecord* record, Condition condition) noexcept:
 
 
 cdef inline void move(EnvTable self, Py_ssize_t env, State state) noexcept:
-    """Every change of state passes here."""
+    """Changes an env's state, and updates the counts and the READY list. Nothing else does so."""
     cdef EnvRecord* record = self.records + env
     cdef EnvRecord* head = self.records + self.envs
     if record.state == READY:
@@ -488,7 +522,11 @@ cdef int await_idle(EnvTable self, ControlBlock block, list envs, list rows) exc
 
 
 cdef int refuse_ended(EnvTable self, Py_ssize_t env) except -1:
-    """With same-step autoreset, an env only stays ended if that reset has failed."""
+    """Refuses a step of an env whose episode has ended, where there is no next-step autoreset.
+
+    With same-step autoreset, an env stays ended only if that reset has failed. The step is then
+    allowed if the env is being restarted.
+    """
     if self.autoreset is AutoresetMode.DISABLED:
         raise AssertionError(f"env {env} has ended and autoreset is disabled: reset it")
     if not self.records[env].restarting:
@@ -497,7 +535,7 @@ cdef int refuse_ended(EnvTable self, Py_ssize_t env) except -1:
 
 
 cdef bint ascend(list envs) except -1:
-    """Then none is named twice, and that takes no hashing to see."""
+    """Whether `envs` strictly ascend, which shows without hashing that no env is named twice."""
     cdef Py_ssize_t env, last = -1
     for env in envs or ():
         if env <= last:
@@ -536,7 +574,7 @@ cdef int write_command(EnvTable self, ControlBlock block, Py_ssize_t env, Op op,
 
 
 cdef int post(EnvTable self, CommandQueues queues, list envs, list rows) except -1:
-    """Hands the filled mailboxes over."""
+    """Makes `envs` BUSY, and hands their filled mailboxes over to the workers."""
     cdef Py_ssize_t place, env, count = self.envs if envs is None else len(envs)
     cdef EnvRecord* record
     cdef bint in_area = rows is not None and self.area_codec is not None
@@ -551,14 +589,19 @@ cdef int post(EnvTable self, CommandQueues queues, list envs, list rows) except 
         move(self, env, BUSY)
         if not ((record.refused or record.restarting) and is_kept_back(self, env)):
             hand_over(self, queues, env)
-    if self.local is None:  # or the caller is a worker like the others
+    # A caller that steps envs itself is as busy as a worker, so its CPU is not offered as a place
+    # for workers to move to.
+    if self.local is None:
         note_cpu(queues.block.processes.cpus)
     queues.wake_workers()
     return 0
 
 
 cdef bint is_kept_back(EnvTable self, Py_ssize_t env) except -1:
-    """Whether the command of an env that has failed is refused, or held for later."""
+    """Refuses or holds back the command of an env that has failed, if need be.
+
+    Returns True if it did either, in which case the command must not be handed over now.
+    """
     cdef EnvRecord* record = self.records + env
     if record.refused and (record.op == STEP or not record.restarting):
         refuse(self, env)
@@ -581,9 +624,12 @@ cdef inline void hand_over(EnvTable self, CommandQueues queues, Py_ssize_t env) 
 
 
 cdef int64_t post_held(EnvTable self, CommandQueues queues, int64_t deadline) except -1:
-    """Sends the held commands that are due. Returns `deadline`, or the next one's time if sooner.
+    """Hands over the held commands that are due.
 
-    A step goes without its action: it is never taken twice, and its plan has its result.
+    Returns `deadline`, or the time at which the next held command is due if that is sooner.
+
+    A held step is sent without its action. An env never takes a step twice, so the command's plan
+    has the result to give instead.
     """
     cdef Py_ssize_t env
     cdef Op op
@@ -608,7 +654,11 @@ cdef int64_t post_held(EnvTable self, CommandQueues queues, int64_t deadline) ex
 
 cdef bint wait_for(EnvTable self, State state, Py_ssize_t count, list envs,
                    int64_t patience) except -1:
-    """Until `count` envs or `envs` are READY; or until `envs`, or all, are no longer CANCELLED."""
+    """Waits for replies. Returns False if `patience` nanoseconds pass first.
+
+    If `state` is READY, the wait is for `envs` to be READY, or with None for any `count` envs. If
+    `state` is CANCELLED, the wait is for `envs`, or with None all envs, to leave that state.
+    """
     cdef CommandQueues queues = open_queues(self)
     cdef WorkerLoop local = self.local
     cdef int64_t until, now = now_ns(), deadline = now + patience
@@ -647,13 +697,16 @@ cdef inline Py_ssize_t lacking(EnvTable self, State state, Py_ssize_t count, lis
 
 
 cdef int check(EnvTable self, CommandQueues queues) except -1:
-    """It raises only if no env can go on, as when the process that keeps the workers is gone."""
+    """Has the recovery look for failures and timeouts, and settle them.
+
+    This raises only if no env can go on, as when the keeper is gone.
+    """
     queues.alarms_seen = load_acquire(queues.alarms)
     self.next_check = now_ns() + CHECK_NS
     try:
         self.recovery.check()
     except Exception:
-        open_queues(self)  # a signal's handler may have closed the envs in the middle of it
+        open_queues(self)  # a signal's handler may have closed the envs during the check
         if self.lockstep:
             drop(self, None)
         raise
@@ -683,7 +736,7 @@ cdef int collect_replies(EnvTable self, CommandQueues queues) except -1:
 
 
 cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
-    """What has happened to the env counts, whether or not anyone takes the reply."""
+    """Updates an env's status and totals from its reply, even if nobody will take the reply."""
     cdef EnvRecord* record = self.records + env
     cdef Mailbox* mailbox = block.mailbox(env)
     cdef bint failed = mailbox.kind >= FLAGGED
@@ -719,14 +772,15 @@ cdef int note_call(EnvTable self, Py_ssize_t env) except -1:
 
 
 cdef int note_restart(EnvTable self, Py_ssize_t env, const Mailbox* mailbox) except -1:
-    """A step or reset that went with a plan has succeeded."""
+    """Notes that a step or a reset which carried a plan has succeeded."""
     if mailbox.op != REPEAT and env in self.causes:
         self.news[env] = self.causes.pop(env)
     if mailbox.reset_seconds != NOT_CALLED:
         self.records[env].restarting = self.histories[env].needs_seed = False
         self.histories[env].failed_resets = 0
         self.records[env].refused = False
-        if self.seeds.get(env) is self.sent_seeds[env]:  # or a later one has been given meanwhile
+        # The seed has been used. A newer seed, given since the command was sent, must stay.
+        if self.seeds.get(env) is self.sent_seeds[env]:
             self.seeds.pop(env, None)
     return 0
 
@@ -734,7 +788,7 @@ cdef int note_restart(EnvTable self, Py_ssize_t env, const Mailbox* mailbox) exc
 # Failures.
 
 cdef bint save_ending(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
-    """Returns whether the env's mailbox holds one."""
+    """Saves the episode's last step, if the env's mailbox has one. Returns whether it has."""
     cdef list keep = []
     cdef const Cell* cell
     if block.mailbox(env).lead != ENDING:
@@ -782,7 +836,7 @@ cdef int carry_out(EnvTable self, verdict, double delay, bint died) except -1:
 
 
 cdef int refuse(EnvTable self, Py_ssize_t env) except -1:
-    """Ends the env's command with the error that it has had while idle."""
+    """Ends the env's command at once, with the error from the death of its worker."""
     kind, arguments = self.refusals[env]
     error = kind(*arguments)
     error.env_id = env

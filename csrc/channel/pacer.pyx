@@ -1,20 +1,21 @@
 """Decides how long a Schedule waits for more rows before it calls the policy.
 
-Each call of the policy has a fixed cost, so more calls only pay where they fill idle time. There
-are two paces, and every rollout starts with the first, to time the envs and the policy:
+Each call of the policy has a fixed cost, so more calls pay only where they fill idle time. There
+are two paces. Every rollout starts with the first, in order to time the envs and the policy.
 
-Together. It waits for all the envs that the last call has served, but not much longer than they
+Together. The pacer waits for all the envs that the last call served, but not much longer than they
 usually take. An env that is resetting then misses some calls, and joins in again when it is back.
 
-Overlapping. It calls the policy once half of the envs are ready, so the other half steps meanwhile.
-That costs a second call for each round. So it must cost less than the envs' time, and if the policy
-computes, well below the time for which the other CPUs would otherwise idle. With only one other
-CPU, the gain was as often a loss, so there a policy that computes never overlaps.
+Overlapping. The policy is called once half of the envs are ready, and the other half steps
+meanwhile. Each round of steps then needs a second call. So the pacer overlaps only if that call
+costs less than the envs take for a round. If the policy keeps a CPU busy and there are workers for
+all CPUs, the call must also cost well below the time for which the other CPUs would otherwise idle.
+With only one other CPU, such a policy lost as often as it gained, so there it never overlaps.
 
-In a rollout every env takes the same number of steps, so a fast one loses nothing by waiting for a
-slow one. In an evaluation the work is `uneven`: a fast env goes on to the next trial. There an env
-waits for the others no longer than a few calls of the policy take, and the pace is chosen anew from
-time to time, since the tasks change.
+In a rollout every env takes the same number of steps, so a fast env loses nothing by waiting for a
+slow one. In an evaluation the work is `uneven`: a fast env goes on to the next trial. There, an env
+waits for the others no longer than a few calls of the policy take. The pace is also chosen anew
+from time to time, since the tasks change.
 """
 from time import process_time
 
@@ -25,13 +26,18 @@ from shmvec.native.wait cimport now_ns
 cdef double SLACK = 1.25      # a time must be this many times another to count as longer
 cdef double JITTER = 200e-6   # seconds by which the scheduler may delay any worker
 cdef double UNKNOWN = 1e9
-cdef double PATIENT_CALLS = 4  # so that the calls which this adds take at most a fifth of the time
+# With uneven work, a ready env waits for the others as long as this many calls of the policy take.
+# So the calls that are made without waiting for all envs take at most a fifth of the time.
+cdef double PATIENT_CALLS = 4
 cdef Py_ssize_t CALLS_PER_CHOICE = 64
 
 
 @cython.final
 cdef class Pacer:
-    """`may_split` is False if the caller steps envs itself, and so cannot overlap with them."""
+    """Times the policy and the envs, and chooses the pace from those times.
+
+    `may_split` is False if the caller steps envs itself, and so cannot overlap with them.
+    """
 
     def __init__(self, envs, workers, cpus, may_split, uneven=False):
         self.envs, self.workers, self.cpus = envs, workers, cpus
@@ -64,13 +70,18 @@ cdef class Pacer:
         return actions
 
     cdef int wait(self, engine, list sent, Py_ssize_t active, double longest) except -1:
-        """`sent` have just had their actions, and `active` envs will need more."""
+        """Waits until the policy is worth calling again.
+
+        `sent` lists the envs that have just been sent actions. `active` is the number of envs that
+        will need more actions. `longest` limits each wait of the engine, in seconds.
+        """
         cdef double start = seconds(), call = usual(self.calls), batch = usual(self.rounds)
         cdef double patience
         if not sent:
             engine.wait(1, longest)
         elif self.overlaps:
-            # Not so long that the other half runs out of work before this one has its actions.
+            # The wait must not be so long that the other half of the envs runs out of work before
+            # this half has its actions.
             patience = max(call / 4, min(call, batch / 2 - call))
             if self.computes and self.envs > self.cpus:  # other envs keep the CPUs busy meanwhile
                 patience = max(call, batch / 4)
@@ -85,7 +96,7 @@ cdef class Pacer:
                     engine.wait((len(sent) + 1) // 2, longest)
                     batch = 2 * (seconds() - start)
                 patience = start + SLACK * batch + call + JITTER - seconds()
-            awaited = None if len(sent) == self.envs else sent  # which is quicker to count
+            awaited = None if len(sent) == self.envs else sent  # all envs are quicker to count
             if not engine.wait(awaited, max(0, min(patience, longest))):
                 engine.wait(1, longest)
             if 2 * len(sent) > self.envs or self.probes:
@@ -95,7 +106,7 @@ cdef class Pacer:
 
 
 cdef bint overlapping_pays(Pacer self, double half) noexcept:
-    """`half` is how long the policy has just taken on half of a batch."""
+    """Whether to overlap, given that the policy has just taken `half` seconds on half a batch."""
     cdef double whole = max(usual(self.calls), 1e-9)
     cdef double* extras = self.extras
     note(extras, 2 * half / whole - 1)
@@ -117,5 +128,5 @@ cdef inline void note(double* samples, double sample) noexcept:
 
 
 cdef inline double usual(const double* samples) noexcept:
-    """The least, since a reset, a compilation or another program only ever adds time."""
+    """Returns the least sample, since a reset, a compilation or another program only adds time."""
     return min(samples[0], samples[1], samples[2])

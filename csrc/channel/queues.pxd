@@ -7,9 +7,9 @@ from shmvec.native.wait cimport patience_t
 # The caller's positions in one worker's queue: collected <= published <= posted <= queued.
 cdef struct Cursor:
     uint32_t queued, posted, collected
-    bint unlimited  # the queued commands start with a call, which the limit does not hold back
+    bint unlimited  # the first queued command is a call, which `concurrency` does not hold back
     bint doomed     # the worker is being killed, and nothing more is collected from it
-    bint abandoned  # it has died, and will not be started again
+    bint abandoned  # the worker has died, and will not be started again
 
 
 cdef class CommandQueues:
@@ -30,10 +30,12 @@ cdef class CommandQueues:
 
 cdef inline void enqueue(CommandQueues queues, Py_ssize_t worker, uint32_t env,
                          bint unlimited) noexcept:
-    """The worker sees nothing until `wake_workers`."""
+    """Adds `env` to a worker's queue. The worker does not see it until `wake_workers`."""
     cdef Cursor* cursor = queues.cursors + worker
     cdef uint32_t* entry = queues.block.queue_entry(worker, cursor.queued)
-    if entry[0] != env:  # in lockstep it rarely differs, and the worker keeps the cache line
+    # In lockstep the entry rarely changes. If it is not written, its line stays in the worker's
+    # cache.
+    if entry[0] != env:
         entry[0] = env
     if cursor.queued == cursor.posted:
         cursor.unlimited = unlimited

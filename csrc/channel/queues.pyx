@@ -26,7 +26,8 @@ cdef class CommandQueues:
     cdef void wake_workers(self) noexcept:
         """Posts the queued commands, as far as the limit on concurrency allows.
 
-        The caller does the limiting because a worker could die holding a semaphore.
+        The caller enforces that limit. If the workers shared a semaphore instead, one of them could
+        die while holding it.
         """
         cdef Py_ssize_t worker, room = self.concurrency
         cdef uint32_t seats = 0
@@ -46,7 +47,11 @@ cdef class CommandQueues:
                 seats = 0
 
     cdef void await_replies(self, Py_ssize_t count, int64_t timeout_ns) noexcept:
-        """Until `count` replies can be collected, an alarm is raised or a worker can be let in."""
+        """Waits for up to `timeout_ns`, until `count` replies can be collected or an alarm comes.
+
+        With a limit on concurrency, the wait also ends once a worker may have finished its
+        commands, so that another worker can be let in.
+        """
         cdef bell_t* bell = &self.block.processes.caller_bell
         cdef Py_ssize_t worker
         cdef int32_t backlog
@@ -56,12 +61,14 @@ cdef class CommandQueues:
                 backlog = self.cursors[worker].posted - self.cursors[worker].collected
                 if backlog:
                     self.wanted = min(self.wanted, backlog)
-        if lacking_replies(<void*>self) > 0:  # dropping the GIL for no time starves threads
+        # The GIL is released only for a real wait. Releasing it and taking it straight back would
+        # starve other threads.
+        if lacking_replies(<void*>self) > 0:
             with nogil:
                 bell_wait(bell, 1, lacking_replies, <void*>self, &self.patience, timeout_ns)
 
     cdef void clear(self, Py_ssize_t worker) noexcept:
-        """Readies the queue of a worker that has ended for its successor."""
+        """Empties the queue of a worker whose process has ended, ready for its next process."""
         self.cursors[worker] = Cursor(0, 0, 0, False, False, False)
         self.counters[worker].posted = self.counters[worker].published = 0
         self.counters[worker].finished = 0

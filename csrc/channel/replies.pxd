@@ -23,12 +23,12 @@ cdef class ReplyReader:
     cdef ControlBlock block
     cdef Codec codec
     cdef SlotRing ring
-    cdef Codec area_codec  # of the rollout that is under way, or None
+    cdef Codec area_codec  # for the area of the rollout that is under way, or None
     cdef char* area
     cdef bint merging
-    cdef tuple reward_shape  # None for scalars
-    cdef Py_ssize_t* envs     # whose replies are being read
-    cdef Py_ssize_t* rows     # of the slot, where their observations are
+    cdef tuple reward_shape  # None if rewards are scalars
+    cdef Py_ssize_t* envs     # by row of the batch that is being read: its env
+    cdef Py_ssize_t* rows     # by row of that batch: the slot's row that has its observation
     cdef const Cell** infos
     cdef dict packed_backups  # by env and backup slot: the leaves that the slot has no column for
 

@@ -1,4 +1,7 @@
-"""Turns replies into what the caller returns. Reading changes nothing, so it can be repeated."""
+"""Turns replies into what the caller returns.
+
+Reading a reply changes neither its mailbox nor the env's status, so it can be repeated.
+"""
 import pickle
 from types import MappingProxyType
 
@@ -28,10 +31,12 @@ cdef object NO_RESTARTS = MappingProxyType({})
 
 @cython.final
 cdef class Outcome:
-    """How one env's command has ended. Its `kind` tells what `value` is.
+    """How one env's command has ended. `kind` tells what `value` is.
 
-    RESULT or LOST: the observation, or what a call has returned. A step or a reset also has the
-    reward, the flags and the info. FLAGGED: all that the env returned. ERROR: the exception.
+    RESULT or LOST: `value` is the observation, or what a call has returned. The outcome of a step
+        or a reset also has the reward, the flags and the info.
+    FLAGGED: `value` is all that the env returned.
+    ERROR: `value` is the exception.
     """
 
     def __init__(self, env, op, kind, value):
@@ -40,13 +45,16 @@ cdef class Outcome:
 
 @cython.final
 cdef class Restart:
-    """An env was restarted before this reply. If `lost`, the reply is no step that it took."""
+    """Says that an env was restarted before a reply, and why.
+
+    If `lost`, the env did not take this step: the reply stands in for the step that failed.
+    """
 
     def __init__(self, cause, lost):
         self.cause, self.lost = cause, lost
 
     def tell(self, dict info):
-        """Adds what users are told of it to an info."""
+        """Adds `restarted` and `restart_cause` to an info, for users to read."""
         info.update(restarted=True, restart_cause=self.cause)
         if self.lost and type(info.get("final_info")) is dict:
             info["final_info"].update(restarted=True, restart_cause=self.cause)
@@ -54,7 +62,10 @@ cdef class Restart:
 
 @cython.final
 cdef class ReplyReader:
-    """Without `merging`, a batch's infos are a list."""
+    """Reads replies from the mailboxes and the slots, as a batch or one by one.
+
+    With `merging`, a batch's infos are Gymnasium's columns and masks. Otherwise they are a list.
+    """
 
     def __init__(self, ControlBlock block not None, Codec codec not None, SlotRing ring not None,
                  merging, reward_shape):
@@ -76,10 +87,11 @@ cdef class ReplyReader:
         PyMem_Free(self.infos)
 
     cdef tuple read_batch(self, list envs, int slot, dict causes):
-        """(observations, rewards, terminations, truncations, infos, restarts) of `envs`, or of all.
+        """Returns (observations, rewards, terminations, truncations, infos, restarts) of `envs`.
 
-        A batch of all views its slot; chosen rows are copied. `causes` are by env, and the restarts
-        by row.
+        If `envs` is None, the batch has all envs, and its large leaves can view the slot. The rows
+        of chosen envs are always copied. `causes` maps each restarted env to the cause, and
+        `restarts` maps that env's row to a Restart.
         """
         cdef cnp.npy_intp row, count = self.codec.n if envs is None else len(envs)
         cdef cnp.ndarray rewards = (new_array(FLOAT64, 1, &count) if self.reward_shape is None
@@ -141,7 +153,10 @@ cdef class ReplyReader:
         return outcome
 
     cdef bytes keep_packed(self, Py_ssize_t env, const Cell* cell):
-        """A copy of an observation's packed leaves, which also becomes part of its backup."""
+        """Returns a copy of the cell that holds an observation's leaves without a column.
+
+        If the observation has a backup, the copy is also kept as part of that backup.
+        """
         cdef bytes packed = (<char*>cell)[:<char*>after(cell) - <char*>cell]
         if self.block.mailbox(env).backup:
             self.packed_backups[env, self.block.mailbox(env).backup] = packed

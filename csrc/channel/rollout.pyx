@@ -1,7 +1,8 @@
-"""One rollout: the columns that it fills, while its Schedule gives ready envs to the policy.
+"""Runs one rollout: gives ready envs to the policy, and stores each step in the rollout's columns.
 
-Env e's step t is cell `t * envs + e` of each column. The observation that its action was chosen on
-has the same number in the area, and the one that follows it has `envs` more.
+Step t of env e is cell `t * envs + e` of each column. The observations are in the rollout's area.
+The observation on which a step's action was chosen is in the row with the cell's number. The
+observation that the step returned is `envs` rows further on.
 """
 import copy
 import pickle
@@ -38,9 +39,13 @@ cdef cnp.dtype INT64 = np.dtype(np.int64), BOOL = np.dtype(np.bool_)
 
 @cython.final
 cdef class RolloutRun(Schedule):
-    """`engine` has the verbs, by row of the batch. `playing` has each row's env in `table`.
+    """One rollout, with `steps` steps of each env.
 
-    `codec` is for the observations of the whole rollout, and `action_leaves` are layout nodes.
+    `engine` has the verbs, and numbers the envs by their row of the batch. `playing` gives each
+    row's env in `table`. The two numbers differ only with resets ahead (shmvec.engine.twins).
+
+    `codec` is for the observations of the whole rollout. `action_leaves` has the layout's node for
+    each leaf of the action space.
     """
     cdef object policy, to_arrays
     cdef EnvTable table
@@ -49,14 +54,14 @@ cdef class RolloutRun(Schedule):
     cdef AreaLease lease
     cdef Py_ssize_t steps
     cdef bint has_small_batches
-    cdef char[::1] starts               # by env
-    cdef readonly cnp.ndarray done      # by env: its steps so far
-    cdef readonly cnp.ndarray sent      # and those that it may have been sent
-    # By cell.
+    cdef char[::1] starts               # by env: whether its observation starts an episode
+    cdef readonly cnp.ndarray done      # by env: how many steps it has finished
+    cdef readonly cnp.ndarray sent      # by env: how many steps it may have been sent
+    # The columns, by cell.
     cdef readonly list actions          # a column for each leaf
     cdef readonly cnp.ndarray rewards, terminations, truncations, lost
-    cdef int64_t[::1] info_offsets      # in `infos`; -1 for an empty one
-    cdef bytearray infos                # as the workers have packed them
+    cdef int64_t[::1] info_offsets      # where the cell's info is in `infos`; -1 if it is empty
+    cdef bytearray infos                # the infos end to end, as the workers have packed them
     cdef Py_ssize_t infos_size
     cdef list packed                    # by observation: its leaves that have no column, or None
 
@@ -76,9 +81,11 @@ cdef class RolloutRun(Schedule):
         self.packed = [None] * codec.n if codec.packed_paths else None
 
     def fill(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
-        """`first_commands` have each env repeat its observation. A `batch_size` of 0 adapts.
+        """Runs the rollout to its end.
 
-        `listener` is None, or is called with this object every second, and at any end.
+        `first_commands` have each env repeat its observation, which fills the area's first rows.
+        With a `batch_size` of 0, `pacer` chooses the size of each batch. `listener` is None, or is
+        called with this object every second and once more when the rollout ends, even by an error.
         """
         for row, env in enumerate(self.playing):
             if self.table.records[<Py_ssize_t>env].age == NEVER_RESET:
@@ -103,17 +110,17 @@ cdef class RolloutRun(Schedule):
         return serve(self, envs)
 
     def observations_at(self, cells):
-        """A batch of copies."""
+        """Returns copies of the observations in the area's rows `cells`, as a batch."""
         cdef cnp.ndarray rows = np.ascontiguousarray(cells, np.intp)
         return read_observations(self, <Py_ssize_t*>cnp.PyArray_DATA(rows), len(rows))
 
     def all_observations(self, Codec codec not None):
-        """As one batch, in the form that `codec` gives it."""
+        """Returns all the rollout's observations as one batch, as `codec` reads them."""
         packed = self.packed and [packed_leaves(self, row) for row in range(codec.n)]
         return codec.read_batch(self.lease.area.memory.start, self.lease, packed)
 
     def infos_at(self, cells):
-        """Gymnasium's columns and masks, with a row for each cell."""
+        """Returns the infos of `cells` as Gymnasium's columns and masks, with a row for each."""
         cdef int64_t[::1] chosen = np.asarray(self.info_offsets)[cells]
         cdef Py_ssize_t row, count = len(chosen)
         cdef cnp.ndarray addresses = np.zeros(count, np.intp)
@@ -126,7 +133,10 @@ cdef class RolloutRun(Schedule):
 
 
 cdef inline int set_eager(RolloutRun self, bint eager) except -1:
-    """Handing replies back one by one costs the workers time, and only pays for partial batches."""
+    """Tells the workers whether to hand back each reply at once.
+
+    That costs the workers time, and pays only if the policy is called on partial batches.
+    """
     cdef uint32_t* word = self.table.open_reader().block.eager_in_area
     if word[0] != <uint32_t>eager:
         store_release(word, eager)
@@ -174,12 +184,18 @@ cdef read_observations(RolloutRun self, const Py_ssize_t* rows, Py_ssize_t count
 
 
 cdef packed_leaves(RolloutRun self, Py_ssize_t row):
-    """Unpacked anew each time, so that a policy which edits them changes nothing."""
+    """Returns the leaves without a column of the observation in the area's row `row`.
+
+    They are unpacked anew each time, so a policy that edits them does not change the rollout.
+    """
     return unpacked(row % self.envs, <Cell*><char*><bytes>self.packed[row], "observation")
 
 
 cdef int store_actions(RolloutRun self, Py_ssize_t leaf, cnp.ndarray cells, column) except -1:
-    """They keep the dtype that the policy gave. If that changes, the column is widened."""
+    """Stores one leaf of a batch of actions in `cells` of that leaf's column.
+
+    The actions keep the dtype that the policy gave. If that dtype changes, the column is widened.
+    """
     stored = self.actions[leaf]
     if stored is not None and cnp.PyArray_CheckExact(column) and copy_rows(stored, cells, column):
         return 0
@@ -200,7 +216,10 @@ cdef int store_actions(RolloutRun self, Py_ssize_t leaf, cnp.ndarray cells, colu
 
 
 cdef inline bint copy_rows(cnp.ndarray target, cnp.ndarray cells, cnp.ndarray column) noexcept:
-    """False if the dtypes differ. The table has made `column` contiguous, and checked its size."""
+    """Copies the rows of `column` into `cells` of `target`. Returns False if the dtypes differ.
+
+    The env table has already made `column` contiguous, and checked its size.
+    """
     cdef Py_ssize_t place, count = cnp.PyArray_DIM(cells, 0)
     cdef Py_ssize_t size = cnp.PyArray_NBYTES(column) // count
     if cnp.PyArray_DESCR(target) != cnp.PyArray_DESCR(column):
@@ -219,7 +238,7 @@ cdef int take_ready(RolloutRun self) except -1:
     for row in ready:
         env = self.playing[row]
         if table.records[env].state != READY:
-            self.engine.take([row])  # which raises its error
+            self.engine.take([row])  # the env has failed, and taking its outcome raises the error
         take_reply(self, reader, row, env)
         table.finish(env)
     return 0

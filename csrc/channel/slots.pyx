@@ -12,7 +12,11 @@ LEASABLE_SLOTS = MAX_LEASABLE
 @cython.no_gc
 @cython.internal
 cdef class Lease:
-    """The `base` of the arrays over a slot. NumPy would look through it if it were an array."""
+    """The `base` of the arrays that view a slot. The slot is free again once the lease is gone.
+
+    A lease must not be an array itself, because NumPy would skip over it when it sets a view's
+    base.
+    """
     cdef SlotRing ring
     cdef int slot
     cdef Claim claim
@@ -26,7 +30,11 @@ cdef class Lease:
 
 @cython.final
 cdef class SlotRing:
-    """`stride` is a multiple of the page size. A slot's pages cost nothing until first used."""
+    """Divides `memory` into slots that each hold one batch, and tracks which slots are free.
+
+    `stride` is the size of a slot, and is a multiple of the page size. A slot's pages cost nothing
+    until they are first used.
+    """
 
     def __init__(self, Memory memory not None, Py_ssize_t stride):
         self.memory = memory
@@ -39,7 +47,7 @@ cdef class SlotRing:
         return self.memory.start + slot * self.stride
 
     cdef int choose(self) noexcept:
-        """The slot for the next batch. It counts as free until it is leased."""
+        """Returns the slot for the next batch. The slot counts as free until it is leased."""
         return self.free[self.free_count - 1] if self.free_count else SCRATCH
 
     cdef lease(self, int slot):
@@ -48,7 +56,7 @@ cdef class SlotRing:
             return None
         cdef Lease lease = Lease.__new__(Lease)
         cdef int i = self.free_count - 1
-        while self.free[i] != slot:  # others may have been freed since it was chosen
+        while self.free[i] != slot:  # other slots may have been freed since this one was chosen
             i -= 1
         self.free_count -= 1
         self.free[i] = self.free[self.free_count]

@@ -1,4 +1,7 @@
-"""What each env has done so far. The caller adds up the replies, so a crash loses nothing."""
+"""Counts each env's steps, episodes, resets and restarts, and the time that its calls took.
+
+The caller adds these up from the replies, so a worker's crash does not lose the totals.
+"""
 import numpy as np
 
 cimport cython
@@ -6,7 +9,7 @@ cimport numpy as cnp
 
 cnp.import_array()
 
-cdef object FIELDS = np.dtype(  # those of EnvTotals
+cdef object FIELDS = np.dtype(  # must match the struct EnvTotals
     [(name, np.int64) for name in ("steps", "episodes", "resets", "restarts")]
     + [(name, np.float64) for name in ("step_seconds", "reset_seconds")])
 
@@ -18,5 +21,5 @@ cdef class Totals:
         self.envs = <EnvTotals*>cnp.PyArray_DATA(self.array)
 
     def columns(self):
-        """Copies, by name."""
+        """Returns {name: array by env} for each of the totals. The arrays are copies."""
         return {name: self.array[name].copy() for name in FIELDS.names}

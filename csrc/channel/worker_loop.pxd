@@ -20,21 +20,21 @@ cdef class Output:
     cdef Codec codec
     cdef SlotRing ring
     cdef object layout
-    cdef AreaHeader area  # the one that the next two are for
+    cdef AreaHeader area  # the area that `area_memory` and `area_codec` are for
     cdef Memory area_memory
     cdef Codec area_codec
-    cdef dict areas       # the memory and codec of the latest few, by their header
+    cdef dict areas       # the memory and codec of the latest few areas, by their header
     cdef Autoreset autoreset
-    cdef Leaf reward  # None for a scalar
+    cdef Leaf reward  # None if rewards are scalars
     cdef object failure_key  # None, or the key with which an info says that its result is no good
     cdef bint eager  # publish each reply at once, not just the last in the queue
 
 
 cdef class EnvHolder:
     cdef public object env          # None until it is built, and once it is closed
-    cdef public object observation  # the last one, for masked resets
-    cdef public object renderer     # of a MuJoCo env of Gymnasium's, or None
-    cdef uint32_t* phase            # the worker's; valid while its loop lives
+    cdef public object observation  # the env's last observation, for REPEAT, as in a masked reset
+    cdef public object renderer     # the renderer of one of Gymnasium's MuJoCo envs, or None
+    cdef uint32_t* phase            # the worker's Phase; valid while the worker's loop lives
     cdef stopwatch_t steps, resets
 
 
@@ -45,16 +45,16 @@ cdef class WorkerLoop:
     cdef uint32_t* stopping
     cdef ProcessRecord* record
     cdef Py_ssize_t first_env
-    cdef tuple holders  # from that env on, with None for those of other workers
+    cdef tuple holders  # by env, from `first_env` on; None for the envs of other workers
     cdef Output output
     cdef object report
-    cdef dict errors   # by env, where there is no `report`: the exception, `in_env` and the phase
+    cdef dict errors   # if `report` is None, each failed env's (exception, `in_env`, phase)
     cdef MessageWriter writer
     cdef list keep
     cdef bint in_env   # an exception now would be the env's own
     cdef bint closed
-    cdef const unsigned* process  # tells one process from another
-    cdef unsigned home            # its value where the loop was made
+    cdef const unsigned* process  # points to a number that changes in a forked child
+    cdef unsigned home            # that number in the process that made the loop
     cdef readonly Py_ssize_t current  # the env whose command is running, or -1
     cdef patience_t patience
     cdef placement_t placement

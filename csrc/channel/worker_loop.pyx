@@ -42,7 +42,10 @@ cdef Leaf TRUNCATED = Leaf("truncated", np.float64, ())
 
 @cython.final
 cdef class Output:
-    """Where and how a worker's envs write. It is opened once the caller has seen their spaces."""
+    """Where and how a worker writes its envs' results.
+
+    `open` is called once the caller has seen the envs' spaces, and has sized the slots.
+    """
 
     def open(self, layout, bint stream, SlotRing ring, Autoreset autoreset, bint eager,
              reward_shape, failure_key):
@@ -60,10 +63,14 @@ cdef class Output:
 
 
 cdef class EnvHolder:
-    """What the loop needs of an env. shmvec.worker.hosted_env has the rest, and `built`."""
+    """The part of a hosted env that the loop uses.
+
+    The subclass in shmvec.worker.hosted_env has the rest, including the method `built`, which the
+    loop calls to get an env that has yet to be built.
+    """
 
     def enter(self, Phase phase):
-        """Shows the caller's timeouts what is going on. Returns the phase before."""
+        """Sets the worker's phase, which the caller's timeouts go by. Returns the previous one."""
         previous = <Phase>self.phase[0]
         store_release(self.phase, phase)
         return previous
@@ -71,9 +78,10 @@ cdef class EnvHolder:
 
 @cython.final
 cdef class WorkerLoop:
-    """`report(error)` gives an exception a form in which it can always be sent.
+    """Runs the commands in one worker's queue. `holders` has the worker's EnvHolders, by env.
 
-    It is None in the caller's process, where the exception itself is kept.
+    `report(error)` returns an exception in a form that can always be sent. `report` is None if the
+    loop runs in the caller's process, where the exception itself is kept.
     """
 
     def __init__(self, ControlBlock block not None, Py_ssize_t worker, dict holders,
@@ -116,7 +124,9 @@ cdef class WorkerLoop:
         cdef uint32_t position = self.counters.finished
         cdef uint32_t posted = load_acquire(&self.counters.posted)
         cdef Py_ssize_t env
-        if is_retiring(self.record):  # read after `posted`, since that may count its successor's
+        # This check must follow the load of `posted`, which may already count commands that are
+        # meant for this worker's next process.
+        if is_retiring(self.record):
             return 0
         while position != posted and not load_acquire(self.stopping):
             self.current = env = self.block.queue_entry(self.worker, position)[0]
@@ -207,7 +217,7 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
 
 cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, keywords,
                       plan) except -1:
-    """Also for a step that is a next-step autoreset, and for REPEAT."""
+    """Answers a RESET, a REPEAT, or a STEP that is a next-step autoreset."""
     rewards = None
     if mailbox.op == STEP:
         result = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
@@ -256,7 +266,10 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
 
 
 cdef bint is_flagged(WorkerLoop self, Mailbox* mailbox, tuple result) except -1:
-    """If so, the result becomes the reply as it is, since it need not fit the spaces."""
+    """Whether the result's info has a true value for the failure key.
+
+    If it has, the whole result is written as the reply, unchecked: it need not fit the spaces.
+    """
     info = result[len(result) - 1]
     if not (isinstance(info, dict) and info.get(self.output.failure_key)):
         return False
@@ -266,7 +279,10 @@ cdef bint is_flagged(WorkerLoop self, Mailbox* mailbox, tuple result) except -1:
 
 
 cdef int keep_ending(WorkerLoop self, Mailbox* mailbox, observation, rewards, info) except -1:
-    """Starts the reply with a step's whole result, where it outlives this process."""
+    """Starts the reply with the whole result of an episode's last step.
+
+    The caller can read the result there even if this process dies in the reset that follows.
+    """
     cdef MessageWriter writer = self.writer
     opened = writer.open(TUPLE_OF)
     writer.put(observation, "observation")
@@ -283,15 +299,20 @@ cdef int keep_ending(WorkerLoop self, Mailbox* mailbox, observation, rewards, in
 
 
 cdef inline bint is_urgent(WorkerLoop self, const Mailbox* reply) noexcept:
-    """With restarts, an episode's end is handed back at once, before a neighbour can crash."""
+    """Whether to hand a reply back at once, before the worker's other commands have run.
+
+    With restarts, an episode's last step is urgent, because a crash of another env in this worker
+    would lose it. A rollout can also ask for each reply at once.
+    """
     return (reply.backup and reply.ended) or (
         reply.slot == IN_AREA and load_acquire(self.block.eager_in_area))
 
 
 cdef inline int make_context_current(renderer) except -1:
-    """Gymnasium's MuJoCo renderer draws into whichever OpenGL context is current.
+    """Makes the OpenGL context of an env's renderer the current one.
 
-    In a worker with several envs that would be a neighbour's, or none once that one is closed.
+    Gymnasium's MuJoCo renderer draws into whichever context is current. In a worker with several
+    envs, that would be another env's context, or none once that env is closed.
     """
     if (viewer := getattr(renderer, "viewer", None)) is not None:
         viewer.make_context_current()
@@ -305,8 +326,8 @@ cdef call(WorkerLoop self, function, EnvHolder holder):
     return result
 
 
-# The reply to a step or a reset is a vector reward if there is one, the info, and the leaves of
-# the observation that have no column.
+# The reply to a step or a reset has up to three cells, in this order: the reward if it is a vector,
+# the info, and the observation's leaves that have no column, if there are any.
 
 cdef inline Py_ssize_t open_info(WorkerLoop self, rewards) except -1:
     if self.output.reward is not None:
@@ -316,7 +337,7 @@ cdef inline Py_ssize_t open_info(WorkerLoop self, rewards) except -1:
 
 cdef inline int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py_ssize_t opened,
                            observation) except -1:
-    """Also writes the observation."""
+    """Ends the info that `open_info` began, and then writes the observation."""
     self.writer.close(opened)
     if (mailbox.backup or mailbox.slot == IN_AREA
             or PyTuple_GET_SIZE(self.output.codec.packed_paths)):
@@ -326,7 +347,7 @@ cdef inline int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py
 
 
 cdef int write_in_full(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, observation) except -1:
-    """With the leaves that have no column, and with the backup."""
+    """Writes the observation into its row, and also its packed leaves and its backup, if any."""
     cdef Codec codec = self.output.codec
     cdef list packed = [] if codec.packed_paths else None
     write_row(self, mailbox, observation, packed)
@@ -341,7 +362,7 @@ cdef int write_in_full(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, observ
 
 
 cdef int write_row(WorkerLoop self, const Mailbox* mailbox, observation, list packed) except -1:
-    """Into the row that the command names."""
+    """Writes the observation into the row that the command names, in a slot or in the area."""
     cdef Output output = self.output
     if mailbox.slot != IN_AREA:
         return output.codec.write_row(
@@ -352,7 +373,11 @@ cdef int write_row(WorkerLoop self, const Mailbox* mailbox, observation, list pa
 
 
 cdef int open_area(Output output, ControlBlock block) except -1:
-    """Rollouts mostly take turns in two areas, and a mapping that is kept has no page faults."""
+    """Points `output` at the present rollout's area, and maps that area if it is new.
+
+    The latest mappings are kept: rollouts mostly take turns in two areas, and a mapping that has
+    been used before causes no page faults.
+    """
     cdef AreaHeader area = block.area[0]
     if (key := (area.offset, area.size, area.rows)) not in output.areas:
         if len(output.areas) == KEPT_AREAS:
@@ -365,7 +390,7 @@ cdef int open_area(Output output, ControlBlock block) except -1:
 
 
 cdef int put_rewards(MessageWriter writer, Py_ssize_t nbytes, rewards) except -1:
-    """None stands for zeros."""
+    """Adds a vector reward to the message as raw bytes. If `rewards` is None, adds zeros."""
     cdef char* target = writer.add(NONE, 0, 0, nbytes)
     if rewards is None:
         memset(target, 0, nbytes)
@@ -393,7 +418,11 @@ cdef inline void finish(WorkerLoop self, uint32_t position, bint publish) noexce
 
 
 cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except -1:
-    """In the caller it runs no Python code, so a second Ctrl-C cannot make a command run twice."""
+    """Answers the env's command with `error`, and raises an alarm.
+
+    In the caller's process this function runs no Python code, so a second Ctrl-C cannot interrupt
+    it and make the command run twice.
+    """
     cdef Mailbox* mailbox = self.block.mailbox(env)
     cdef bint in_env = self.in_env and not isinstance(error, ResultError)
     mailbox.kind = ERROR
