@@ -1,7 +1,10 @@
-"""`numpy.clip` for floats and rewards.
+"""A faster `numpy.clip` for arrays of floats and for rewards.
 
-The rest goes to `otherwise`: NaN, a tie between 0.0 and -0.0, which NumPy's loops settle in
-different ways, and bounds that NumPy 1 and 2 promote differently.
+Any other value is passed to the function `otherwise`, as are these cases:
+
+- a NaN;
+- a tie between 0.0 and -0.0, which NumPy's loops settle in different ways;
+- bounds that NumPy 1 and NumPy 2 promote differently.
 """
 import numpy as np
 
@@ -28,7 +31,8 @@ ctypedef fused Real:
 cdef cnp.dtype FLOAT32 = np.dtype(np.float32), FLOAT64 = np.dtype(np.float64)
 cdef cnp.dtype INT64 = np.dtype(np.int64)
 cdef type SINGLE = np.float32, DOUBLE = np.float64, LONG = np.int64
-cdef bint SINGLES_STAY = type(np.float32(0) + 0.0) is np.float32  # from NumPy 2
+# From NumPy 2 on, a float32 scalar stays a float32 when it is combined with a Python float.
+cdef bint SINGLES_STAY = type(np.float32(0) + 0.0) is np.float32
 
 
 def clip_action(env, otherwise, action):
@@ -104,7 +108,7 @@ cdef clip_number(value, low, high):
 
 
 cdef bint is_bound(bound, int real) except -1:
-    """Whether it is None, or a number that leaves the precision `real` as it is."""
+    """Whether `bound` is None, or a number that keeps the result's type `real` in any NumPy."""
     if PyFloat_CheckExact(bound):
         return (real == cnp.NPY_DOUBLE or isinf(<double>bound) or <double>bound == 0
                 or 1e-30 < fabs(<double>bound) < 1e30)

@@ -1,4 +1,4 @@
-"""Turns frames gray, and shrinks them as OpenCV's INTER_AREA does. pixels.h has the loops."""
+"""Turns frames grey, and shrinks them as OpenCV's INTER_AREA does. pixels.h has the loops."""
 import math
 
 import numpy as np
@@ -32,7 +32,7 @@ cdef object ROW_TERM = np.dtype([("source", "i4"), ("target", "i4"), ("weight", 
 
 
 def grayscale(bint keep_dim, otherwise, frame):
-    """GrayscaleObservation's function."""
+    """Converts an RGB frame of uint8 as GrayscaleObservation does. Others go to `otherwise`."""
     if not (is_bytes(frame) and cnp.PyArray_NDIM(frame) == 3 and cnp.PyArray_DIM(frame, 2) == 3):
         return otherwise(frame)
     cdef cnp.ndarray rgb = frame
@@ -62,7 +62,7 @@ cdef class Shrinker:
     cdef cnp.npy_intp target[3]
 
     def __call__(self, frame):
-        """The shrunk frame, or None for one of another shape or type."""
+        """Returns the shrunk frame, or None if `frame` has another shape or is not of uint8."""
         if not is_bytes(frame) or frame.shape != self.source:
             return None
         cdef cnp.ndarray source = as_contiguous(frame, cnp.NPY_UINT8)
@@ -73,7 +73,12 @@ cdef class Shrinker:
 
 
 def plan_shrinker(tuple source, tuple target):
-    """None where OpenCV has another method, or the CPU or the windows do not allow this one."""
+    """Returns a Shrinker from the shape `source` to the (height, width) `target`, or None.
+
+    The result is None where OpenCV uses another method, as it does to enlarge a frame or to shrink
+    both axes by whole factors. It is also None if the CPU has no kernel, or if the bytes that the
+    kernel needs at once do not fit its windows (see pixels.h).
+    """
     (height, width), channels = source[:2], math.prod(source[2:])
     if not (has_kernels() and len(source) <= 3 and channels <= 4
             and width * channels >= WINDOW_BYTES and height >= target[0] and width >= target[1]
@@ -81,7 +86,8 @@ def plan_shrinker(tuple source, tuple target):
         return None
     across = areas(width, target[1])
     groups, terms = (target[1] * channels + 7) // 8, max(map(len, across))
-    # For each byte of a target row. A term that it does not need repeats its last, with no weight.
+    # For each byte of a target row, these are the places and weights of the source bytes that it
+    # sums. A byte that needs fewer than `terms` repeats its last place, with a weight of 0.
     places = np.array([[area[min(term, len(area) - 1)][0] * channels + channel
                         for term in range(terms)]
                        for area in across for channel in range(channels)])

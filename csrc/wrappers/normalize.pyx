@@ -1,7 +1,8 @@
-"""Running means and variances, with the operations of Gymnasium's in the same order and precision.
+"""The kernels of NormalizeObservation and NormalizeReward, which keep running means and variances.
 
-A function that returns None has changed nothing, and leaves the step to Gymnasium. That is so for
-whatever NumPy might warn about, and where NumPy 1 and 2 promote differently.
+They do Gymnasium's operations in the same order and precision. A kernel that returns None has
+changed nothing, and leaves the step to Gymnasium. Kernels return None for whatever NumPy might warn
+about, and wherever NumPy 1 and NumPy 2 promote differently.
 """
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
@@ -21,11 +22,11 @@ cdef extern from "<fenv.h>":
 
 cnp.import_array()
 
-ctypedef fused Stored:  # the statistics as they were
+ctypedef fused Stored:  # the type of the statistics before the update
     float
     double
 
-ctypedef fused Real:  # they and the observation, promoted
+ctypedef fused Real:  # the type that the statistics and the observation are promoted to
     float
     double
 
@@ -38,7 +39,7 @@ cdef int FAULTS = FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW
 
 
 def normalize_observation(wrapper, observation):
-    """NormalizeObservation.observation, or None."""
+    """Returns what NormalizeObservation.observation would, or None to leave that to Gymnasium."""
     statistics, epsilon = wrapper.obs_rms, wrapper.epsilon
     if not is_plain(statistics):
         return None
@@ -51,7 +52,9 @@ def normalize_observation(wrapper, observation):
     if not (0 <= given <= cnp.NPY_DOUBLE and cnp.PyArray_TYPE(variances) == stored
             and is_parameter(epsilon, stored) and is_parameter(count, stored)):
         return None
-    # The mean of integers is a double, but a short one minus a float is a float.
+    # Whether NumPy would compute in float32. An update takes the observation's mean, which for
+    # integers is a float64. Without an update, an integer of up to 16 bits minus a float32 is a
+    # float32.
     cdef bint single = stored == cnp.NPY_FLOAT and (
         given == cnp.NPY_FLOAT or (given <= cnp.NPY_USHORT and not updating))
     cdef cnp.dtype real = FLOAT32 if single else FLOAT64
@@ -91,7 +94,7 @@ def normalize_observation(wrapper, observation):
 
 
 def normalize_reward(wrapper, result):
-    """What NormalizeReward.step makes of its env's result, or None."""
+    """Returns what NormalizeReward.step makes of its env's result, or None to leave that to it."""
     if type(result) is not tuple or len(<tuple>result) != 5:
         return None
     observation, reward, terminated, truncated, info = <tuple>result
@@ -131,7 +134,11 @@ def normalize_reward(wrapper, result):
 
 cdef inline void update(Real* values, Stored* means, Stored* variances, double count,
                         Py_ssize_t size, Real* new_means, Real* new_variances) noexcept:
-    """Merges in a batch of one, whose variance is `value - value`: invalid for an infinity."""
+    """Merges one observation into the statistics, as a batch of one.
+
+    That batch's variance is written as `value - value` instead of 0, so that an infinity sets the
+    flag FE_INVALID, as it does in NumPy.
+    """
     cdef Real delta, squares, total = <Real>(count + 1)
     cdef Py_ssize_t i
     for i in range(size):
@@ -143,7 +150,10 @@ cdef inline void update(Real* values, Stored* means, Stored* variances, double c
 
 cdef inline bint scale(Real* values, Stored* means, Stored* variances, double epsilon,
                        Py_ssize_t size, cnp.ndarray result) noexcept:
-    """False if there is a NaN, whose bits would depend on the order of operands."""
+    """Writes the normalised values to `result`. Returns False if one of them is NaN.
+
+    The bits of a NaN depend on the order of the operands, and so might differ from NumPy's.
+    """
     cdef float* scaled = floats(result)
     cdef Stored deviation
     cdef int nans = 0
@@ -159,7 +169,7 @@ cdef inline bint scale(Real* values, Stored* means, Stored* variances, double ep
 
 
 cdef inline bint is_plain(statistics) except -1:
-    """Whether it would update itself in Gymnasium's way: nobody has replaced a method."""
+    """Whether `statistics` is Gymnasium's own RunningMeanStd, with its own update methods."""
     if type(statistics) is not STATISTICS:
         return False
     cdef dict own = statistics.__dict__
@@ -168,7 +178,7 @@ cdef inline bint is_plain(statistics) except -1:
 
 
 cdef inline bint is_parameter(number, int stored) except -1:
-    """Whether it leaves the precision as it is, in every NumPy."""
+    """Whether arithmetic with `number` keeps the type `stored`, in every version of NumPy."""
     if stored == cnp.NPY_FLOAT:
         return PyFloat_CheckExact(number) and -1e30 < <double>number < 1e30
     return (PyFloat_CheckExact(number) or type(number) is DOUBLE
@@ -182,7 +192,7 @@ cdef inline bint is_doubles(value, int ndim) noexcept:
 
 
 cdef inline void clear_faults() noexcept:
-    if fetestexcept(FAULTS):  # looking is much quicker than clearing
+    if fetestexcept(FAULTS):  # testing the flags is much quicker than clearing them
         feclearexcept(FAULTS)
 
 

@@ -1,7 +1,8 @@
-/* Grayscale and shrinking, rounded exactly as NumPy and OpenCV do it.
+/* The loops that turn frames grey and shrink them. They round exactly as NumPy and OpenCV do.
  *
- * Neither fuses a multiplication with an addition on x86-64, so this needs -ffp-contract=off.
- * On Arm, OpenCV's compiler fuses them, so the kernel there does it by name.
+ * On x86-64, neither library fuses a multiplication with an addition, so this file must be compiled
+ * with -ffp-contract=off. On Arm, OpenCV's compiler does fuse them, so the kernel there uses fused
+ * instructions explicitly.
  */
 #ifndef SHMVEC_PIXELS_H
 #define SHMVEC_PIXELS_H
@@ -15,7 +16,9 @@ static inline uint8_t gray_of(uint8_t red, uint8_t green, uint8_t blue) {
     return (uint8_t)(int32_t)(red * 0.2125 + green * 0.7154 + blue * 0.0721);
 }
 
-/* One term of eight neighbouring sums along a row. Each half picks its four bytes from a window. */
+/* Each byte of a shrunk row is a weighted sum of source bytes, and a group is eight neighbouring
+ * sums. A column_term holds one term of each sum in a group. Each half of the group picks its four
+ * source bytes from a window: WINDOW_BYTES of the source row, at an offset in `windows`. */
 #define WINDOW_BYTES 16
 typedef struct {
     uint8_t picks[8][4]; /* a place in the window, then three times 0x80, which picks zero */
@@ -23,14 +26,14 @@ typedef struct {
     int32_t windows[2];
 } column_term;
 
-/* One source row's part in one target row. The terms are in the order of their rows. */
+/* The weight of one source row in one target row. The terms are sorted by target, then source. */
 typedef struct {
     int32_t source, target;
     float weight;
 } row_term;
 
 typedef struct {
-    const column_term *columns; /* `terms` for each of `groups` */
+    const column_term *columns; /* `terms` entries for each of the `groups` groups */
     const row_term *rows;
     ptrdiff_t groups, terms, row_terms, source_width, target_width; /* widths are in bytes */
 } shrink_plan;
@@ -56,7 +59,8 @@ AVX2 static inline void store_eight(uint8_t *target, __m128i low, __m128i high) 
     _mm_storel_epi64((__m128i *)target, _mm_packus_epi16(shorts, shorts));
 }
 
-/* Returns how many pixels it has done. It stops short, because each load takes 4 bytes more. */
+/* Turns pixels grey, eight at a time, and returns how many it has done. It leaves at least the last
+ * two, because each load reads 4 bytes past the pixels that it uses. */
 AVX2 static ptrdiff_t gray_in_eights(const uint8_t *rgb, ptrdiff_t count, uint8_t *gray) {
     ptrdiff_t done = 0;
     for (; done + 10 <= count; done += 8)

@@ -1,7 +1,8 @@
 """Flattens observations and stacks frames.
 
-A space of any other class than the six here, or a value that does not plainly fit its space, gives
-None and is left to Gymnasium, with its errors.
+The kernels handle Box, MultiBinary, Discrete, MultiDiscrete, Dict and Tuple, but not subclasses of
+those. Any other space, and any value that does not plainly fit its space, is left to Gymnasium. So
+the errors are Gymnasium's own.
 """
 from collections import OrderedDict
 
@@ -167,7 +168,11 @@ cdef cnp.ndarray stack_leaves(list frames, cnp.ndarray template):
 
 
 def push_frames(stacks, frames, int axis, int depth):
-    """New stacks of `depth` frames along `axis`, with `frames` in and the oldest out; or None."""
+    """Returns a copy of `stacks` in which `frames` are the newest frames, and the oldest are gone.
+
+    Each stack has `depth` frames along `axis`. Returns None unless both arguments are plain arrays
+    of numbers whose shapes match.
+    """
     if not (cnp.PyArray_CheckExact(stacks) and cnp.PyArray_CheckExact(frames)):
         return None
     cdef cnp.ndarray old = stacks, newest = frames
@@ -193,10 +198,13 @@ def push_frames(stacks, frames, int axis, int depth):
 
 cdef void push(uint8_t* old, uint8_t* newest, Py_ssize_t count, Py_ssize_t size, int depth,
                uint8_t* pushed) noexcept:
-    """There are `count` stacks, each of `depth` pieces of `size` bytes."""
+    """Writes `old` to `pushed`, dropping each stack's first piece and appending one from `newest`.
+
+    There are `count` stacks, each of `depth` pieces of `size` bytes.
+    """
     cdef Py_ssize_t i
     cdef uint32_t pixel
-    if size == 1 and depth == 4 and NPY_BYTE_ORDER == NPY_LITTLE_ENDIAN:  # Atari's
+    if size == 1 and depth == 4 and NPY_BYTE_ORDER == NPY_LITTLE_ENDIAN:  # as for Atari's frames
         for i in range(count):
             memcpy(&pixel, old + 4 * i, 4)
             pixel = pixel >> 8 | <uint32_t>newest[i] << 24

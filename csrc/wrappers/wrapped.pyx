@@ -1,6 +1,7 @@
-"""An env's spaces as they are now, without a Python call for each wrapper on the way.
+"""Looks up an env's present spaces, without a Python call for each wrapper on the way.
 
-Gymnasium's wrappers look them up in every step, so an env may change them.
+The spaces cannot be cached. Gymnasium's wrappers look them up in every step, so an env may change
+them between steps.
 """
 from gymnasium import Wrapper
 
