@@ -1,23 +1,66 @@
 """Runs the code in the manual. A page that needs more than the test extra is run in its stage."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from support import ROOT, run_page
 
+import shmvec
+
 PAGES = sorted(
-    str(page.relative_to(ROOT)) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    page.relative_to(ROOT).as_posix() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 )
-WITH_CODE = [page for page in PAGES if "```python" in (ROOT / page).read_text()]
-ELSEWHERE = {"docs/trainers.md", "docs/ray.md", "docs/simulators.md"}
+ELSEWHERE = {f"docs/guides/{name}.md" for name in ("trainers", "ray", "simulators")}
+TUTORIAL = "docs/tutorial.md"
 
 
-@pytest.mark.parametrize("page", sorted(set(WITH_CODE) - ELSEWHERE))
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+WITH_CODE = {page for page in PAGES if "```python" in text_of(page)}
+
+
+@pytest.mark.parametrize("page", sorted(WITH_CODE - ELSEWHERE - {TUTORIAL}))
 def test_code_runs(page, tmp_path):
     run_page(page, tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#]+)", (ROOT / page).read_text()):
+@pytest.mark.timeout(180)
+def test_the_tutorial_gets_the_same_reward_before_and_after(tmp_path):
+    def last_line(*arguments):
+        command = [sys.executable, *arguments]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        return result.stdout.splitlines()[-1]
+
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", text_of(TUTORIAL), re.DOTALL))
+    (tmp_path / "cheetah.py").write_text(script := blocks["python"])
+    before = last_line("cheetah.py")
+    assert last_line("-m", "shmvec", "check", "cheetah:make_env") in text_of(TUTORIAL)
+    for hunk in blocks["diff"].split("\n\n"):
+        old, new = ("\n".join(re.findall(f"(?m)^[{sign}](.*)", hunk)) for sign in "-+")
+        assert old in script
+        script = script.replace(old, new)
+    (tmp_path / "cheetah.py").write_text(script)
+    assert last_line("cheetah.py").split("reward")[1] == before.split("reward")[1]
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
+def test_links_and_paths_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#]+)", text_of(page)):
         assert (ROOT / page).parent.joinpath(target).exists(), target
+    for path in re.findall(r"`((?:examples|bench|tests)/[\w/.]+)`", text_of(page)):
+        assert (ROOT / path).exists(), path
+
+
+def test_pages_that_the_source_names_exist():
+    source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("shmvec/**/*.py"))
+    named = set(re.findall(r"docs/[\w/]+\.md", source))
+    assert named and named <= set(PAGES)
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"(?m)^::: shmvec\.(\w+)$", text_of("docs/reference/api.md"))
+    assert sorted(listed) == sorted([*shmvec.__all__, "recording"])

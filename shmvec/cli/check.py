@@ -55,7 +55,7 @@ _HASHED = (
     "in a new interpreter with PYTHONHASHSEED={}. The env depends on hash order, or on a draw at "
     "import: sort a set before you loop over it or choose from it, and do not use hash()"
 )
-_CORRECTED = "from SyncVectorEnv's. See the corrections in docs/switching.md"
+_CORRECTED = "from SyncVectorEnv's. See the corrections in docs/reference/differences.md"
 
 # By the subject of a finding: whether the finding is a fault, and its message.
 Findings = dict[str, tuple[bool, str]]

@@ -1,6 +1,7 @@
 """Every use of the standard library's private names, which may change with any release.
 
-Each function has a test in test_stdlib.py, which CI runs on the oldest and the newest Python.
+CI runs test_stdlib.py on the oldest and the newest Python. The functions that only serve to start
+a worker are covered by the tests that start one.
 """
 
 # mypy: disable-error-code="attr-defined, arg-type"

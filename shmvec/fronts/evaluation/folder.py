@@ -1,6 +1,6 @@
 """The folder `out`, which keeps finished trials so that an evaluation can be resumed.
 
-docs/suites.md describes its files.
+docs/reference/formats.md describes its files.
 """
 
 import contextlib
