@@ -1,5 +1,6 @@
 site_name: shmvec
 site_dir: build/site
+exclude_docs: "*.py"
 theme:
   name: readthedocs
   navigation_depth: 3
@@ -53,6 +54,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/defaults.py]
             heading_level: 3
             show_root_heading: true
             show_source: false

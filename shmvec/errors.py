@@ -13,19 +13,22 @@ class ShmvecError(Exception):
 
 
 class WorkerDiedError(ShmvecError, RuntimeError):
-    """A worker process ended while it held envs."""
+    """A worker process ended while it held envs. It is also a `RuntimeError`."""
 
 
 class EnvTimeoutError(ShmvecError, multiprocessing.TimeoutError):
-    """An env blocked past its timeout, and its worker was killed."""
+    """An env blocked past its timeout, and its worker was killed.
+
+    It is also a `multiprocessing.TimeoutError`, so catch it first around a `step_wait(timeout)`.
+    """
 
 
 class EnvError(ShmvecError, RuntimeError):
-    """Stands in for an env's exception that could not be pickled or rebuilt."""
+    """A `RuntimeError` that stands in for an env's exception which could not be pickled."""
 
 
 class TransportError(ShmvecError, TypeError):
-    """A value, such as an entry of an info, cannot be pickled to send it between processes."""
+    """A `TypeError` for a value, such as an info, that cannot be sent between processes."""
 
 
 class RemoteTraceback(Exception):

@@ -41,11 +41,13 @@ def adapt(
             pair of bounds in its `action_spec`.
 
     A seed goes to the env's `reset(seed=...)`, or else to its `seed()`. An env with neither has its
-    generator `rng` or `np_random` seeded, and also the global `np.random` and `random`. The
-    `options` of a reset become keyword arguments of the env's `reset`.
+    generator `rng` or `np_random` seeded, and also the global `np.random` and `random`, so it needs
+    a process of its own. There is a warning if the seed seems to have had no effect. The `options`
+    of a reset become keyword arguments of the env's `reset`.
 
-    An episode is truncated if its last info has "TimeLimit.truncated" or a positive "discount", or
-    if the env's `timestep` has reached its `horizon`. Any other end is a termination.
+    An episode is truncated if its last info has a true "TimeLimit.truncated" or a positive
+    "discount", or if the env's `timestep` has reached its `horizon`. Any other end is a
+    termination.
 
     Raises `TypeError` if a space cannot be found, and for a `dm_env`, which needs Shimmy.
     """

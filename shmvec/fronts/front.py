@@ -31,15 +31,18 @@ class Front:
         """Runs `fn(env, *args)` in the process of each env, and returns the results.
 
         If `fn` raises in one env, or a worker dies with no restart left, `apply` raises too. `fn`
-        may already have run in other envs, and is not undone there. A pool or manager refuses an
-        env whose step it has yet to return, with a `ValueError`.
+        may already have run in other envs, and is not undone there; with `persist`, it persists
+        there. A pool raises `ValueError` for an env whose result is pending, so receive that first.
+        A manager does so for a pending step, and waits for a pending reset.
 
         Args:
             fn: Gets the env as your factory returned it, wrappers and all. A lambda, or a function
-                of your script or notebook, travels with copies of the globals that it uses.
+                of your script or notebook, travels as it is at the call, with copies of the globals
+                that it uses.
             *args: Further arguments. They and the results are copies, so keep state on the env.
-            indices: An env's number, several in the order wanted, or None for all. With an unknown,
-                repeated or negative one, nothing runs; only `ShmVecEnv` allows the last two.
+            indices: An env's number, several in the order of the results, or None for all. With an
+                unknown, repeated or negative one, nothing runs; only `ShmVecEnv` allows the last
+                two.
             persist: Whether a restarted env gets the call again, before its first reset.
 
         Persistent calls run again in their order. A later call replaces an earlier one that has the
@@ -65,9 +68,10 @@ class Front:
         - "restarts" includes those that the env shared with a worker that died.
         - "step_seconds" and "reset_seconds" are the time inside those calls, wrappers included.
 
-        The totals survive restarts. Reading them asks no env, so it works while a call is pending
-        and after `close()`. An env whose calls average under 3 µs is timed only once in 61 calls
-        after its first 10,000, so a single stall between two samples is missed there.
+        The totals survive restarts. Reading them asks no env, so it works while a call is pending.
+        Except on a manager, it also works after `close()`. An env whose calls average under 3 µs is
+        timed only once in 61 calls after its first 10,000, so a single stall between two samples is
+        missed there.
         """
         return self._engine.stats()
 

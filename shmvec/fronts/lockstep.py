@@ -55,8 +55,8 @@ class Lockstep(Front):
         """Closes the envs and ends the workers. Call it as `close(timeout=None, terminate=False)`.
 
         Args:
-            timeout: Replaces `close_timeout`, and also bounds the whole call, to within 0.6 s. An
-                env that has taken half of it no longer holds up the others.
+            timeout: Replaces `close_timeout`, and also bounds the whole call, to within 0.6 s.
+                After half of that time, a worker gives up on a slow env and closes its others.
             terminate: Kills the workers at once, as Ctrl-C during `close()` does.
         """
         pending, self._observations, self.closed = [], None, True

@@ -114,7 +114,7 @@ class EnvManager(Front):
         """Builds and resets every env. `reset_param` is as in `reset`.
 
         `observation_space` and `action_space`, which are one env's, exist from here on. A
-        constructor that fails is not tried again, and any failure closes the manager.
+        constructor that fails is not tried again, and any failure here closes the manager.
         """
         if not self.closed:
             raise RuntimeError("the manager is already launched")
@@ -180,8 +180,7 @@ class EnvManager(Front):
 
         Those include late steps of earlier calls, so `step({})` collects them. An env that is not
         in `ready_obs`, or a malformed action, is a `ValueError`, and nothing is sent. If an env's
-        own exception is raised, the actions have been sent, and the next call returns their
-        timesteps.
+        failure is raised, the actions have been sent, and the next call returns their timesteps.
         """
         episodes, engine = self._episodes, self._engine
         steps = {self._id(env): Step(action) for env, action in actions.items()}
@@ -203,9 +202,9 @@ class EnvManager(Front):
     def reset(self, reset_param: ResetParams | None = None) -> None:
         """Resets the envs in `reset_param`, or all envs, and waits for them. It works after Ctrl-C.
 
-        A timestep that one of these envs has yet to return is dropped, and such an error is logged.
-        Without arguments, every count of episodes starts again. With arguments, only the count of
-        an env that has used its episodes up does.
+        A pending timestep of these envs is dropped, and a pending error is logged instead of
+        raised. Without arguments, every count of episodes starts again. With arguments, only the
+        count of an env that has used its episodes up does.
 
         Args:
             reset_param: `{env_id: keywords}` for the envs' `reset`, as in `{0: {"options": ...}}`.

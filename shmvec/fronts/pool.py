@@ -19,16 +19,17 @@ from shmvec.fronts.front import Front
 class AsyncPool(Front):
     """Steps envs in the background, and returns whichever are ready first, as EnvPool does.
 
-    Start with `async_reset`, then take turns at `recv` and `send`. The pool also takes
-    `ShmVectorEnv`'s `autoreset_mode`, `context`, `num_workers`, timeouts, `max_restarts` and
-    `reward_shape`. It has `apply`, `stats` and `worker_pids`, and no `set_attr`.
+    Start with `async_reset`, then alternate `recv` and `send`. The pool also takes `ShmVectorEnv`'s
+    `autoreset_mode`, `context`, `num_workers`, timeouts, `max_restarts` and `reward_shape`. It has
+    `apply`, `stats` and `worker_pids`, and no `set_attr`.
 
     Args:
         env_fns: For each env, a function that makes it.
         batch_size: How many results `recv` returns; by default, one for every env.
             `observation_space` and `action_space` are batches of this size, and the `single_` ones
             are one env's.
-        merge_infos: If False, the infos are a list with each env's own dict of its step or reset.
+        merge_infos: If False, the infos are a list with each env's own dict of its step or reset,
+            plus its "env_id".
 
     If an env raises, `recv` raises, and the error's `env_id` names the env. The other envs' results
     stay. Start that env anew with `async_reset(env_ids=[error.env_id])`, since a `send` would go on

@@ -34,7 +34,7 @@ def make_vec(
 
     Args:
         id: A registered id or an `EnvSpec`. Its `vector_entry_point` is never used, so for an id
-            that has no other, use `gymnasium.make_vec`.
+            that has only that, use `gymnasium.make_vec`.
         num_envs: How many envs to make.
         vectorization_mode: "async" for a process for each env, or "sync" for all envs in your
             process. A mode that contradicts `num_workers` is a `ValueError`.

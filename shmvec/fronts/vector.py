@@ -34,7 +34,8 @@ class ShmVectorEnv(Lockstep, VectorEnv):
 
     It takes `AsyncVectorEnv`'s arguments and gives `SyncVectorEnv`'s results. What it returns never
     changes later. Use it from one thread at a time, and only in the process that made it: in a
-    forked child it raises `ClosedEnvironmentError`. End it with `close()` or a `with` block.
+    forked child it raises `ClosedEnvironmentError`. End it with `close()`, whose arguments are
+    under `close_extras`, or with a `with` block.
 
     Args:
         env_fns: For each env, a function that makes it.
@@ -56,8 +57,9 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         max_restarts: How often each env may be built anew after it raises, dies or times out. Its
             episode is then truncated, and `infos["restarted"]` is set.
         reward_shape: The shape of one env's reward, if that is a vector. Rewards are then float32,
-            as in MO-Gymnasium, and the vector env has a `reward_space`. The shape is not read from
-            the env, because `LinearReward` makes rewards scalars and leaves that space in place.
+            as in MO-Gymnasium, and the vector env has the `reward_space` that its wrappers need.
+            The shape is not read from the env, because `LinearReward` makes rewards scalars and
+            leaves that space in place.
         reset_ahead: Whether each row has two envs, so that one resets while the other plays. They
             swap at an episode's end. It needs autoreset, and all envs in workers.
 
@@ -206,9 +208,9 @@ class ShmVectorEnv(Lockstep, VectorEnv):
                 `rows` is a `Rows`. The policy cannot call the vector env.
             steps: How many steps each env takes.
             batch_size: Gives each batch exactly this many rows, until fewer envs have steps left.
-                By default the size adapts. If a second call of the policy costs less than the CPUs
-                would idle, half of the envs step while the policy runs on the other half. Otherwise
-                the policy gets all envs together, except for those that are late.
+                By default the size adapts. If an extra call of the policy costs less than the idle
+                time it saves, half of the envs step while the policy runs on the other half.
+                Otherwise the policy gets all envs together, except for those that are late.
 
         Timeouts and restarts work as in `step`. An env's error, an error in the policy or Ctrl-C
         ends the rollout, and its steps so far are not returned. The envs are then at different

@@ -55,7 +55,8 @@ class Recorder(VectorWrapper):
         run_path: The folder of this run.
 
     Observations are stored in their space's dtype. Actions keep the dtype that you gave, so that an
-    episode replays exactly; after several dtypes, the run goes on in one that holds them all.
+    episode replays exactly. If that dtype changes, later actions are stored in one wide enough for
+    all.
 
     A reset step is no transition, and neither is the step that a restart has lost. An episode that
     a reset, a restart or `close()` cuts short is kept, marked truncated and `unfinished`. If the
@@ -63,8 +64,8 @@ class Recorder(VectorWrapper):
     have moved. After a malformed action or extra they just go on.
 
     An error in writing is raised by the next `step`, `reset`, `flush` or `close`. It names the
-    path, and earlier files stay whole. The vector env's other methods, such as `stats`, are on
-    `unwrapped`.
+    path, and earlier files stay whole. `call`, `get_attr`, `set_attr` and `apply` go to the vector
+    env, whose other methods are on `unwrapped`.
     """
 
     def __init__(

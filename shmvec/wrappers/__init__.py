@@ -1,7 +1,8 @@
 """Gymnasium's wrappers with compiled kernels, and the same results bit for bit.
 
-Each takes the arguments of Gymnasium's wrapper of that name, which is its parent class. Errors,
-warnings and statistics are equal too, and what is returned never changes later. The kernels take:
+`ActionChunk` and `ClipObservation` are shmvec's own. Each of the others takes the arguments of
+Gymnasium's wrapper of that name, which is its parent class. Errors, warnings and statistics are
+equal too, and what is returned never changes later. The kernels take:
 
 - `NormalizeObservation`: arrays of float32, float64, integers or bools.
 - `NormalizeReward`, `ClipReward`: Python's numbers, and NumPy's float64, float32 and int64.
@@ -11,17 +12,17 @@ warnings and statistics are equal too, and what is returned never changes later.
   any Dict or Tuple.
 - `GrayscaleObservation`: every frame.
 - `ResizeObservation`, `AtariPreprocessing`: shrinking to between a quarter of the width and all of
-  it, on x86-64 with AVX2 and on 64-bit Arm. OpenCV keeps whole factors, at which it is quick. Its
-  rounding depends on how it was compiled, so at the first frame the kernel is compared with it on
-  four frames of noise, and is only used if every pixel agrees.
+  it, on x86-64 with AVX2 and on 64-bit Arm. Shrinking by a whole-number factor is left to OpenCV,
+  which is fast at it. OpenCV's rounding depends on how it was compiled, so at the first frame the
+  kernel is compared with it on four frames of noise, and is only used if every pixel agrees.
 
-Anything else goes to the parent class, and is as right but no faster. That includes NaN and
-infinity, a wrapper with a class mixed in behind it, and statistics whose `update` you have
-replaced.
+Anything else goes to the parent class, and is as right but no faster. That includes whatever NumPy
+would warn about, such as NaN; a subclass that puts another class between the wrapper and its
+parent; and statistics whose `update` you have replaced.
 
-Three things differ from Gymnasium. `spec` names `shmvec.wrappers` as the entry point. A result may
-be in C order where Gymnasium's follows the input's order. `FrameStackObservation` does not refill
-its scratch array `stacked_obs`.
+Three things differ from Gymnasium. `spec` names `shmvec.wrappers` as the entry point, so
+`gymnasium.make(env.spec)` is compiled too. A result may be in C order where Gymnasium's follows the
+input's order. `FrameStackObservation` does not refill its scratch array `stacked_obs`.
 """
 
 from shmvec.wrappers import versions

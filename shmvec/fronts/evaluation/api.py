@@ -53,12 +53,14 @@ def evaluate(
 ) -> Evaluation:
     """Runs exactly one episode from each seed, and hands the next seed to whichever env is free.
 
-    With a deterministic policy, the results equal those of a plain loop. Each call of the policy
-    waits for all envs, so a seeded stochastic policy repeats with the same `num_envs`. Where resets
-    are slow, `evaluate_suite` is faster. On a terminal there is a progress bar.
+    With a deterministic policy, the results equal those of a plain loop, though a network may round
+    differently for another batch size. Each call of the policy waits for all envs, so a seeded
+    stochastic policy repeats with the same `num_envs`. Where resets are slow, `evaluate_suite` is
+    faster. On a terminal there is a progress bar.
 
     Before each episode, its seed also seeds the global `np.random`, `random` and an imported torch
-    in the env's worker. Your own process's generators are left alone.
+    in the env's worker. So an env that draws from those repeats too, as long as it has its own
+    process. Your own process's generators are left alone.
 
     Args:
         env_fn: Makes an env.
@@ -77,8 +79,9 @@ def evaluate(
             `max_restarts` and `reward_shape`. An episode that is lost to a crash, an exception or a
             timeout runs again from its seed, up to `max_restarts` times.
 
-    Raises `ValueError` if the check finds any bit of difference. An env's error is raised after the
-    envs are closed, and has the seed of its episode as `seed` and in a note.
+    Raises `ValueError` if the check finds that observations, rewards or flags differ. An env's
+    error is raised after the envs are closed, and has the seed of its episode as `seed` and in a
+    note.
     """
 
     def with_rows(observations: Any, rows: Rows) -> Any:
@@ -122,39 +125,43 @@ def evaluate_suite(
     With a deterministic policy, the results equal those of a plain loop over the trials.
 
     An env stays with its task while that has trials left. Then its process ends, and a new process
-    builds an env of the next task. Toward the end, free places help with the task that has most
-    left. With `num_workers`, the envs of a worker share one task and move on together.
+    builds an env of the next task. Toward the end, idle workers join the task with the most trials
+    left. With `num_workers`, the envs of a worker share one task and move on together. Envs in your
+    own process are replaced there.
 
     Args:
         tasks: A dict from each name, a string or an integer, to a function that makes the task's
             env. All need equal action spaces, and observations of the same structure, shapes and
-            dtypes, though bounds may differ. An unlike task is a `ValueError` once it is built.
+            dtypes, though bounds may differ. A task that differs is a `ValueError` once built.
         policy: Is called as `policy(observations, rows)` on the envs that are ready, and returns an
             action for each row, as arrays or tensors. `rows` is a `Rows`.
         trials: A `Trial(task, seed, options)` for each episode, up to a million.
         num_envs: How many envs may exist at once.
         max_steps: Where to cut an episode that has not ended.
-        success: A key of the info, or a function of the env, that gives True or False, or 1 or 0.
-            It is read after each step, and the first success ends the episode. An info that lacks
-            the key is no success. If a task never has the key, that is a warning after its first
-            trial and a `ValueError` at the end, unless the envs give the key only at a success.
+        success: A top-level key of the info, or a function of the env, that gives True or False, or
+            1 or 0. It is read after each step, and the first success ends the episode. An info that
+            lacks the key is no success. If a task never has the key, that is a warning after its
+            first trial and a `ValueError` at the end. There is no error if some trial has succeeded
+            and no step has reported the key as False.
         chunk: The policy returns this many actions for each row, in a second axis, and the worker
             runs them in turn. Lengths, `max_steps` and `success` still go by single steps.
         observe: Makes what the policy sees, as `observe(env, observation)` in the worker. It only
-            runs when the policy is about to look, so render cameras here. It may return arrays,
-            numbers and strings, in dicts and tuples, whose shapes and dtypes never change.
+            runs before a call of the policy, so render cameras here. It may return arrays, numbers
+            and strings, in dicts and tuples, whose shapes and dtypes never change.
         out: A folder that keeps each finished trial at once, in trials.jsonl. The same call again
-            runs only those that are missing. Other trials or settings are a `ValueError`.
+            runs only those that are missing. Other trials or settings are a `ValueError`, and the
+            folder is left as it is.
         metadata: Counts as a setting of `out`. Name the policy's checkpoint here, or use a folder
             for each, because shmvec cannot see that a policy has changed.
         videos: "failures" or "all", for an MP4 of each such trial under `out`. It needs the extra
             `[video]`, and calls `env.render()` after every step. A trial that raises keeps its
             video up to there, and one whose worker dies has none.
         on_error: "raise", or "record" to count a trial that keeps failing as no success and go on.
-            Unlike spaces, a failed check of the seeds, an error in the policy, a success that is no
-            boolean, and a file that cannot be written are always raised.
+            These are always raised: tasks whose spaces differ, a failed check of the seeds, an
+            error in the policy, a success that is no boolean, and a file that cannot be written.
         batch_size: Gives each batch exactly this many rows, while that many envs have trials. By
-            default the size adapts. With `num_envs`, a run without failures repeats exactly.
+            default the size adapts. If it equals `num_envs`, a run without failures repeats
+            exactly.
         check_seeds: Whether to check each task as `evaluate` does. That costs a reset for each env
             and an episode for each task.
         **options: As in `evaluate`. `max_restarts` counts for each trial.

@@ -12,9 +12,10 @@ Name = str | int
 
 
 class Trial(NamedTuple):
-    """One episode for `evaluate_suite`. Its env starts with `reset(seed=seed, options=options)`.
+    """One episode for `evaluate_suite`, written as `Trial(task, seed, options=None)`.
 
-    `task` is a key of the tasks, and `seed` an integer from 0 up.
+    `task` is a key of the tasks, and `seed` an integer from 0 up. The episode starts with
+    `reset(seed=seed, options=options)`.
     """
 
     task: Name

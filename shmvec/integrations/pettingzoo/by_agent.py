@@ -20,9 +20,10 @@ class ParallelVectorEnv(AgentFront[Roster]):
     """Steps PettingZoo `ParallelEnv`s. A result is a dict by agent, with a row for each env.
 
     It takes `env_fns` and `ShmVectorEnv`'s `autoreset_mode`, `context`, `num_workers`,
-    `caller_steps`, timeouts and `max_restarts`. An episode ends when its env has no agents left, or
-    terminates or truncates all that it has. A restart truncates the agents that were alive, and
-    sets `infos[agent]["restarted"]` for all.
+    `caller_steps`, timeouts and `max_restarts`. Each dict has all of `possible_agents`, and an
+    agent's infos are merged as in Gymnasium, with a mask `_key` for each key. An episode ends when
+    its env has no agents left, or terminates or truncates all that it has. A restart truncates the
+    agents that were alive, and sets `infos[agent]["restarted"]` for all.
 
     Attributes:
         present: By agent, whether it has a result in each env after the last call. If not, its row
@@ -31,7 +32,8 @@ class ParallelVectorEnv(AgentFront[Roster]):
 
     When an env has no agents left:
 
-    - With "NextStep", the next step resets it, and gives the new agents' observations.
+    - With "NextStep", the next step resets it, and gives the new agents' observations with zero
+      rewards.
     - With "SameStep", the rewards and flags are the old episode's, and the observations the new
       one's. `present` has the agents of either. `infos[agent]` has "final_obs" and "final_info".
     - With "Disabled", call `reset(options={"reset_mask": mask})`. The other envs repeat their rows.
@@ -42,9 +44,9 @@ class ParallelVectorEnv(AgentFront[Roster]):
     scalars.
 
     These are errors, which no restart hides: a turn-based env; envs whose `possible_agents` or
-    spaces differ, in order too; a live agent outside `possible_agents`; a reward or flag for an
-    unknown agent in place of a live one's; and a live agent without an action or an observation, in
-    the step that it leaves too.
+    spaces differ, even if only in order; a live agent outside `possible_agents`; a reward or flag
+    for an unknown agent in place of a live one's; and a live agent without an action or an
+    observation, including the step in which it leaves.
     """
 
     _adapter = DictsEnv

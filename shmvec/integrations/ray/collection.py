@@ -54,7 +54,8 @@ def collect(
     """Starts Ray actors that collect rollouts, and returns an iterator of their fragments.
 
     Without a connection to Ray, it starts a local cluster and ends it afterwards. A request that
-    the cluster's nodes cannot hold raises at once, and CPUs that are merely in use get a warning.
+    the cluster's nodes cannot hold raises at once, so scale up first. CPUs that are merely in use
+    get a warning.
 
     Args:
         env_fn: Makes an env.
@@ -70,12 +71,13 @@ def collect(
         vector_kwargs: Options for `ShmVectorEnv`. Each env has a process of its own by default, and
             `{"num_workers": "auto"}` starts one worker for each of the actor's CPUs.
         record_to: A folder in which each actor records its own run. Fragments then carry no
-            observations. Each finishes a file, so choose a long `fragment_length`.
+            observations. Each fragment ends a file, so choose a long `fragment_length`.
         record_options: Options for the `Recorder`.
 
-    An env's exception keeps its type, and names the env and the actor. Ray restarts a lost actor up
-    to ten times, with fresh random seeds and the latest weights, and its unfinished fragments go to
-    whichever actors are running. A recording may then have up to two fragments more than
+    An env's exception keeps its type, and names the env and the actor. Ray restarts an actor that
+    is lost, or killed by its memory monitor, up to ten times, with fresh random seeds and the
+    latest weights, and its unfinished fragments go to whichever actors are running. A recording has
+    exactly `total_steps` unless an actor is lost. It may then have up to two fragments more than
     `total_steps`, and in the episodes layout it loses the episodes under way.
     """
     check_count("num_actors", num_actors, 1)
@@ -114,7 +116,10 @@ class _Post:
 
 
 class Collection:
-    """An iterator of fragments. It ends its actors when it is exhausted, closed or dropped."""
+    """What `collect` returns: an iterator of fragments.
+
+    It ends its actors when it is exhausted, closed or dropped.
+    """
 
     _users_of_own_cluster = 0
 
