@@ -160,8 +160,7 @@ def evaluate_suite(
             These are always raised: tasks whose spaces differ, a failed check of the seeds, an
             error in the policy, a success that is no boolean, and a file that cannot be written.
         batch_size: Gives each batch exactly this many rows, while that many envs have trials. By
-            default the size adapts. If it equals `num_envs`, a run without failures repeats
-            exactly.
+            default the size adapts. If it equals `num_envs`, a run without errors repeats exactly.
         check_seeds: Whether to check each task as `evaluate` does. That costs a reset for each env
             and an episode for each task.
         **options: As in `evaluate`. `max_restarts` counts for each trial.
