@@ -108,5 +108,6 @@ def test_importing_shmvec_loads_no_optional_library(tmp_path):
     assert out.startswith("set()") and "shmvec[sb3]" in out
 
 
+@pytest.mark.timeout(300)  # it imports three trainers, and spawns workers
 def test_the_manual(tmp_path):
     run_page("docs/guides/trainers.md", tmp_path)
