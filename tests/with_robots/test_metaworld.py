@@ -17,7 +17,7 @@ for task in example.MT10_V3:
     for length in range(1, example.MAX_STEPS + 1):
         plan = plan or list(example.plan(task, state))
         state, reward, _, _, info = env.step(plan.pop(0))
-        total += reward
+        total += float(reward)  # some are float32, and NumPy would round the sum to that
         if info["success"]:
             break
     print(task, float(total), length, bool(info["success"]))
