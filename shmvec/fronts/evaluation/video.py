@@ -35,7 +35,7 @@ class Video:
         rate = Fraction(float(fps or _DEFAULT_FPS)).limit_denominator(1001)
         with self._writing():
             self._file = self._av.open(str(self._draft), "w", format="mp4")
-            self._stream = self._file.add_stream("libx264", rate, {"preset": "veryfast"})
+            self._stream = self._file.add_stream("libx264", rate, options={"preset": "veryfast"})
             self._stream.width, self._stream.height = width, height
             self._stream.pix_fmt = "yuv420p"  # every video player can show this format
             self._stream.thread_count = 1  # the other CPUs have envs of their own
