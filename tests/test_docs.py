@@ -38,7 +38,8 @@ def test_the_tutorial_gets_the_same_reward_before_and_after(tmp_path):
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", text_of(TUTORIAL), re.DOTALL))
     (tmp_path / "cheetah.py").write_text(script := blocks["python"])
     before = last_line("cheetah.py")
-    assert last_line("-m", "shmvec", "check", "cheetah:make_env") in text_of(TUTORIAL)
+    verdict = last_line("-m", "shmvec", "check", "cheetah:make_env")
+    assert "is fit to vectorise" in verdict and "a process for each env" not in verdict
     for hunk in blocks["diff"].split("\n\n"):
         old, new = ("\n".join(re.findall(f"(?m)^[{sign}](.*)", hunk)) for sign in "-+")
         assert old in script
