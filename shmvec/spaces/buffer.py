@@ -30,8 +30,8 @@ class SharedBuffer(Buffer):
     running. The sender must live until it has arrived. A pickled buffer can be loaded once, and
     only by a process with the sender's `authkey`, as its children have.
 
-    Unrelated processes attach by name, with `memory=SharedMemory(name)`. Python unlinks that when
-    such a process exits, unless it passes `track=False`, or before Python 3.13 calls
+    Unrelated processes attach by name, with `memory=SharedMemory(name)`. Except on Windows, Python
+    unlinks that when such a process exits, unless it passes `track=False`, or before 3.13 calls
     `multiprocessing.resource_tracker.unregister(memory._name, "shared_memory")`.
     """
 

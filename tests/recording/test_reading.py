@@ -115,7 +115,8 @@ def by_id(episodes):
 
 
 def ids_in(file):
-    return set(pq.read_table(file, columns=["eps_id"])["eps_id"].to_pylist())
+    with file.open("rb") as handle:  # pyarrow closes a path late, and Windows cannot delete it
+        return set(pq.read_table(handle, columns=["eps_id"])["eps_id"].to_pylist())
 
 
 @pytest.fixture

@@ -88,7 +88,8 @@ def test_an_unrelated_process_attaches_by_name(tmp_path):
         from multiprocessing import resource_tracker, shared_memory
         import shmvec
         memory = shared_memory.SharedMemory(sys.argv[1])
-        resource_tracker.unregister(memory._name, "shared_memory")
+        if sys.platform != "win32":  # which has no resource tracker
+            resource_tracker.unregister(memory._name, "shared_memory")
         with shmvec.Doorbell(2, memory) as bell:
             memory.close()
             for _ in range(200):
