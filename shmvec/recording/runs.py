@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from shmvec.recording.files import DRAFTS, part_name
 from shmvec.recording.header import HEADER_KEY, Header, RecordingError
 from shmvec.recording.status import LAST_KEY, STATUS_NAME, Status
-from shmvec.system.paths import local_path
+from shmvec.system.paths import local_path, open_published
 
 # A function that is called for each damaged file and each gap. If it returns instead of raising,
 # reading goes on with what is whole.
@@ -149,7 +149,7 @@ class Source:
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[pq.ParquetFile]:
     """Opens a Parquet file. An error in the `with` block becomes a RecordingError that names it."""
-    with file.open("rb") as handle:
+    with open_published(file) as handle:
         try:
             yield pq.ParquetFile(handle, page_checksum_verification=True)
         except MemoryError:

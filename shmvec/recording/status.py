@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from shmvec.recording.header import RecordingError
+from shmvec.system.paths import open_published
 
 # Readers of Parquet folders, such as pyarrow's and Ray's, skip a name that starts with "_".
 STATUS_NAME = "_run.json"
@@ -25,7 +26,8 @@ class Status:
     @classmethod
     def read(cls, file: Path) -> "Status":
         try:
-            data = json.loads(file.read_bytes())
+            with open_published(file) as handle:
+                data = json.load(handle)
             status = cls(data["run"], data["parts"], data["closed"])
             if list(map(type, asdict(status).values())) != [str, int, bool] or status.parts < 0:
                 raise ValueError("a value has the wrong type")

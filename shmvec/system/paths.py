@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 from urllib.parse import unquote
 
 from shmvec.system.host import host
@@ -46,6 +47,11 @@ def publish(draft: Path, path: Path, patient: bool = True) -> None:
     """
     host.sync(draft)
     host.replace(draft, path, seconds=30 if patient else 0.3)
+
+
+def open_published(path: Path) -> IO[bytes]:
+    """Opens a file for reading, even while another process is replacing it with `publish`."""
+    return host.open_to_read(path)
 
 
 def sync_folder(folder: Path) -> None:

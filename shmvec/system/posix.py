@@ -101,6 +101,11 @@ def replace(source: Path, target: Path, seconds: float) -> None:
     os.replace(source, target)
 
 
+def open_to_read(path: Path) -> IO[bytes]:
+    """Opens a file that another process may be replacing. That never gets in the way here."""
+    return path.open("rb")
+
+
 def lock(file: IO[bytes]) -> None:
     """Locks the file until it is closed. Raises OSError at once if another process has the lock.
 

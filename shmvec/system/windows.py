@@ -121,6 +121,20 @@ def replace(source: Path, target: Path, seconds: float) -> None:
     os.replace(source, target)
 
 
+def open_to_read(path: Path) -> IO[bytes]:
+    """Opens a file that another process may be replacing.
+
+    During a replacement, Windows denies access just as it does for a missing permission. So a
+    denial counts only once it has lasted for two seconds.
+    """
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return path.open("rb")
+        time.sleep(0.001)
+    return path.open("rb")
+
+
 def lock(file: IO[bytes]) -> None:
     """Locks the file until it is closed. Raises OSError at once if another process has the lock."""
     msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
