@@ -102,7 +102,7 @@ def replace(source: Path, target: Path, seconds: float) -> None:
 
 
 def open_to_read(path: Path) -> IO[bytes]:
-    """Opens a file that another process may be replacing. That never gets in the way here."""
+    """Opens a file that another process may be replacing. POSIX allows that at any time."""
     return path.open("rb")
 
 

@@ -19,10 +19,12 @@ import time
 from collections.abc import Callable, Iterator
 from ctypes.wintypes import DWORD, HANDLE
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from shmvec.system import kernel32
 from shmvec.system.kernel32 import THIS_PROCESS
+
+_Result = TypeVar("_Result")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 
@@ -113,12 +115,7 @@ def sync(path: Path) -> None:
 
 def replace(source: Path, target: Path, seconds: float) -> None:
     """Renames `source` to `target`, waiting up to `seconds` while a program has either open."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with contextlib.suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(0.01)
-    os.replace(source, target)
+    _retry_while_denied(lambda: os.replace(source, target), seconds)
 
 
 def open_to_read(path: Path) -> IO[bytes]:
@@ -127,12 +124,17 @@ def open_to_read(path: Path) -> IO[bytes]:
     During a replacement, Windows denies access just as it does for a missing permission. So a
     denial counts only once it has lasted for two seconds.
     """
-    deadline = time.monotonic() + 2
+    return _retry_while_denied(lambda: path.open("rb"), seconds=2)
+
+
+def _retry_while_denied(action: Callable[[], _Result], seconds: float) -> _Result:
+    """Returns the result of `action`. Its PermissionError is raised only after `seconds`."""
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(PermissionError):
-            return path.open("rb")
-        time.sleep(0.001)
-    return path.open("rb")
+            return action()
+        time.sleep(0.01)
+    return action()
 
 
 def lock(file: IO[bytes]) -> None:
