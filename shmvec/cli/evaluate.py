@@ -13,7 +13,7 @@ from shmvec.fronts.evaluation import Trial, evaluate_suite
 
 _PASSED_ON = (
     *("num_envs", "max_steps", "chunk", "out", "videos", "on_error", "check_seeds"),
-    *("max_restarts", "step_timeout", "reset_timeout", "context"),
+    *("check_resume", "max_restarts", "step_timeout", "reset_timeout", "context"),
 )
 
 
@@ -42,6 +42,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--reset-timeout", type=seconds, metavar="SECONDS")
     add("--context", type=str.lower, choices=["fork", "forkserver", "spawn"])
     add("--no-check-seeds", dest="check_seeds", action="store_false")
+    add(
+        "--no-check-resume",
+        dest="check_resume",
+        action="store_false",
+        help="count the results in --out without replaying some of them",
+    )
 
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:

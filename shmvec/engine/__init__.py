@@ -25,5 +25,5 @@ from shmvec.native.schedule import Rows, Schedule
 from shmvec.native.worker_loop import as_reward
 from shmvec.processes.starting import WithoutMain, check_workers_can_render
 from shmvec.worker.calls import Description
-from shmvec.worker.generators import seed_globals
+from shmvec.worker.generators import global_states, restore_globals, seed_globals
 from shmvec.worker.hosted_env import check_is_env

@@ -136,15 +136,25 @@ def policy_actions(result: Any) -> Any:
 
 
 def without_tensors(actions: Any) -> Any:
-    """`actions` with an array for each torch tensor, even one on a GPU or with gradients."""
+    """`actions` with a NumPy array for each array of torch, JAX or another library.
+
+    A tensor may be on a GPU, or have gradients.
+    """
+    if isinstance(actions, np.ndarray | np.generic | int | float):
+        return actions
     if isinstance(actions, Mapping):
         return {key: without_tensors(part) for key, part in actions.items()}
-    if type(actions) is tuple:
-        return tuple(map(without_tensors, actions))
-    if not hasattr(actions, "detach"):
+    if type(actions) in (tuple, list):
+        return type(actions)(map(without_tensors, actions))
+    if hasattr(actions, "detach"):
+        tensor = actions.detach().cpu()
+        array = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    elif hasattr(type(actions), "__dlpack__"):
+        array = np.asarray(actions)
+        array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    else:
         return actions
-    tensor = actions.detach().cpu()
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    return array[()]  # a single number becomes a NumPy number, as a row of a batch does
 
 
 def check_callable_name(name: str) -> None:

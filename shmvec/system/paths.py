@@ -11,6 +11,8 @@ from urllib.parse import unquote
 
 from shmvec.system.host import host
 
+_claims: dict[tuple[int, int, int, str], object] = {}  # the files that `locked` holds
+
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """Returns `path` as an absolute path. It may start with `~` or `file:`.
@@ -76,15 +78,30 @@ def append_whole(path: Path, data: bytes) -> None:
 def locked(path: Path, refusal: str) -> Iterator[None]:
     """Locks the file for the duration of the block.
 
-    Raises BlockingIOError with the message `refusal` if another process holds the lock.
+    Raises BlockingIOError with the message `refusal` if another process or thread holds the lock.
 
     A forked child does not inherit this kind of lock, so the lock is free as soon as its holder is
-    dead. On a file system without locks, as on some clusters, the block runs unprotected.
+    dead. On a file system without locks, as on some clusters, other processes are not kept out.
     """
-    with path.open("ab") as file:
-        try:
-            host.lock(file)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise BlockingIOError(refusal) from None
-        yield
+    # The system's lock belongs to the whole process, and ends when any thread closes the file. So
+    # threads are told apart here, before the file is opened.
+    folder, claim = path.parent.stat(), object()
+    key = os.getpid(), folder.st_dev, folder.st_ino, path.name
+    if _claims.setdefault(key, claim) is not claim:
+        raise BlockingIOError(refusal)
+    try:
+        with path.open("ab") as file:
+            if not _try_to_lock(file):
+                raise BlockingIOError(refusal)
+            yield
+    finally:
+        del _claims[key]
+
+
+def _try_to_lock(file: IO[bytes]) -> bool:
+    """Returns False if another process has locked the file."""
+    try:
+        host.lock(file)
+    except OSError as error:
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True

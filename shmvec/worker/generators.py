@@ -1,11 +1,13 @@
-"""Seeds the global generators of `np.random`, `random` and torch in each worker."""
+"""Seeds, saves and restores the global generators of `np.random`, `random` and torch."""
 
 import copy
 import itertools
+import pickle
 import random
 import sys
 import weakref
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -73,3 +75,22 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed % 2**64)
+
+
+def global_states() -> dict[str, Any]:
+    """Returns the state of each generator that `seed_globals` seeds. States compare with `==`."""
+    states = {"numpy": pickle.dumps(np.random.get_state(legacy=False)), "random": random.getstate()}
+    if torch := sys.modules.get("torch"):
+        states["torch"] = bytearray(torch.get_rng_state().numpy())
+    return states
+
+
+def restore_globals(states: dict[str, Any]) -> None:
+    """Puts back all or some of what `global_states` has returned."""
+    if "numpy" in states:
+        np.random.set_state(pickle.loads(states["numpy"]))
+    if "random" in states:
+        random.setstate(states["random"])
+    if "torch" in states:
+        torch = sys.modules["torch"]
+        torch.set_rng_state(torch.frombuffer(states["torch"], dtype=torch.uint8))

@@ -5,7 +5,9 @@ import itertools
 import math
 import os
 import random
+import re
 import sys
+import time
 from functools import partial
 
 import gymnasium
@@ -163,6 +165,38 @@ def test_envs_that_differ_from_each_other_or_share_a_world_are_refused():
         shmvec.evaluate(worlds.Heavy, push_right, range(2))
     with pytest.raises(ValueError, match="num_workers"):
         shmvec.evaluate(worlds.Tenant, push_right, range(4), num_workers=1)
+
+
+def test_envs_that_drive_one_outside_simulator_are_told_to_run_alone(tmp_path):
+    class Remote(worlds.Walk):
+        def stride(self, action):
+            with (tmp_path / "simulator").open("ab") as file:
+                file.write(b".")
+                return file.tell()
+
+        def start(self):
+            (tmp_path / "simulator").write_bytes(b"")
+            return 0.0
+
+    with pytest.raises(ValueError, match="num_envs=1"):
+        shmvec.evaluate(Remote, push_right, range(8), num_envs=4)
+    assert set(shmvec.evaluate(Remote, push_right, range(8), num_envs=1).returns) == {56}
+
+
+@pytest.mark.parametrize("max_steps", [None, 10**6])
+def test_an_episode_that_never_ends_is_reported_once(max_steps, monkeypatch, caplog):
+    def policy(observations):
+        time.sleep(0.01)
+        if next(calls) == 60:
+            raise KeyboardInterrupt
+        return idle(observations)
+
+    calls = itertools.count()
+    monkeypatch.setattr("shmvec.fronts.evaluation.run.LONG_EPISODE_SECONDS", 0.1)
+    with pytest.raises(KeyboardInterrupt):
+        shmvec.evaluate(Steady, policy, [7, 8], max_steps=max_steps)
+    reports = re.findall("seed [78] has not ended after .* pass max_steps", caplog.text)
+    assert len(reports) == len(caplog.records) == (max_steps is None)
 
 
 def test_a_fixed_start_passes_and_the_policy_sees_no_step_of_the_check():

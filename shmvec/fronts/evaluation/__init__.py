@@ -3,6 +3,7 @@
 `api` checks the arguments and starts a `run`, which feeds the policy. `assignment` says which env
 gets which trial, and `scripts` build and reset that env. In the worker, a `player` scores
 the episode. What has finished goes into a `ledger`, and from there into the `folder` on disk.
+The `checks` of the seeds and of stored trials replay `traces`, and put `questions` to the policy.
 """
 
 from shmvec.fronts.evaluation.api import evaluate, evaluate_suite

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from shmvec.fronts.evaluation.player import Player, Rules
 from shmvec.fronts.evaluation.request import Request
 from shmvec.fronts.evaluation.results import Evaluation, SuiteEvaluation
 from shmvec.fronts.evaluation.run import Run
+from shmvec.fronts.evaluation.traces import Trace
 from shmvec.fronts.evaluation.trials import (
     Name,
     Trial,
@@ -68,7 +70,8 @@ def evaluate(
             batch's size varies.
         seeds: Up to a million integers from 0 up, one for each episode.
         num_envs: How many episodes may run at once.
-        max_steps: Where to cut an episode that has not ended.
+        max_steps: Where to cut an episode that has not ended. Without it, a warning names the first
+            episode that lasts for 45 s.
         recurrent: Calls `policy(observations, env_ids, starts)`. `env_ids` has each row's env,
             below `num_envs`, and `starts` says whether the row is the first of an episode.
         check_seeds: Whether to check that an episode depends on its seed alone. Every new env is
@@ -118,6 +121,7 @@ def evaluate_suite(
     on_error: str = "raise",
     batch_size: int | None = None,
     check_seeds: bool = True,
+    check_resume: bool = True,
     **options: Any,
 ) -> SuiteEvaluation:
     """Runs one episode for each trial. No env waits while another is built or reset.
@@ -149,20 +153,25 @@ def evaluate_suite(
             runs before a call of the policy, so render cameras here. It may return arrays, numbers
             and strings, in dicts and tuples, whose shapes and dtypes never change.
         out: A folder that keeps each finished trial at once, in trials.jsonl. The same call again
-            runs only those that are missing. Other trials or settings are a `ValueError`, and the
-            folder is left as it is.
-        metadata: Counts as a setting of `out`. Name the policy's checkpoint here, or use a folder
-            for each, because shmvec cannot see that a policy has changed.
+            runs only those that are missing. Other trials or settings, or stored trials that no
+            longer repeat, are a `ValueError`, and the folder is left as it is.
+        metadata: Counts as a setting of `out`, such as the name of the policy's checkpoint.
         videos: "failures" or "all", for an MP4 of each such trial under `out`. It needs the extra
             `[video]`, and calls `env.render()` after every step. A trial that raises keeps its
             video up to there, and one whose worker dies has none.
         on_error: "raise", or "record" to count a trial that keeps failing as no success and go on.
-            These are always raised: tasks whose spaces differ, a failed check of the seeds, an
-            error in the policy, a success that is no boolean, and a file that cannot be written.
+            These are always raised: tasks whose spaces differ, a failed check, an error in the
+            policy, a success that is no boolean, and a file that cannot be written.
         batch_size: Gives each batch exactly this many rows, while that many envs have trials. By
             default the size adapts. If it equals `num_envs`, a run without errors repeats exactly.
         check_seeds: Whether to check each task as `evaluate` does. That costs a reset for each env
             and an episode for each task.
+        check_resume: Whether to check the trials in `out` before they count. Up to two of each
+            task are replayed, and the policy is asked again, one row at a time. The observations
+            and rewards must be the same, and the actions too, up to a network's rounding. A policy
+            may sample from `np.random`, `random` or torch's generator on the CPU. Such a policy is
+            also asked up to 64 more times when a trial is stored for the check, which leaves those
+            generators as they were. With False, the folder gets nothing for a later check.
         **options: As in `evaluate`. `max_restarts` counts for each trial.
 
     An env's error is raised after the envs are closed. It has its `task`, `seed` and `trial`, also
@@ -188,12 +197,10 @@ def evaluate_suite(
     shape = checked_shape("reward_shape", chosen.reward_shape)
     rules = Rules(max_steps, success, chunk, observe, videos, shape)
     listed = checked_trials(trials, named := checked_tasks(tasks))
-    request = Request(
-        named, policy, listed, rules, chosen, num_envs, check_seeds, True, batch_size, records
-    )
-    with (
-        contextlib.nullcontext() if out is None else Folder(out, listed, rules, metadata) as folder
-    ):
+    rest = batch_size, records, bool(check_resume) and out is not None
+    request = Request(named, policy, listed, rules, chosen, num_envs, check_seeds, True, *rest)
+    place = None if out is None else Folder(out, listed, rules, metadata, not check_seeds)
+    with place or contextlib.nullcontext() as folder:
         ledger = Ledger(listed, rules, folder, records)
         try:
             _run(request, ledger)
@@ -205,30 +212,43 @@ def evaluate_suite(
 
 
 def _run(request: Request, ledger: Ledger) -> None:
-    """Runs the trials that the ledger lacks."""
-    tasks: dict[Name, Task] = {}
-    for trial, (name, _, _) in enumerate(request.trials):
-        if trial not in ledger.scores:
-            if name not in tasks:
-                tasks[name] = Task(name, len(tasks), request.check_seeds)
-            tasks[name].waiting.append(trial)
-    if not (envs := min(request.num_envs, len(request.trials) - len(ledger.scores))):
-        return
+    """Checks the ledger's earlier trials, and runs those that it lacks."""
+    tasks = _tasks_with_work(request, ledger)
+    jobs = max(len(request.trials) - len(ledger.earlier), sum(bool(t.stored) for t in tasks))
+    if not (envs := min(request.num_envs, jobs)):
+        return ledger.accept()
     options, rules = request.options, request.rules
     shares, processes = options.share_out(envs)
     if processes and (rules.observe or rules.videos) and options.context is None:
         check_workers_can_render()
-    assignment = Assignment(list(tasks.values()), shares, rules.chunk, not request.in_rounds)
+    assignment = Assignment(tasks, shares, not request.in_rounds)
     pacer = Pacer(
         envs, processes, usable_cpus(), not (request.in_rounds or options.has_caller), uneven=True
     )
-    players = [partial(Player, request.tasks[name], rules, os.getpid()) for name in tasks]
-    room = Vacancies(envs, [f"task {name!r}" if request.is_suite else "env_fn" for name in tasks])
+    players = [partial(Player, request.tasks[task.name], rules, os.getpid()) for task in tasks]
+    room = Vacancies(envs, [f"task {t.name!r}" if request.is_suite else "env_fn" for t in tasks])
     with (
         contextlib.closing(Engine(players, options, single_agent, room, Retries(0))) as engine,
         progress_bar("evaluating", len(request.trials)) as report,
     ):
         Run(engine, request, assignment, ledger, report).complete(pacer)
+
+
+def _tasks_with_work(request: Request, ledger: Ledger) -> list[Task]:
+    """Returns the tasks that have trials to run, or earlier trials to check."""
+    missing: dict[Name, deque[int]] = {name: deque() for name, _, _ in request.trials}
+    for trial, (name, _, _) in enumerate(request.trials):
+        if trial not in ledger.earlier:
+            missing[name].append(trial)
+    tasks: list[Task] = []
+    for name, waiting in missing.items():
+        wants_check = request.check_seeds and name not in ledger.passed
+        stored = ledger.stored_traces.get(name, [])
+        if not request.check_resume:  # then only a seed check that no new trial can serve is left
+            stored = [Trace(each.trial) for each in stored[:1] if wants_check and not waiting]
+        if waiting or stored:
+            tasks.append(Task(name, len(tasks), wants_check, stored, waiting))
+    return tasks
 
 
 def _checked_options(

@@ -5,21 +5,25 @@ docs/reference/formats.md describes its files.
 
 import contextlib
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shmvec.fronts.evaluation.fingerprint import fingerprint
+from shmvec.fronts.evaluation.checksums import Checksummer
 from shmvec.fronts.evaluation.player import Rules, Score
 from shmvec.fronts.evaluation.tagged import from_json, to_json
-from shmvec.fronts.evaluation.trials import Trial
+from shmvec.fronts.evaluation.traces import Trace
+from shmvec.fronts.evaluation.trials import Name, Trial
 from shmvec.fronts.evaluation.video import UNFINISHED
 from shmvec.system.paths import append_whole, local_path, locked, replace_whole
 
-FORMAT = 1
+logger = logging.getLogger("shmvec")
+
+FORMAT = 2
 # How many letters of a task's name go into a video's name. At up to four bytes each, the file's
 # name stays below the usual limit of 255 bytes.
 _NAME_LETTERS = 48
@@ -28,53 +32,79 @@ _NAME_LETTERS = 48
 class Folder:
     """Reads and writes the folder `out`.
 
-    Entering a `with` block locks the folder against other processes, and checks that it holds no
-    results of another evaluation.
+    Entering a `with` block locks the folder, and checks that its settings are this evaluation's.
+    Nothing in the folder changes before `begin`.
+
+    With `keeps_shown`, a trace is stored with its first observations.
     """
 
-    def __init__(self, out: Any, trials: list[Trial], rules: Rules, metadata: Any) -> None:
-        self._path = local_path(out)
-        self._results, self._videos = self._path / "trials.jsonl", self._path / "videos"
-        self._trials, self._rules = trials, rules
+    def __init__(
+        self, out: Any, trials: list[Trial], rules: Rules, metadata: Any, keeps_shown: bool
+    ) -> None:
+        self.path = path = local_path(out)
+        self._results, self._checks = path / "trials.jsonl", path / "checks.jsonl"
+        self._settings_file, self._videos = path / "settings.json", path / "videos"
+        self._trials, self._rules, self._keeps_shown = trials, rules, keeps_shown
         settings = {name: _setting(value) for name, value in vars(rules).items()}
-        digest = fingerprint(
-            [fingerprint({"trial": list(trial[:2]), "options": trial[2]}) for trial in trials]
-        )
+        checksum = Checksummer()
+        digest = checksum([checksum({"trial": list(t[:2]), "options": t[2]}) for t in trials])
         settings |= {"trials": f"{len(trials)} trials ({digest})", "metadata": to_json(metadata)[0]}
         self._settings = json.loads(json.dumps({"format": FORMAT, **settings}))
+        self._options_hold_code = checksum.has_met_code
 
     def __enter__(self) -> "Folder":
-        self._path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as on_error:
-            busy = f"another evaluation is writing to {self._path}"
-            on_error.enter_context(locked(self._path / ".lock", busy))
-            self._claim()
-            if self._rules.videos:
-                self._videos.mkdir(exist_ok=True)
-            on_error.callback(self._remove_unfinished_videos)
+            busy = f"another evaluation is writing to {self.path}"
+            on_error.enter_context(locked(self.path / ".lock", busy))
+            self._check_settings()
             self._on_exit = on_error.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._on_exit.close()
 
-    def read(self) -> Iterator[tuple[int, Score, str | None]]:
-        """Each stored trial's index, score and error."""
-        for number, line in enumerate(self._lines(), 1):
+    def read(self) -> dict[int, tuple[Score, str | None]]:
+        """Returns each stored trial's score and error."""
+        found = {}
+        for number, line in enumerate(_lines(self._results), 1):
             try:
                 row = json.loads(line)
-                if not 0 <= row["trial"] < len(self._trials):
+                trial = row["trial"]
+                if trial < 0 or (row["task"], row["seed"]) != self._trials[trial][:2]:
                     raise ValueError("there is no such trial")
                 total = np.full(self._rules.reward_shape or (), row["return"], float)[()]
                 flags = bool(row["terminated"]), bool(row["success"])
                 info = from_json(row["final_info"], json.loads(row["info_types"]))
-                found = row["trial"], Score(total, row["length"] or 0, *flags, info), row["error"]
+                found[trial] = Score(total, row["length"] or 0, *flags, info), row["error"]
             except (ValueError, LookupError, TypeError) as error:
                 raise ValueError(
                     f"line {number} of {self._results} is damaged ({error!r}). Delete that line, "
                     "and its trial runs again"
                 ) from None
-            yield found
+        return found
+
+    def read_checks(self) -> tuple[set[Name], dict[int, Trace]]:
+        """Returns the tasks that have passed the seed check, and the traces by trial.
+
+        A damaged line is left out, which only makes the next check do without it.
+        """
+        passed, traces = set(), {}
+        for line in _lines(self._checks):
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                if "passed" in (row := json.loads(line)):
+                    passed.add(row["passed"])
+                else:
+                    traces[row["trial"]] = Trace.from_json(row)
+        return passed, traces
+
+    def begin(self, trials: Container[int]) -> None:
+        """Readies the folder for new results. Of the stored ones, only `trials` stay."""
+        self.keep_trials(trials)
+        _replace(self._settings_file, [json.dumps(self._settings, indent=1).encode() + b"\n"])
+        if self._rules.videos:
+            self._videos.mkdir(exist_ok=True)
+        self._on_exit.callback(self._remove_unfinished_videos)
 
     def append(self, trial: int, score: Score, error: str | None) -> None:
         """Adds the trial's line to trials.jsonl. Once this returns, a kill cannot lose the line."""
@@ -94,13 +124,32 @@ class Folder:
             "final_info": info,
             "info_types": json.dumps(types),
         }
-        append_whole(self._results, json.dumps(row).encode() + b"\n")
+        append_whole(self._results, _line(row))
 
-    def remove(self, trials: set[int]) -> None:
-        kept = (line for line in self._lines() if json.loads(line)["trial"] not in trials)
-        replace_whole(self._results, b"".join(kept))
-        for trial in trials if self._rules.videos else ():
-            self.video_path(trial).unlink(missing_ok=True)
+    def append_passed(self, task: Name) -> None:
+        self._append_check({"passed": task})
+
+    def append_trace(self, trace: Trace) -> bool:
+        """Stores the trace, unless JSON cannot hold it. Returns whether it has."""
+        row = trace.as_json(self._keeps_shown)
+        return row is not None and self._append_check(row)
+
+    def keep_trials(self, trials: Container[int]) -> None:
+        """Removes the results and the videos of all stored trials but `trials`."""
+        lines = {json.loads(line)["trial"]: line for line in _lines(self._results)}
+        _replace(self._results, [line for trial, line in lines.items() if trial in trials])
+        for trial in lines if self._rules.videos else ():
+            if trial not in trials:
+                self.video_path(trial).unlink(missing_ok=True)
+
+    def keep_checks(self, passed: Iterable[Name], traced: Container[int]) -> None:
+        """Leaves only these tasks marked as passed, and only the traces of these trials."""
+        traces = {}
+        for line in _lines(self._checks):
+            if (start := re.match(rb'{"trial": (\d+),', line)) and int(start[1]) in traced:
+                traces[start[1]] = line
+        marks = sorted(_line({"passed": task}) for task in passed)
+        _replace(self._checks, [*marks, *traces.values()])
 
     def video_path(self, trial: int) -> Path:
         """The path of the trial's video.
@@ -112,42 +161,48 @@ class Folder:
         digits = len(str(len(self._trials) - 1))
         return self._videos / f"{trial:0{digits}}-{name}-seed{str(seed)[:20]}.mp4"
 
-    def _lines(self) -> list[bytes]:
-        data = self._results.read_bytes() if self._results.exists() else b""
-        return [line for line in data.splitlines(keepends=True) if line.strip()]
+    def _append_check(self, row: dict[str, Any]) -> bool:
+        """Returns whether the row was stored. A later check can do without, so the trials go on."""
+        try:
+            append_whole(self._checks, _line(row))
+        except OSError as error:
+            logger.warning("a later call will have less to check the stored trials by: %s", error)
+            return False
+        return True
 
-    def _claim(self) -> None:
-        """Checks that the stored settings are this evaluation's, and mends a broken last line.
-
-        If the folder has no result yet, this evaluation's settings are stored instead.
-        """
-        path = self._path / "settings.json"
-        stored = self._read_settings(path) if path.exists() else None
-        if not (lines := self._lines()):
-            replace_whole(path, json.dumps(self._settings, indent=1).encode() + b"\n")
+    def _check_settings(self) -> None:
+        """Raises ValueError if the folder has results, and other settings than this evaluation."""
+        stored = self._read_settings() if self._settings_file.exists() else None
+        if not _lines(self._results):
             return
         if stored is None:
             raise ValueError(f"{self._results} has no settings.json beside it. Use another `out`")
         for name, value in stored.items():
             if _as_text(value) != _as_text(self._settings.get(name)):
-                advice = f". If that is harmless, delete the entry from {path.name}"
+                advice = ". If that is harmless, delete the entry from settings.json"
                 raise ValueError(
-                    f"{self._path} holds another evaluation: its {name} setting is {value!r}, and "
+                    f"{self.path} holds another evaluation: its {name} setting is {value!r}, and "
                     f"this one's is {self._settings.get(name)!r}. Use another `out`"
                     + advice
                     * (name != "trials")
                 )
-        if not lines[-1].endswith(b"\n"):  # a kill, a full disk or an editor has cut the line short
-            last = [lines[-1] + b"\n"] if _is_json(lines[-1]) else []
-            replace_whole(self._results, b"".join(lines[:-1] + last))
 
-    def _read_settings(self, path: Path) -> dict[str, Any]:
+    def _read_settings(self) -> dict[str, Any]:
+        path = self._settings_file
         stored = json.loads(data) if _is_json(data := path.read_bytes()) else None
         if not (isinstance(stored, dict) and "format" in stored and "trials" in stored):
             raise ValueError(f"{path} is not that of an evaluation. Use another `out`")
-        if stored["format"] != FORMAT:
+        if stored["format"] not in (1, FORMAT):
             raise ValueError(f"{path} has format {stored['format']}, which needs a newer shmvec")
-        return stored
+        return self._migrated(stored) if stored["format"] == 1 else stored
+
+    def _migrated(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Returns the settings of format 1 in today's form, which has no digests of code."""
+        for name in stored.keys() & {"success", "observe"}:
+            stored[name] = stored[name] and re.sub(r"^(a function) \(\w+\)$", r"\1", stored[name])
+        if self._options_hold_code and stored["trials"].startswith(f"{len(self._trials)} trials"):
+            stored["trials"] = self._settings["trials"]
+        return stored | {"format": FORMAT}
 
     def _remove_unfinished_videos(self) -> None:
         for path in self._videos.glob(f"*-seed*{UNFINISHED}"):
@@ -155,7 +210,26 @@ class Folder:
 
 
 def _setting(value: Any) -> Any:
-    return f"a function ({fingerprint(value)})" if callable(value) else to_json(value)[0]
+    return "a function" if callable(value) else to_json(value)[0]
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+def _lines(path: Path) -> list[bytes]:
+    """Returns the file's lines, without a last one that a kill or a full disk has cut short."""
+    data = path.read_bytes() if path.exists() else b""
+    lines = [line for line in data.splitlines(keepends=True) if line.strip()]
+    if lines and not lines[-1].endswith(b"\n"):
+        lines[-1:] = [lines[-1] + b"\n"] if _is_json(lines[-1]) else []
+    return lines
+
+
+def _replace(path: Path, lines: list[bytes]) -> None:
+    """Gives the file these lines. If it has them already, it is not touched."""
+    if (data := b"".join(lines)) != (path.read_bytes() if path.exists() else b""):
+        replace_whole(path, data)
 
 
 def _as_text(value: Any) -> str:

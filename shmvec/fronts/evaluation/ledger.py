@@ -1,7 +1,9 @@
 """The trials that have finished, in this call or in an earlier one with the same `out`."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from shmvec.errors import EnvError
 from shmvec.fronts.evaluation.folder import Folder
 from shmvec.fronts.evaluation.player import Rules, Score
 from shmvec.fronts.evaluation.results import SuiteEvaluation
+from shmvec.fronts.evaluation.traces import Ending, Trace
 from shmvec.fronts.evaluation.trials import Name, Trial
 
 logger = logging.getLogger("shmvec")
@@ -16,6 +19,9 @@ logger = logging.getLogger("shmvec")
 
 class Ledger:
     """Keeps the score or the error of each finished trial, and stores it in the folder, if any.
+
+    The trials that the folder has from `earlier` calls count only after `accept`. Until then,
+    nothing is written.
 
     Without `records_errors`, a trial that an earlier call has given up on is run again.
     """
@@ -25,24 +31,80 @@ class Ledger:
     ) -> None:
         self.trials = trials
         self.scores: dict[int, Score] = {}
+        self.earlier: dict[int, Score] = {}
+        self.is_accepted = False
         self._errors: dict[int, Exception] = {}
         self._rules = rules
         self._folder = folder
         self._warned: set[Name] = set()
-        for trial, score, error in folder.read() if folder else ():
-            self.scores[trial] = score
-            self._errors |= {} if error is None else {trial: EnvError(error)}
-        if not records_errors:
-            self._forget(list(self._errors))
-        elif self._errors:
+        self._played = defaultdict[Name, list[int]](list)  # the earlier trials that have a score
+        for trial, (score, error) in folder.read().items() if folder else ():
+            if error is None:
+                self._played[trials[trial].task].append(trial)
+            elif records_errors:
+                self._errors[trial] = EnvError(error)
+            else:
+                continue
+            self.earlier[trial] = score
+        passed, traces = folder.read_checks() if folder else (set(), {})
+        self.passed = passed & self._played.keys()  # the tasks that have passed the seed check
+        self._unwritten: dict[int, Trace] = {}  # new traces of earlier trials, until `accept`
+        # By task: the trials whose traces the folder keeps.
+        self._traced = defaultdict[Name, list[int]](list)
+        self.stored_traces = {task: self._choose(task, traces) for task in self._played}
+
+    @property
+    def path(self) -> Path:
+        assert self._folder is not None
+        return self._folder.path
+
+    def accept(self) -> None:
+        """Counts the earlier trials, and readies the folder for new ones."""
+        self.scores, self.is_accepted = dict(self.earlier), True
+        if self._errors:
             message = (
                 'keeping %d error(s) recorded by an earlier call; on_error="raise" tries again'
             )
             logger.warning(message, len(self._errors))
-        self._earlier = set(self.scores)
+        if self._folder:
+            self._folder.begin(self.scores.keys())
+            self.tidy()
+            while self._unwritten:
+                self.keep_trace(self._unwritten.popitem()[1])
+
+    def tidy(self) -> None:
+        """Removes from the folder the traces that better ones have replaced."""
+        if self._folder and self.is_accepted:
+            traced = {trial for each in self._traced.values() for trial in each}
+            self._folder.keep_checks(self.passed, traced)
 
     def video_path(self, trial: int) -> str | None:
         return str(self._folder.video_path(trial)) if self._folder and self._rules.videos else None
+
+    def note_passed(self, task: Name) -> None:
+        self.passed.add(task)
+        if self._folder and self.is_accepted:
+            self._folder.append_passed(task)
+
+    def wants_trace(self, trial: int, score: Score, is_costly: bool) -> bool:
+        """Whether the trace of this new trial would tell more than those that its task has.
+
+        If a trace `is_costly`, only a second one or a new outcome is worth having.
+        """
+        traced = self._traced[self.trials[trial].task]
+        scores = {each: self.scores[each] for each in traced}
+        if is_costly and len(scores) == 2:
+            return all(each.success != score.success for each in scores.values())
+        return trial in _most_telling(scores | {trial: score})
+
+    def keep_trace(self, trace: Trace, score: Score | None = None) -> None:
+        """Stores a trace. `score` is that of a new trial, which is added right afterwards."""
+        if not self.is_accepted:
+            self._unwritten[trace.trial] = trace
+        elif self._folder and self._folder.append_trace(trace):
+            task, scores = self.trials[trace.trial].task, self.scores
+            new = {trace.trial: score or scores[trace.trial]}
+            self._traced[task] = _most_telling({i: scores[i] for i in self._traced[task]} | new)
 
     def add(self, trial: int, score: Score) -> None:
         self.scores[trial] = score
@@ -61,8 +123,14 @@ class Ledger:
 
     def withdraw(self, task: Name) -> None:
         """Forgets this call's results of a task, because the task has failed the seed check."""
-        new = self.scores.keys() - self._earlier
-        self._forget([trial for trial in new if self.trials[trial].task == task])
+        new = [i for i in self.scores.keys() - self.earlier.keys() if self.trials[i].task == task]
+        for trial in new:
+            del self.scores[trial]
+            self._errors.pop(trial, None)
+        self._traced[task] = [trial for trial in self._traced[task] if trial in self.earlier]
+        if self._folder and new:
+            self._folder.keep_trials(self.scores.keys())
+            self.tidy()
 
     def check_success_key(self) -> None:
         """Raises ValueError for a task whose success rate is 0 only because its infos lack the key.
@@ -96,16 +164,22 @@ class Ledger:
             tasks=[trial.task for trial in trials],
             successes=None if self._rules.success is None else successes,
             trials=np.array(indices, np.int64),
-            errors=dict(sorted(self._errors.items())),
+            errors={trial: self._errors[trial] for trial in indices if trial in self._errors},
             videos={trial: path for trial, path in paths.items() if path.exists()},
         )
 
-    def _forget(self, trials: Iterable[int]) -> None:
-        for trial in trials:
-            del self.scores[trial]
-            self._errors.pop(trial, None)
-        if self._folder and trials:
-            self._folder.remove(set(trials))
+    def _choose(self, task: Name, traces: dict[int, Trace]) -> list[Trace]:
+        """Returns the traces by which to check a task's earlier trials.
+
+        Where the folder has no trace of a success, or none of a failure, a bare one stands in.
+        """
+        played = {trial: self.earlier[trial] for trial in self._played[task]}
+        outcomes = {played[trial].success for trial in played if trial in traces}
+        eligible = {i: s for i, s in played.items() if i in traces or s.success not in outcomes}
+        chosen = _most_telling(eligible)
+        self._traced[task] = [trial for trial in chosen if trial in traces]
+        bare = [Trace(trial, Ending.of(played[trial])) for trial in chosen if trial not in traces]
+        return [*map(traces.__getitem__, self._traced[task]), *bare]
 
     def _lacks_key(self, score: Score) -> bool:
         key = self._rules.success
@@ -114,3 +188,16 @@ class Ledger:
     def _missing_key(self, score: Score) -> str:
         keys = list(score.info) if isinstance(score.info, Mapping) else []
         return f"has ended without the key {self._rules.success!r} in its info, which has {keys}"
+
+
+def _most_telling(scores: dict[int, Score]) -> list[int]:
+    """Returns the best failure and the worst success, which a change of `success` tips first.
+
+    Without a success, the worst failure takes its place, and the other way round. Of trials with
+    equal scores, the first two are taken.
+    """
+    totals = {trial: float(np.nan_to_num(np.sum(each.total))) for trial, each in scores.items()}
+    first = max(totals, key=lambda trial: (not scores[trial].success, totals[trial]))
+    del totals[first]
+    second = max(totals, key=lambda trial: (scores[trial].success, -totals[trial]), default=None)
+    return [first] if second is None else [first, second]

@@ -21,6 +21,7 @@ class Request:
     is_suite: bool  # False for `evaluate`, whose one task has no name that the user knows
     batch_size: int | None = None
     records_errors: bool = False
+    check_resume: bool = False  # False also if there is no folder
 
     @property
     def in_rounds(self) -> bool:

@@ -7,6 +7,7 @@ follows one of the `scripts`.
 
 import contextlib
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,18 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.engine import Engine, Kind, Outcome, Pacer, Rows, Schedule
+from shmvec.engine import Engine, Kind, Outcome, Pacer, Rows, Schedule, global_states
 from shmvec.errors import EnvTimeoutError, ScoringError, WorkerDiedError, blame
 from shmvec.fronts.conventions import policy_actions
-from shmvec.fronts.evaluation.assignment import Assignment
+from shmvec.fronts.evaluation import checks
+from shmvec.fronts.evaluation.assignment import Assignment, Job
+from shmvec.fronts.evaluation.checks import SeedCheck, Unrepeatable
 from shmvec.fronts.evaluation.ledger import Ledger
 from shmvec.fronts.evaluation.player import Score
+from shmvec.fronts.evaluation.questions import Changed
 from shmvec.fronts.evaluation.request import Request
 from shmvec.fronts.evaluation.scripts import Script, Scripts, Seat
-from shmvec.fronts.evaluation.seed_check import SeedCheck, Unrepeatable, refusal, result_of, row_of
+from shmvec.fronts.evaluation.traces import Trace
 from shmvec.fronts.evaluation.trials import Name
 
 logger = logging.getLogger("shmvec")
+
+LONG_EPISODE_SECONDS = 45.0  # without `max_steps`, the first episode that lasts so long is reported
 
 
 class Run(Schedule):
@@ -44,20 +50,21 @@ class Run(Schedule):
         self._assignment = assignment
         self._ledger = ledger
         self._report = report
-        self._scripts = Scripts(ledger, request.rules.observe is not None)
-        self._failures = Counter[int]()  # by trial
+        self._scripts = Scripts(request, ledger)
+        self._failures = Counter[tuple[int, bool]]()  # by trial, and whether it ran for a check
         # By env.
         self._seats: dict[int, Seat] = {}
         self._running: dict[int, Script] = {}
-        self._recording: dict[int, SeedCheck] = {}  # the seed check whose trial the env plays
+        self._traces: dict[int, Trace] = {}  # of the trials that a check or the folder may need
         self._failed: set[int] = set()  # the envs whose last job has failed
         self._trials, self._steps = np.zeros((2, envs), np.int64)
         self._refused_task: Name | None = None
+        self._generators = global_states()  # if these change, the policy samples
+        self._next_look = math.inf if request.rules.max_steps else 0.0  # for a long episode
 
     def complete(self, pacer: Pacer) -> None:
         request = self._request
         try:
-            self._report(len(self._ledger.scores))
             self._assign()
             self.run(pacer, request.batch_size or 0, request.in_rounds)
         except BaseException:
@@ -67,6 +74,7 @@ class Run(Schedule):
             if self._refused_task is not None:
                 self._ledger.withdraw(self._refused_task)
             raise
+        self._ledger.tidy()
 
     def collect(self) -> int:
         self._take_ready()
@@ -80,17 +88,23 @@ class Run(Schedule):
     def act(self, envs: list[int]) -> int:
         batch, ids = self.engine.take(envs), np.array(envs)
         steps = self._steps[ids]
-        recorded = [(envs.index(env), env) for env in self._recording if env in envs]
-        for row, env in recorded:
-            observation = row_of(self._spaces.observation_tree, batch[0], row)
-            self._record(env, (observation, *(column[row] for column in batch[1:4])), False)
+        traced = [(row, env) for row, env in enumerate(envs) if env in self._traces]
+        if traced:
+            columns = self._scripts.spaces.observation_columns(batch[0])
+            for row, env in traced:
+                self._traces[env].note_result([each[row] for each in columns], batch[1][row])
+                self._follow_trace(env)
         rows = Rows(ids.copy(), steps, steps == 0, self._trials[ids])
         actions = policy_actions(self.ask(self._request.policy, batch[0], rows))
         self._send_actions(actions, envs)
         self._steps[ids] += self._request.rules.chunk or 1
-        for row, env in recorded:
-            if check := self._recording.get(env):
-                check.note_action(row_of(self._spaces.action_tree, actions, row))
+        if traced:
+            action_in = self._scripts.spaces.action_rows(actions)
+            for row, env in traced:
+                if env in self._traces:
+                    self._traces[env].note_action(action_in(row))
+        if time.monotonic() >= self._next_look:
+            self._look_for_long_episode()
         return 0
 
     def wait_for_rows(self, count: int, longest: float) -> int:
@@ -109,11 +123,7 @@ class Run(Schedule):
             ended = self.engine.find("ended", self.engine.find("step", self.engine.find("ready")))
             for env in {*ended} - self._running.keys():
                 if (outcome := self._take(env)).kind == Kind.RESULT:
-                    self._finish(outcome)
-
-    @property
-    def _spaces(self) -> Any:
-        return self._scripts.spaces
+                    self._finish(outcome, may_ask=False)
 
     def _has_trial(self, env: int) -> bool:
         return self._seats[env].job.trial is not None
@@ -148,30 +158,41 @@ class Run(Schedule):
         return taken[0]
 
     def _assign(self) -> None:
-        for job in self._assignment.jobs():
-            env, scripts = job.env, self._scripts
-            self._seats[env] = seat = Seat(job, is_retry=env in self._failed)
-            self._failed.discard(env)
-            script = scripts.repeat if job.trial is None else scripts.start
-            self._running[env] = script(seat, self._assignment.group_of[env])
-            self._advance(env, None)
-        self.unfinished = len(self._seats)
-        self.active = sum(map(self._has_trial, self._seats))
+        """Hands out jobs: first the checks of the stored trials, and after those the new trials."""
+        if not self._ledger.is_accepted:
+            for job in self._assignment.checks_of_stored():
+                self._begin(job, self._scripts.check_stored)
+            if not self._seats:
+                self._ledger.accept()
+                self._report(len(self._ledger.scores))
+        for job in self._assignment.jobs() if self._ledger.is_accepted else ():
+            self._begin(job, self._scripts.check_seed if job.trial is None else self._scripts.start)
+        self.unfinished = self.active = len(self._seats)
+        if self._ledger.is_accepted:
+            self.active = sum(map(self._has_trial, self._seats))
+
+    def _begin(self, job: Job, script: Callable[..., Script]) -> None:
+        self._seats[job.env] = seat = Seat(job, is_retry=job.env in self._failed)
+        self._failed.discard(job.env)
+        self._running[job.env] = script(seat, self._assignment.group_of[job.env])
+        self._advance(job.env, None)
 
     def _advance(self, env: int, outcome: Any) -> None:
         """Sends the env the next command of its script."""
         seat = self._seats[env]
         try:
             command = self._running[env].send(outcome)
-        except Unrepeatable as finding:
+        except (Unrepeatable, Changed) as finding:
             raise self._refused(seat, finding) from None
         except StopIteration as end:
             del self._running[env]
             if (command := end.value) is None:
                 return self._vacate(env)
-            self._trials[env], self._steps[env], check = seat.trial, 0, seat.job.task.check
-            if check and check.trial == seat.trial and not check.is_recorded:
-                self._recording[env], check.player = check, env
+            self._trials[env], self._steps[env] = seat.trial, 0
+            if check := self._check_played_by(seat):
+                check.player = env
+            if check or self._request.check_resume:
+                self._traces[env] = Trace(seat.trial, width=self._request.batch_size or 1)
         try:
             self.engine.send({env: command})
         except Exception as error:  # such as options that cannot be pickled
@@ -188,28 +209,73 @@ class Run(Schedule):
             )
             raise
 
-    def _record(self, env: int, result: tuple[Any, ...], is_last: bool) -> None:
-        check = self._recording[env]
-        try:
-            check.note_result(self._steps[env] == 0, result, is_last)
-        except Unrepeatable as finding:
-            raise self._refused(self._seats[env], finding) from None
-        if check.is_recorded:
-            del self._recording[env]
+    def _check_played_by(self, seat: Seat) -> SeedCheck | None:
+        """Returns the seed check that is waiting for a trace of the seat's trial, if any."""
+        check = seat.job.task.check
+        return check if check and check.trial == seat.job.trial and check.trace is None else None
 
-    def _finish(self, outcome: Outcome) -> None:
-        seat = self._seats[env := outcome.env]
-        self._ledger.add(seat.trial, Score(*outcome.info["score"]))
+    def _follow_trace(self, env: int) -> None:
+        """Gives the seed check the start of its trial, and later as much as it replays."""
+        seat, trace = self._seats[env], self._traces[env]
+        if not (check := self._check_played_by(seat)):
+            return
+        try:
+            if not trace.actions:
+                self._scripts.compare_start(check, trace, "in two envs")
+        except Unrepeatable as finding:
+            raise self._refused(seat, finding) from None
+        most = math.ceil(checks.MAX_STEPS / (self._request.rules.chunk or 1))
+        if trace.ending or len(trace.actions) == most:
+            check.trace = trace.beginning(most)
+            if not self._request.check_resume:
+                del self._traces[env]
+
+    def _finish(self, outcome: Outcome, may_ask: bool = True) -> None:
+        """Enters a trial's score. Without `may_ask`, the policy is not called for its trace."""
+        seat, score = self._seats[env := outcome.env], Score(*outcome.info["score"])
+        try:
+            if trace := self._traces.get(env):
+                self._scripts.note_result(trace, outcome)
+                self._follow_trace(env)
+            if trace and self._request.check_resume:
+                self._offer_trace(env, trace, score, may_ask)
+        finally:
+            self._ledger.add(seat.trial, score)
         self._report(len(self._ledger.scores))
         seat.job.task.trial_seconds = time.monotonic() - seat.started
-        if env in self._recording:
-            self._record(env, result_of(outcome), True)
         self._vacate(env)
+
+    def _offer_trace(self, env: int, trace: Trace, score: Score, may_ask: bool) -> None:
+        """Stores the trace of a finished trial, if a later call should check by it.
+
+        The actions of a policy that samples cannot be had again. So it is now asked for answers
+        that can, in the place of `env`, whose next observation starts a new episode.
+        """
+        samples = global_states() != self._generators
+        if self._ledger.wants_trace(trace.trial, score, samples) and (may_ask or not samples):
+            if samples:
+                self._scripts.questioner(env, trace).sample()
+            else:
+                trace.width = 1
+            self._ledger.keep_trace(trace, score)
+
+    def _look_for_long_episode(self) -> None:
+        now, seat = time.monotonic(), min(self._seats.values(), key=lambda each: each.started)
+        self._next_look = min(seat.started, now) + LONG_EPISODE_SECONDS
+        if self._next_look <= now:
+            self._next_look = math.inf
+            logger.warning(
+                "%s has not ended after %d steps and %.0f s. If the env has no time limit, pass "
+                "max_steps, or the evaluation may never finish",
+                self._request.name_trial(seat.trial),
+                self._steps[seat.job.env],
+                now - seat.started,
+            )
 
     def _vacate(self, env: int) -> None:
         del self._seats[env]
         self._running.pop(env, None)
-        self._recording.pop(env, None)
+        self._traces.pop(env, None)
         self._assignment.free.add(env)
 
     # Failures.
@@ -220,17 +286,16 @@ class Run(Schedule):
         If the worker has died, its other trials run again, and no failure is counted against them.
         """
         seat, request = self._seats[env], self._request
-        task, trial, check = seat.job.task, seat.trial, seat.checking
+        task, trial, check = seat.job.task, seat.trial, seat.checked is not None
         self._blamed(error, seat)
-        if check:
-            count = check.failures = check.failures + 1
-        else:
-            count = self._failures[trial] = self._failures[trial] + 1
-        is_final = count > request.options.max_restarts
+        self._failures[trial, check] += 1
+        is_final = self._failures[trial, check] > request.options.max_restarts
+        if is_final and task.stored:
+            raise blame(error, env, checks.WHILE_RESUMING)
         if isinstance(error, ScoringError) or (is_final and not request.records_errors):
             raise error
         fate = "gives up" if is_final else "starts again"
-        what = "the check of the seeds with " * bool(check) + request.name_trial(trial)
+        what = "the check of " * check + request.name_trial(trial)
         logger.warning("%s %s after %s: %s", what, fate, type(error).__name__, error)
         if is_final and task.check and task.check.trial == trial:
             task.check = None  # the next trial that is handed out takes its place
@@ -252,9 +317,11 @@ class Run(Schedule):
         self.engine.cancel(lost)
         self.queue[:] = [each for each in self.queue if each not in lost]
         for each in filter(self._seats.__contains__, reversed(lost)):
-            (_, task, trial), check = self._seats[each].job, self._seats[each].checking
-            if trial is None and check:
-                check.is_being_repeated = False
+            _, task, trial = self._seats[each].job
+            if task.stored:
+                self._assignment.unchecked.append(task)
+            elif trial is None and task.check:
+                task.check.is_being_replayed = False
             elif trial is not None and trial not in self._ledger.scores:
                 task.waiting.appendleft(trial)
             self._vacate(each)
@@ -266,7 +333,13 @@ class Run(Schedule):
             vars(error).update(task=task, trial=seat.trial)
         return blame(error, seat.job.env, f"in {self._request.name_trial(seat.trial)}")
 
-    def _refused(self, seat: Seat, finding: Unrepeatable) -> Exception:
+    def _refused(self, seat: Seat, finding: Unrepeatable | Changed) -> Exception:
+        what = self._request.name_trial(seat.trial)
+        if isinstance(finding, Changed):
+            return self._blamed(checks.changed(self._ledger.path, what, finding), seat)
         self._refused_task = seat.job.task.name
-        shared = len(self._assignment.group_of[seat.job.env].envs) > 1
-        return self._blamed(refusal(self._request.name_trial(seat.trial), finding, shared), seat)
+        groups = self._assignment.group_of
+        error = checks.unrepeatable(
+            what, finding, len(groups) > 1, len(groups[seat.job.env].envs) > 1
+        )
+        return self._blamed(error, seat)

@@ -1,11 +1,15 @@
 """The spaces that the envs of an evaluation must share, since one policy gets them in one batch."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from shmvec.engine import Setup
+from shmvec.fronts.evaluation.checksums import Checksummer
 from shmvec.fronts.evaluation.trials import Name
 from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
@@ -16,7 +20,10 @@ class SharedSpaces:
     def __init__(self, task: Name, observations: Space, actions: Space) -> None:
         self.setup = Setup(observations, actions, AutoresetMode.DISABLED, merge_infos=False)
         self.observation_tree = SpaceTree(observations, "observation")
-        self.action_tree = SpaceTree(actions, "actions")
+        self.paths = [leaf.path for leaf in self.observation_tree.leaves]
+        self._action_tree = tree = SpaceTree(actions, "actions")
+        self._are_floats = [getattr(leaf.space.dtype, "kind", "") == "f" for leaf in tree.leaves]
+        self.has_float_actions = any(self._are_floats)
         self._task = task
 
     def admit(self, task: Name, observations: Space, actions: Space) -> None:
@@ -32,6 +39,42 @@ class SharedSpaces:
                 raise self._mismatch(task, path, ours.get(path), theirs.get(path))
         if actions != first.actions:
             raise self._mismatch(task, "action", first.actions, actions)
+
+    def batch_of(self, leaves: list[Any], rows: int) -> Any:
+        """Returns a batch in which each row is the observation that has these leaves."""
+        columns = []
+        for part, leaf in zip(self.observation_tree.leaves, leaves, strict=True):
+            out: Any = create_empty_array(part.space, rows)
+            columns.append(concatenate(part.space, [leaf] * rows, out))
+        return self.observation_tree.nest(columns)
+
+    def observation_columns(self, batch: Any) -> list[Any]:
+        """Returns the leaves of a batch of observations. Each can be indexed by row."""
+        return _columns(self.observation_tree, batch)
+
+    def action_rows(self, batch: Any) -> Callable[[int], Any]:
+        """Returns a function that gives one row of a batch of actions."""
+        tree, columns = self._action_tree, _columns(self._action_tree, batch)
+        if tree.root.children is None:
+            return columns[0].__getitem__
+        return lambda row: tree.nest([each[row] for each in columns])
+
+    def numbers_in(self, action: Any) -> list[np.ndarray]:
+        """Returns a flat array for each leaf of an action: its numbers, or else its checksum."""
+        leaves = zip(self._action_tree.leaves, self._action_tree.flatten(action), strict=True)
+        return [
+            np.ravel(leaf).astype(float if is_float else np.int64)
+            if isinstance(part.space, ARRAY_SPACES)
+            else np.array([int(Checksummer()(leaf)[:8], 16)])
+            for (part, leaf), is_float in zip(leaves, self._are_floats, strict=True)
+        ]
+
+    def scaled(self, action: Any, factor: float) -> Any:
+        """Returns the action with its floats multiplied by `factor`."""
+        leaves = zip(self._action_tree.flatten(action), self._are_floats, strict=True)
+        return self._action_tree.nest(
+            [np.multiply(leaf, factor) if is_float else leaf for leaf, is_float in leaves]
+        )
 
     def _mismatch(self, task: Name, what: str, first: Any, other: Any) -> ValueError:
         if task == self._task:
@@ -51,3 +94,12 @@ def _fit_alike(first: Any, other: Any) -> bool:
         return False
     is_array = isinstance(first, ARRAY_SPACES)
     return not is_array or (first.shape, first.dtype) == (other.shape, other.dtype)
+
+
+def _columns(tree: SpaceTree, batch: Any) -> list[Any]:
+    columns = tree.flatten(batch)
+    for place, (leaf, rows) in enumerate(zip(tree.leaves, columns, strict=True)):
+        if type(rows) not in (tuple, list, np.ndarray):  # such as a batch of the user's own design
+            is_array = isinstance(leaf.space, ARRAY_SPACES)
+            columns[place] = list(rows if is_array else iterate(batch_space(leaf.space), rows))
+    return columns

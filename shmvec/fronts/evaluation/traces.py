@@ -1,0 +1,133 @@
+"""A trace is the record of one run of a trial. Both checks compare two traces of the same trial.
+
+The seed check compares two that this call has made. The check before resuming compares a stored
+trace with a new one.
+"""
+
+import copy
+import sys
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec.fronts.evaluation.checksums import Checksummer
+from shmvec.fronts.evaluation.player import Score
+from shmvec.fronts.evaluation.tagged import from_json, to_json
+
+_MOST_ACTIONS = 100_000  # a trace of a longer trial has only its beginning
+# A trace keeps its first observations themselves, up to this count and about this size.
+_MOST_SHOWN, _SHOWN_BYTES = 64, 1 << 20
+
+
+class Ending(NamedTuple):
+    """A Score without its info, which may hold a time and so is never compared."""
+
+    length: int
+    terminated: bool
+    success: bool
+    total: Any
+
+    @classmethod
+    def of(cls, score: Score) -> "Ending":
+        return cls(score.length, score.terminated, score.success, np.asarray(score.total).tolist())
+
+    def __str__(self) -> str:
+        how = "succeeds" if self.success else "terminates" if self.terminated else "is truncated"
+        return f"{how} after {self.length} steps, with the return {self.total}"
+
+
+@dataclass
+class Trace:
+    """What one run of `trial` was given and gave.
+
+    A trace without marks is *bare*: nothing is known of the run but, perhaps, its ending.
+    """
+
+    trial: int
+    ending: Ending | None = None  # None if the trace stops before the trial does
+    actions: list[Any] = field(default_factory=list)
+    # For the reset and for each action: a checksum of each leaf of the observation, and one of the
+    # return so far.
+    marks: list[list[int]] = field(default_factory=list)
+    shown: list[list[Any]] = field(default_factory=list)  # the leaves of the first observations
+    # Only for a policy that samples: its actions for the first observations under fixed seeds, and
+    # the size of the batches in which it was asked for them.
+    answers: list[Any] = field(default_factory=list)
+    width: int = 1
+    _shown_bytes: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.marks) > _MOST_ACTIONS
+
+    def note_result(self, leaves: list[Any], total: Any, score: Score | None = None) -> None:
+        """Adds the result of the reset or of the last action. Only the last result has a score."""
+        if self.is_full:
+            return
+        self.marks.append([*map(_mark, leaves), _mark(total)])
+        if score is not None:
+            self.ending = Ending.of(score)
+        elif len(self.shown) < _MOST_SHOWN and self._shown_bytes < _SHOWN_BYTES:
+            self.shown.append(kept := list(map(copied, leaves)))
+            self._shown_bytes += sum(map(sys.getsizeof, kept))
+
+    def note_action(self, action: Any) -> None:
+        if not self.is_full:
+            self.actions.append(copied(action))
+
+    def beginning(self, actions: int) -> "Trace":
+        """A copy that stops after at most that many actions."""
+        ending = self.ending if len(self.actions) <= actions else None
+        return Trace(self.trial, ending, self.actions[:actions], self.marks[: actions + 1])
+
+    def difference(self, again: "Trace", paths: list[str], chunk: int) -> str | None:
+        """Says how the latest result in `again` differs from this trace's, if it does.
+
+        `paths` names the leaves of an observation, and `chunk` is the steps that an action takes.
+        """
+        place = len(again.actions)
+        ending = self.ending if place == len(self.actions) else None
+        if (ending and ending[:3]) != (again.ending and again.ending[:3]):
+            now = again.ending or f"goes on after {place * chunk} steps"
+            return f"the episode {now}, where the first run {self.ending or 'goes on'}"
+        where = f"at step {ending.length if ending else place * chunk}" if place else None
+        for path, first, second in zip(
+            [*paths, "reward"], self.marks[place], again.marks[place], strict=False
+        ):
+            if first != second:
+                return f"{path} differs {where or 'after the reset'}"
+        return None
+
+    def as_json(self, with_shown: bool) -> dict[str, Any] | None:
+        """Returns the trace as plain data, or None if JSON cannot hold its actions."""
+        row: dict[str, Any] = {"trial": self.trial, "ending": self.ending}
+        row |= {"marks": self.marks, "width": self.width}
+        try:
+            row |= {name: to_json(getattr(self, name), True) for name in ("actions", "answers")}
+            row["shown"] = to_json(self.shown if with_shown else [], True)
+        except TypeError:
+            return self.as_json(False) if with_shown else None
+        return row
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> "Trace":
+        lists = {name: from_json(*row[name]) for name in ("actions", "answers", "shown")}
+        ending = row["ending"] and Ending(*row["ending"])
+        return cls(row["trial"], ending, marks=row["marks"], width=row["width"], **lists)
+
+
+def copied(value: Any) -> Any:
+    """As `copy.deepcopy`, and many times quicker for the usual arrays and numbers."""
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    return value if isinstance(value, np.number | int | float) else copy.deepcopy(value)
+
+
+def _mark(value: Any) -> int:
+    is_numeric = isinstance(value, np.ndarray | np.generic | int | float)
+    if not is_numeric or (array := np.asarray(value)).dtype.hasobject:
+        return int(Checksummer()(value)[:8], 16)
+    # Adding zero turns -0.0 into 0.0, which is equal to it and has other bits.
+    return zlib.crc32((array + 0.0 if array.dtype.kind == "f" else array).tobytes())
