@@ -42,11 +42,11 @@ static inline void sleep_on_word(uint32_t *word, uint32_t seen, uint32_t seats, 
 /* A full pipe refuses the byte. That does no harm, since a full pipe is readable already. */
 static inline int send_hint(int writer) { return (int)write(writer, "", 1); }
 
-static inline void await_hints(const int *readers, int count, int ms) {
+static inline void await_hints(const int *readers, int count, int64_t ns) {
     struct pollfd pipes[MOST_HINTS];
     char hints[64];
     for (int i = 0; i < count; i++) pipes[i] = (struct pollfd){readers[i], POLLIN, 0};
-    if (poll(pipes, count, ms) <= 0) return;
+    if (poll(pipes, count, (int)((ns + 999999) / 1000000)) <= 0) return;
     for (int i = 0; i < count; i++)
         if (pipes[i].revents && read(pipes[i].fd, hints, sizeof hints) < 0) continue;
 }

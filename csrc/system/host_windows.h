@@ -16,15 +16,30 @@ static inline int64_t now_ns(void) {
 }
 
 #define yield_cpu() SwitchToThread()
-#define nap(ms) Sleep(ms)
+#define nap(ms) await_hints(NULL, 0, (ms) * (int64_t)1000000)
 #define wake_word(word, seats) ((void)0)
 #define sleep_on_word(word, seen, seats, deadline) nap(1)
 #define send_hint(event) SetEvent(as_handle(event))
 
-static inline void await_hints(const int *events, int count, int ms) {
-    HANDLE handles[MOST_HINTS];
+#define CLOCK_TICK_NS 16000000
+#define HIGH_RESOLUTION_TIMER 2 /* CREATE_WAITABLE_TIMER_HIGH_RESOLUTION, which older SDKs lack */
+
+/* A wait's own time limit is rounded up to the system's tick of 15.6 ms. So a shorter wait also
+ * waits for a timer of high resolution, which Windows has since version 1803. */
+static inline void await_hints(const int *events, int count, int64_t ns) {
+    HANDLE handles[MOST_HINTS + 1], timer = NULL;
+    LARGE_INTEGER due;
+    DWORD ms = (DWORD)((ns + 999999) / 1000000);
+    due.QuadPart = -(ns / 100 + 1); /* in units of 100 ns, and negative for a time from now */
     for (int i = 0; i < count; i++) handles[i] = as_handle(events[i]);
-    WaitForMultipleObjects(count, handles, FALSE, ms);
+    if (ns < CLOCK_TICK_NS)
+        timer = CreateWaitableTimerExW(NULL, NULL, HIGH_RESOLUTION_TIMER, TIMER_ALL_ACCESS);
+    if (timer && SetWaitableTimer(timer, &due, 0, NULL, NULL, FALSE)) handles[count++] = timer;
+    if (count)
+        WaitForMultipleObjects(count, handles, FALSE, ms);
+    else
+        Sleep(ms);
+    if (timer) CloseHandle(timer);
 }
 
 /* Sets errno from GetLastError(), and returns -1. */

@@ -14,7 +14,6 @@
 #ifndef SHMVEC_PLACEMENT_H
 #define SHMVEC_PLACEMENT_H
 
-#include <sched.h>
 #include <stdint.h>
 
 #include "wait.h"
@@ -28,6 +27,8 @@ typedef struct {
 } placement_t;
 
 #ifdef __linux__
+#include <sched.h>
+
 #define LOOK_INTERVAL_NS 1000000 /* limits the cost if the scheduler undoes every move */
 #define WAKES_PER_LOOK 4
 #define PAUSE_FACTOR 100

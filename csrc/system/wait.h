@@ -80,7 +80,7 @@ static inline void bell_sleep(bell_t *bell, uint32_t seats, uint32_t rings, int6
     int readers[BELL_SEATS], count = 0;
     int64_t left = deadline - now_ns();
     for (; seats; seats &= seats - 1) readers[count++] = bell->readers[lowest_bit(seats)];
-    if (left > 0) await_hints(readers, count, (int)((left + 999999) / 1000000));
+    if (left > 0) await_hints(readers, count, left);
 }
 
 #define YIELD_WINDOW_NS 400000
