@@ -12,6 +12,9 @@
 
 #include <pthread.h>
 #include <sys/wait.h>
+#ifdef __linux__
+#include <sys/prctl.h>
+#endif
 
 #include "signals.h"
 
@@ -41,10 +44,15 @@ static inline int start_thread(void *(*run)(void *), size_t stack_bytes) {
 }
 
 /* On Linux, a bare clone makes a copy of the process that runs no fork handlers, sends no SIGCHLD
- * and is hidden from the env's own `wait`. */
+ * and is hidden from the env's own `wait`. On macOS, `__fork` is the system call without the
+ * handlers. Those must not run: OpenBLAS's, for one, waits for its threads. */
 #ifdef __linux__
 #define copy_process() syscall(SYS_clone, 0, 0, 0, 0, 0)
 #define WAIT_FOR_COPY __WALL
+#elif defined(__APPLE__)
+extern pid_t __fork(void) __attribute__((weak_import));
+#define copy_process() (__fork ? __fork() : -1)
+#define WAIT_FOR_COPY 0
 #else
 #define copy_process() fork()
 #define WAIT_FOR_COPY 0
@@ -140,6 +148,9 @@ static inline void await_request(uint32_t *requests, uint32_t served) {
 
 static void *observe(void *unused) {
     signal_words *words = this_worker.words;
+#ifdef __linux__
+    prctl(PR_SET_NAME, "shmvec-observer"); /* by which `lock_waits` in resources.py knows it */
+#endif
     for (uint32_t served = 0;;) {
         await_request(&words->requests, served);
         served = load_acquire(&words->requests);

@@ -32,7 +32,8 @@ cdef struct ProcessRecord:
     # By the caller: the number of a process that is to close what it holds and exit, so that
     # another can take its place.
     uint32_t retired
-    char padding[LINE - 40]
+    float call_timeout  # by the caller: a limit on the call that is under way at the stop, or 0
+    char padding[LINE - 44]
 
 
 cdef class ProcessTable:

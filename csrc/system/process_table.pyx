@@ -113,6 +113,12 @@ cdef class ProcessTable:
         self.header.close_timeout = close_timeout
         self.header.close_bound = close_bound
 
+    def limit_call(self, Py_ssize_t worker, float seconds):
+        self.records[worker].call_timeout = seconds
+
+    def call_timeout(self, Py_ssize_t worker):
+        return self.records[worker].call_timeout
+
     def request_stop(self):
         store_release(&self.header.stopping, True)
         for i in range(bell_count(self.workers)):

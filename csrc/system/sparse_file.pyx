@@ -26,6 +26,9 @@ cdef class SparseFile:
     def __reduce__(self):
         return SparseFile, (self.descriptor,)
 
+    cdef int number(self) except? -1:
+        return self.descriptor.number
+
     cdef int write(self, int64_t offset, const char* data, Py_ssize_t size) except -1:
         cdef int number = self.descriptor.number
         cdef Py_ssize_t moved, done = 0
@@ -53,9 +56,12 @@ cdef class SparseFile:
         punch_hole(self.descriptor.number, offset, size)
 
     cdef int extend(self, int64_t size) except -1:
-        """Makes the file at least `size` bytes long."""
+        """Makes the file at least `size` bytes long.
+
+        It writes the last byte, because Windows may refuse to resize a file that is mapped.
+        """
         if checked(file_size(self.descriptor.number)) < size:
-            checked(resize_file(self.descriptor.number, size))
+            self.write(size - 1, b"\0", 1)
         return 0
 
     cdef Memory map(self, int64_t offset, Py_ssize_t size):

@@ -1,5 +1,6 @@
 """System calls that Python's os module lacks, in all builds or in some."""
 import os
+import signal
 
 from cpython.pylifecycle cimport Py_AtExit
 from libc.errno cimport errno
@@ -13,7 +14,12 @@ cdef extern from *:
     #include <process.h>
     #define getpid _getpid
     #define create_shm(name) (errno = ENOSYS, -1)
+    typedef int action_t;
+    #define swap_action(number, action, previous) (-1)
     #else
+    #include <signal.h>
+    typedef struct sigaction action_t;
+    #define swap_action sigaction
     static int create_shm(const char *name) {
         int descriptor = shm_open(name, O_CREAT | O_EXCL | O_RDWR, 0600);
         if (descriptor >= 0) shm_unlink(name);
@@ -21,7 +27,6 @@ cdef extern from *:
     }
     #endif
     #ifdef __linux__
-    #include <signal.h>
     #include <sys/prctl.h>
     #include <sys/syscall.h>
     /* By number: a glibc before 2.27 has no wrapper, and nor has a Python built against one. */
@@ -34,6 +39,9 @@ cdef extern from *:
     #define kill_with_parent() (-1)
     #endif
     """
+    ctypedef struct action_t:
+        pass
+    int swap_action(int number, const action_t* action, action_t* previous)
     int getpid()
     void _exit(int code)
     int create_shm(const char* name)
@@ -57,6 +65,20 @@ def adopt_orphans():
 def die_with_parent():
     """Asks to be killed when the thread that forked this process ends. False if refused."""
     return kill_with_parent() == 0
+
+
+def replace_python_handler(int number, handler):
+    """As `signal.signal`, for a signal that has a handler in Python already.
+
+    What the system does on the signal stays as it is, in case a library has changed that in C.
+    """
+    cdef action_t action
+    cdef bint is_saved = swap_action(number, NULL, &action) == 0
+    try:
+        signal.signal(number, handler)
+    finally:
+        if is_saved:
+            swap_action(number, &action, NULL)
 
 
 def flush_c_streams():

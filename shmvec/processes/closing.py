@@ -1,8 +1,8 @@
 """How a worker closes what it holds, and how its keeper enforces the time limits on that.
 
-Closing is a series of tasks: closing each part, joining threads, and finalising. The worker goes
-through them on its main thread, and shows the present one in the process table. The keeper times
-each task, because the caller may be dead.
+Closing is a series of tasks: finishing the call under way, closing each part, joining threads, and
+finalising. The worker goes through them on its main thread, and shows the present one in the
+process table. The keeper times each task, because the caller may be dead.
 
 The keeper can ask a slow worker to hurry. The worker then closes its other parts without waiting
 for the present task. Shortly after a limit has passed, the keeper kills the worker.
@@ -26,8 +26,6 @@ from shmvec.native.syscalls import flush_c_streams
 from shmvec.system.host import host
 from shmvec.system.stdlib import join_threads, run_exit_handlers
 
-# The time limit for a step, reset or call that is under way when closing starts.
-STUCK_SECONDS = 5.0
 _GRACE = 0.6  # the seconds that an overdue worker gets to turn to its next task
 
 # While a worker closes its part k, it reports task number k + 1.
@@ -55,14 +53,21 @@ class Program(Protocol):
         """Drops every reference to the parts that are closed."""
 
 
+class Inherited:
+    """The caller's files that a worker has copies of. This base is for a worker that has none."""
+
+    def holds(self, file: Any) -> bool:
+        return False
+
+    def finish(self) -> list[str]:
+        """Writes what the worker has added to the files. Returns what has gone wrong."""
+        return []
+
+
 class Shutdown:
-    """The worker's side of closing: it closes the program's parts, and finalises the process.
+    """The worker's side of closing: it closes the program's parts, and finalises the process."""
 
-    `inherited` lists the files and log handlers that the worker has inherited from the caller. They
-    are flushed at the end.
-    """
-
-    def __init__(self, table: ProcessTable, worker: int, inherited: list[Any]) -> None:
+    def __init__(self, table: ProcessTable, worker: int, inherited: Inherited) -> None:
         self.program: Program | None = None
         self._table = table
         self._worker = worker
@@ -112,8 +117,16 @@ class Shutdown:
             if part != spared:
                 self._begin(part + 1)
                 if complaint := self.program.close_part(part):
-                    self._complaints.append(complaint)
-                    self._table.write_note(self._worker, "\n".join(self._complaints))
+                    self._complain(complaint)
+
+    def _complain(self, complaint: str) -> None:
+        self._complaints.append(complaint)
+        self._table.write_note(self._worker, "\n".join(self._complaints))
+
+    def _open_files(self) -> list[io.IOBase]:
+        """Returns the file objects that this process has made."""
+        files = (each for each in objects_with_finalizers() if issubclass(type(each), io.IOBase))
+        return [each for each in files if not self._inherited.holds(each)]
 
     def _let_go(self) -> None:
         """Flushes the open files, and then frees the closed parts.
@@ -122,7 +135,7 @@ class Shutdown:
         writes to it.
         """
         assert self.program is not None
-        flush(_open_files())
+        flush(self._open_files())
         self.program.let_go()
         gc.collect()
 
@@ -138,14 +151,17 @@ class Shutdown:
         self._begin(FINALIZING)
         run_exit_handlers()
         self._let_go()
-        files, standard = _open_files(), [sys.stdout, sys.stderr]
+        files, standard = self._open_files(), [sys.stdout, sys.stderr]
         for file in files:
             # A compressed file is complete only once it is closed. A builtin file only needs the
             # flush below.
             if type(file).__module__ != "_io" and file not in standard:
                 with contextlib.suppress(Exception):
                     file.close()
-        flush([*files, *standard, *self._inherited])
+        flush(files)
+        for complaint in self._inherited.finish():
+            self._complain(complaint)
+        flush(standard)
         flush_c_streams()
 
 
@@ -156,19 +172,11 @@ def flush(buffers: list[Any]) -> None:
                 each.flush()
 
 
-def _open_files() -> list[io.IOBase]:
-    """Returns the file objects that this process has made.
-
-    Inherited files are not found, because `gc.freeze()` has hidden them.
-    """
-    return [each for each in objects_with_finalizers() if issubclass(type(each), io.IOBase)]
-
-
 class Deadlines:
     """The keeper's side of closing: it times each worker's tasks, and hurries or kills the worker.
 
     The process table has two limits: `close_timeout` for each task, and `close_bound` for all of
-    the closing.
+    the closing. The call that is under way may have a shorter limit of its own.
     """
 
     def __init__(self, table: ProcessTable) -> None:
@@ -202,8 +210,8 @@ class Deadlines:
         table, limit, bound = self._table, self._table.close_timeout, self._table.close_bound
         process = worker, table.status(worker)[0]  # the pid is no key, since pids are reused
         spent = self._spent[process, task] = self._spent.get((process, task), -elapsed) + elapsed
-        if task == RUNNING or not table.is_leaving(worker):
-            limit = min(limit, STUCK_SECONDS)
+        if task == RUNNING:
+            limit = min(limit, table.call_timeout(worker) or limit)
         late, allowed = max((spent - limit, limit), (self._total - bound, bound))
         if late >= 0:
             table.record_overrun(worker, allowed)

@@ -16,7 +16,7 @@ from gymnasium.vector.utils import clear_mpi_env_vars
 from shmvec.errors import WorkerDiedError
 from shmvec.native.process_table import ProcessTable
 from shmvec.processes.child import tidy_stack
-from shmvec.processes.closing import STUCK_SECONDS, Program
+from shmvec.processes.closing import Program
 from shmvec.processes.host import Helpers
 from shmvec.processes.keeping import TICK
 from shmvec.processes.starting import WithoutMain, start_method
@@ -27,6 +27,7 @@ logger = logging.getLogger("shmvec")
 
 _KEEPER_GRACE = 1.5  # the seconds that the keeper gets for killing workers and their programs
 _SLOW_CLOSE = 5.0
+_SILENT_KEEPER = 5.0  # the most seconds for which the keeper's clock may stand while it closes
 _STACK_WAIT = 0.5
 _SLOWEST_START = 60.0  # the most seconds that a keeper in a new interpreter may take to start
 _KILLED = -9  # the exit code after SIGKILL
@@ -153,6 +154,14 @@ class KeptProcesses:
             stack = tidy_stack(text) if count != before else ""
         return "\n".join(filter(None, (stack, self._helpers.advice(pid))))
 
+    def is_stuck(self, worker: int, looks: list[Any], seconds: float) -> bool:
+        """Whether the worker has waited for `seconds` for something that the fork has left behind.
+
+        Call this repeatedly while one call is slow, with the same list `looks`, empty at first.
+        """
+        pid = self.status(worker).pid
+        return bool(pid) and self._helpers.is_stuck(pid, looks, seconds, lambda: self.stack(worker))
+
     def is_paused(self, worker: int) -> bool:
         """Whether the worker is in a pause that must not count towards a timeout.
 
@@ -180,6 +189,10 @@ class KeptProcesses:
         """Has the keeper act on a request in the table now, and not at its next tick."""
         if self._last_statuses is None:
             self._helpers.wake_keeper()
+
+    def limit_call(self, worker: int, seconds: float) -> None:
+        """Gives the call that the worker is running at most `seconds`, once it is told to stop."""
+        self._table.limit_call(worker, seconds)
 
     def stop(self, timeout: float | None) -> None:
         """Tells the workers to exit, without waiting for them.
@@ -220,16 +233,18 @@ class KeptProcesses:
         """
         helpers = self._helpers
         table, names, warned = self._table, self._names, False
-        patience = min(STUCK_SECONDS, table.close_timeout) + _KEEPER_GRACE
+        patience = min(_SILENT_KEEPER, table.close_timeout) + _KEEPER_GRACE
         ticks, last_tick = table.ticks, 0.0
         for waited in _polling(helpers.are_running):
-            if waited > _SLOW_CLOSE and not warned and (tasks := table.tasks()):
-                warned = True
+            if waited > _SLOW_CLOSE and not warned:
+                warned, tasks = True, table.tasks()
                 slow = [
-                    names.name_part(t - 1) if t > 0 else names.name(w) for w, t in tasks.items()
+                    names.name_part(tasks[each] - 1) if tasks.get(each, 0) > 0 else names.name(each)
+                    for each in self.workers
+                    if self.status(each).exit_code is None
                 ]
                 message = "close() is waiting for %s, up to %g s each; Ctrl-C kills at once"
-                logger.warning(message, ", ".join(slow[:16]), table.close_timeout)
+                logger.warning(message, ", ".join(slow[:16]) or "the keeper", table.close_timeout)
             if table.ticks != ticks or (not helpers.is_ticking and waited < _SLOWEST_START):
                 ticks, last_tick = table.ticks, waited
             elif waited - last_tick > patience:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import weakref
 from typing import Any
 
@@ -33,13 +34,24 @@ def inherits(context: Any) -> bool:
     return start_method(context) == "fork"
 
 
+def safer_start(method: str = "fork") -> str:
+    """Returns advice on the start method to use where `method` hangs, to go into a sentence.
+
+    On macOS, system libraries start threads in a forkserver too.
+    """
+    safer = "forkserver" if method == "fork" and sys.platform == "linux" else "spawn"
+    return (
+        f'pass context="{safer}" (to ShmVecEnv, start_method="{safer}"), with the script under '
+        '`if __name__ == "__main__":`'
+    )
+
+
 def check_workers_can_render() -> None:
     """Raises RuntimeError if workers started in the default way would hang when they render."""
     if inherits(None) and has_used_opengl():
         raise RuntimeError(
             "this process has used OpenGL, so workers that are forked from it would hang when they "
-            'render. Pass context="forkserver", with the script under `if __name__ == "__main__":`'
-            '. If the envs use no OpenGL, pass context="fork"'
+            f'render. So {safer_start()}. If the envs use no OpenGL, pass context="fork"'
         )
 
 

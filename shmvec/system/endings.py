@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from shmvec.native.syscalls import fail_at_exit
 from shmvec.system.host import host
@@ -45,14 +45,21 @@ class StopRequests:
         self._handlers.close()
 
     @contextlib.contextmanager
-    def enforced_after(self, seconds: float) -> Iterator[None]:
-        """Ends the block if it is still running `seconds` after a request, as when an env hangs."""
+    def enforced_after(
+        self, seconds: float, then: Callable[[], Any] = lambda: None
+    ) -> Iterator[None]:
+        """Ends the block if it is still running `seconds` after a request, as when an env hangs.
+
+        In that case it calls `then`.
+        """
         try:
             self._grace = seconds
             yield
         except KeyboardInterrupt:
             if not self.requested:
                 raise
+            self._grace = 0
+            then()
         finally:
             self._grace = 0
 

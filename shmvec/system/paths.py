@@ -4,9 +4,10 @@ import contextlib
 import errno
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import unquote
 
 from shmvec.system.host import host
@@ -98,7 +99,19 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
         del _claims[key]
 
 
-def _try_to_lock(file: IO[bytes]) -> bool:
+@contextlib.contextmanager
+def exclusively(file: IO[Any]) -> Iterator[None]:
+    """Waits until no other process is in such a block for the same file."""
+    while not _try_to_lock(file):
+        time.sleep(0.001)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # the file system has no locks
+            host.unlock(file)
+
+
+def _try_to_lock(file: IO[Any]) -> bool:
     """Returns False if another process has locked the file."""
     try:
         host.lock(file)

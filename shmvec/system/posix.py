@@ -3,12 +3,14 @@
 An argument that is called `number` is a file descriptor.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
 import resource
 import secrets
 import signal
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -81,6 +83,13 @@ def _memfd(name: bytes) -> int | None:
         return None
 
 
+def path_to_reopen(number: int) -> str:
+    """Returns a path that opens the descriptor's file anew. On Linux the file may be deleted."""
+    if sys.platform == "darwin":  # where opening /dev/fd/N only duplicates the descriptor
+        return os.fsdecode(fcntl.fcntl(number, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return f"/proc/self/fd/{number}"
+
+
 def soft_limit(name: str) -> int | None:
     """Returns the soft limit of the resource RLIMIT_`name`, or None if it is unlimited."""
     limit = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0]
@@ -92,6 +101,9 @@ def sync(path: Path) -> None:
     number = os.open(path, os.O_RDONLY)
     try:
         os.fsync(number)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+            with contextlib.suppress(OSError):  # some file systems cannot do more
+                fcntl.fcntl(number, fcntl.F_FULLFSYNC)
     finally:
         os.close(number)
 
@@ -106,12 +118,16 @@ def open_to_read(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def lock(file: IO[bytes]) -> None:
+def lock(file: IO[Any]) -> None:
     """Locks the file until it is closed. Raises OSError at once if another process has the lock.
 
     A forked child does not inherit the lock.
     """
     fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def unlock(file: IO[Any]) -> None:
+    fcntl.lockf(file, fcntl.LOCK_UN)
 
 
 def signal_after(seconds: float, handler: Callable[[int, Any], None]) -> Callable[[], None]:

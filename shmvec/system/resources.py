@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -10,6 +11,8 @@ import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MOUNTS = Path("/proc/self/mountinfo")
+_FUTEX = {"x86_64": "202", "aarch64": "98"}  # the number of that system call
+_FUTEX_PRIVATE = 128  # only threads of the same process can end the wait
 
 
 def usable_cpus() -> int:
@@ -33,7 +36,10 @@ def idle_cpus(seconds: float) -> float:
 
 def available_memory() -> int:
     """Bytes that can still be allocated without swapping or meeting a cgroup's limit."""
-    available = psutil.virtual_memory().available
+    try:
+        available = psutil.virtual_memory().available
+    except RuntimeError:  # psutil 7.2.2 can raise this on macOS
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _groups("memory"):
         # memory.high counts as a limit: past it the kernel kills no process, but stalls any that
         # allocates.
@@ -78,6 +84,25 @@ def may_wait_for_a_thread(pid: int) -> bool:
     if waits_in not in ("", "0"):
         return "futex" in waits_in
     return "State:\tR" not in _text(Path(f"/proc/{pid}/status"))
+
+
+def lock_waits(pid: int) -> list[str] | None:
+    """Returns how often each thread of a worker has run, if all wait for each other.
+
+    Two equal results show that none has run in between. The result is None if a thread may wake by
+    itself or through another process, and where the kernel does not tell.
+    """
+    counts = []
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        if _text(task / "comm").strip() == "shmvec-observer":
+            continue
+        call = _text(task / "syscall").split()  # the system call's number, and then its arguments
+        if len(call) < 5 or call[0] != _FUTEX.get(platform.machine()):
+            return None
+        if not int(call[2], 16) & _FUTEX_PRIVATE or int(call[4], 16):  # the last is a time limit
+            return None
+        counts += re.findall(r"ctxt_switches.*", _text(task / "status"))
+    return counts or None
 
 
 def _groups(controller: str) -> Iterator[Path]:

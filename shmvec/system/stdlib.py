@@ -93,9 +93,19 @@ def finalizer(owner: object, function: Callable[[], Any], priority: int) -> Any:
 
     Unlike an atexit handler, `function` also runs in a multiprocessing child, and never in a forked
     copy of this process. At exit, higher priorities go first. The result's `still_active()` tells
-    whether the call is yet to come.
+    whether the call is yet to come, and its `cancel()` drops the call.
+
+    At exit, Ctrl-C ends only `function`. If it went further, it would skip all other finalizers.
     """
-    return multiprocessing.util.Finalize(owner, function, exitpriority=priority)
+
+    def call() -> None:
+        try:
+            function()
+        except (KeyboardInterrupt, SystemExit):
+            if not multiprocessing.util.is_exiting():
+                raise
+
+    return multiprocessing.util.Finalize(owner, call, exitpriority=priority)
 
 
 def watched_by_finalize() -> list[Any]:
@@ -115,7 +125,7 @@ def forget_exit_handlers() -> None:
     """Stops a forked process from running the exit handlers that it has inherited.
 
     The inherited handlers are kept alive, since freeing a client written in C++, such as Ray's, can
-    crash. Their arguments cannot be seen from here, so processes/posix/inheritance.py keeps alive
+    crash. Their arguments cannot be seen from here, so processes/posix/inheritance keeps alive
     those that have finalizers.
     """
     atexit.unregister(_inherited_handlers)

@@ -1,4 +1,4 @@
-"""Starts a process without multiprocessing's bookkeeping, on Linux and macOS.
+"""Starts a process without multiprocessing's bookkeeping, and tidies up after a fork.
 
 Like stdlib.py, this module uses private names of the standard library.
 """
@@ -6,11 +6,14 @@ Like stdlib.py, this module uses private names of the standard library.
 # mypy: disable-error-code="attr-defined, arg-type"
 
 import contextlib
+import importlib._bootstrap
 import multiprocessing.forkserver
 import multiprocessing.popen_fork
 import os
+import sys
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -73,3 +76,36 @@ def _forget_foreign_forkserver() -> None:
     if server._forkserver_pid not in (None, *(each.pid for each in psutil.Process().children())):
         os.close(server._forkserver_alive_fd)
         server._forkserver_pid = server._forkserver_alive_fd = server._forkserver_address = None
+
+
+def become_main_thread() -> None:
+    """After a fork, makes the thread that has forked what a main thread is.
+
+    Threads that it starts are then no daemons, and at exit no pool of the parent's is joined.
+    """
+    thread = threading.current_thread()
+    thread._daemonic, thread.name = False, "MainThread"
+    for module, threads in (("thread", "_threads_queues"), ("process", "_threads_wakeups")):
+        getattr(sys.modules.get(f"concurrent.futures.{module}"), threads, {}).clear()
+
+
+def imports_under_way() -> set[str]:
+    """Returns the names of the modules that other threads are importing."""
+    locks = {name: each() for name, each in importlib._bootstrap._module_locks.copy().items()}
+    mine = None, threading.get_ident()
+    return {name for name, lock in locks.items() if lock and lock.owner not in mine}
+
+
+def refuse_import(name: str, message: str) -> object:
+    """Makes an import that would wait for a module of `imports_under_way` raise RuntimeError.
+
+    That lasts as long as the result is kept. An ImportError would not do, since code catches that
+    to go on without the module.
+    """
+
+    def refuse() -> NoReturn:
+        raise RuntimeError(message)
+
+    lock = importlib._bootstrap._get_module_lock(name)
+    lock.acquire = refuse
+    return lock

@@ -137,9 +137,23 @@ def _retry_while_denied(action: Callable[[], _Result], seconds: float) -> _Resul
     return action()
 
 
-def lock(file: IO[bytes]) -> None:
+def lock(file: IO[Any]) -> None:
     """Locks the file until it is closed. Raises OSError at once if another process has the lock."""
-    msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    _change_lock(file, msvcrt.LK_NBLCK)
+
+
+def unlock(file: IO[Any]) -> None:
+    _change_lock(file, msvcrt.LK_UNLCK)
+
+
+def _change_lock(file: IO[Any], change: int) -> None:
+    """Nobody else can read a locked byte, so the byte is one that lies far behind the data."""
+    position = os.lseek(number := file.fileno(), 0, os.SEEK_CUR)
+    os.lseek(number, 2**31 - 2, os.SEEK_SET)
+    try:
+        msvcrt.locking(number, change, 1)
+    finally:
+        os.lseek(number, position, os.SEEK_SET)
 
 
 def signal_after(seconds: float, handler: Callable[[int, Any], None]) -> Callable[[], None]:

@@ -1,6 +1,10 @@
+import importlib
+import types
+
 import psutil
 import pytest
 
+from shmvec.processes.starting import safer_start
 from shmvec.system import resources
 
 V1_CPU = {"cpu.cfs_quota_us": "100000", "cpu.cfs_period_us": "100000"}
@@ -69,3 +73,23 @@ def test_cgroup_limits(host, tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / folder / name).write_text(text)
     assert (resources.usable_cpus(), resources.available_memory()) == (1, 400)
+
+
+@pytest.mark.posix("sysconf")
+def test_psutils_faults_on_macos_are_survived(monkeypatch):
+    def failing(kind):
+        def fail(*_):
+            raise kind
+
+        return fail
+
+    monkeypatch.setattr("psutil.virtual_memory", failing(RuntimeError))
+    monkeypatch.setattr("psutil.Process.environ", failing(SystemError))
+    assert resources.available_memory() > 0
+    assert importlib.import_module("shmvec.processes.posix.sweep")._marked("NO_SUCH_MARK") == []
+
+
+@pytest.mark.parametrize(("platform", "method"), [("linux", "forkserver"), ("darwin", "spawn")])
+def test_the_start_method_that_is_advised(platform, method, monkeypatch):
+    monkeypatch.setattr("shmvec.processes.starting.sys", types.SimpleNamespace(platform=platform))
+    assert f'context="{method}"' in safer_start()

@@ -16,7 +16,6 @@ from shmvec.processes.posix.terminal import offer_debugger
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.platform import PORTABLE
 from shmvec.system.segment import Descriptor
-from shmvec.system.stdlib import forget_exit_handlers
 
 
 @dataclass
@@ -34,6 +33,11 @@ class ProcessConfig:
     inheritance: Inheritance
 
 
+def allow_forking() -> None:
+    """Turns off the warning that Python gives when a process with threads forks."""
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+
+
 def run_worker(
     config: ProcessConfig, worker: int, keeper: int, inherited: Sequence[Descriptor]
 ) -> None:
@@ -42,7 +46,7 @@ def run_worker(
     `inherited` lists the keeper's own descriptors, which a forked worker must close.
     """
     table, own_pid = config.table, os.getpid()
-    shutdown = Shutdown(table, worker, config.inheritance.buffers)
+    shutdown = Shutdown(table, worker, config.inheritance)
     with starting(table, worker):
         os.setpgid(0, 0)  # a group of its own is out of reach of the terminal's Ctrl-C
         # The worker must die with the keeper. The kernel's signal comes when the forking thread
@@ -52,14 +56,12 @@ def run_worker(
         if os.getppid() != keeper:
             os._exit(1)
         handle_signals(table, worker, shutdown.hurry, watched)
-        # Python warns when a process with threads forks. The observer's thread is harmless, so an
-        # env that forks should get no warning.
-        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+        allow_forking()  # the observer's thread is harmless, so an env may fork without a warning
         for descriptor in inherited:
             descriptor.close()
         sweep.mark_this_process(config.marker, worker)
         if not config.spawn:
-            forget_exit_handlers()
+            config.inheritance.in_worker()
         offer_debugger(table, worker, config.caller, config.terminal_lock.number)
         table.record_start(worker, own_pid)  # the keeper records this too, but may be slower
         shutdown.program = config.program(worker)

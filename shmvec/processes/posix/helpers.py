@@ -16,12 +16,11 @@ from shmvec.processes.closing import Program
 from shmvec.processes.posix import keeper, sweep
 from shmvec.processes.posix.child import ProcessConfig
 from shmvec.processes.posix.inheritance import Inheritance
+from shmvec.processes.posix.inheritance.threads import Hangs
 from shmvec.processes.posix.pipes import pipe
 from shmvec.processes.posix.signals import job_signals_held
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system import posix
-from shmvec.system.opengl import has_used_opengl
-from shmvec.system.resources import mapped_files, may_wait_for_a_thread
 from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib_posix import start_unmanaged
 
@@ -41,8 +40,7 @@ class Helpers:
         self._marker = f"SHMVEC_WORKER_{secrets.token_hex(8).upper()}"
         self._line = Descriptor(-1)
         self._guard: Any = None  # the guard's process, which has `pid` and `poll()`
-        # The names of what the caller was using and a fork does not copy, such as CUDA.
-        self._left_behind: list[str] = []
+        self._hangs: Hangs | None = None
 
     def start(self, program: Callable[[int], Program]) -> None:
         """Starts the guard, which starts the keeper.
@@ -64,7 +62,7 @@ class Helpers:
             stack.callback(config.terminal_lock.close)
             if self._method == "fork":
                 config.threads.before_fork()
-                config.inheritance.before_fork()
+                config.inheritance.in_caller()
                 flush_c_streams()  # or each worker would write the buffered output again
             else:
                 _check_working_directory(self._method)
@@ -76,15 +74,7 @@ class Helpers:
                 self._guard = start_unmanaged(
                     self._method, "shmvec-keeper", keeper.guard, config, listener
                 )
-        if self._method == "fork":
-            going = {
-                "CUDA": "/libcuda.so" in mapped_files(os.getpid()),
-                "OpenGL": has_used_opengl(),
-                # Threads are counted only after the fork, since OpenMP and OpenBLAS end their own
-                # threads for a fork.
-                "other threads": psutil.Process().num_threads() > 1,
-            }
-            self._left_behind = [name for name, found in going.items() if found]
+        self._hangs = Hangs(self._method)
 
     def has_keeper(self) -> bool:
         """Whether the keeper is alive, judged by whether its end of the pipe is open.
@@ -119,18 +109,12 @@ class Helpers:
             os.kill(pid, signal.SIGKILL if kill else signal.SIGTERM)
 
     def advice(self, pid: int) -> str:
-        """Returns advice for a stuck worker, if the fork may be why it is stuck.
+        """Returns advice for a slow worker, if the fork may be the cause."""
+        return self._hangs.advice(pid) if self._hangs else ""
 
-        A fork does not copy the caller's other threads, so the worker may be waiting for one of
-        them.
-        """
-        if not (self._left_behind and may_wait_for_a_thread(pid)):
-            return ""
-        return (
-            f"The workers were forked from a process that had {' and '.join(self._left_behind)} "
-            'going, which can hang them. The remedy is context="forkserver"; in ShmVecEnv, '
-            'start_method="forkserver".'
-        )
+    def is_stuck(self, pid: int, looks: list[Any], seconds: float, stack: Any) -> bool:
+        """See `Hangs.is_stuck`."""
+        return self._hangs is not None and self._hangs.is_stuck(pid, looks, seconds, stack)
 
     def let_go(self) -> None:
         self._line.close()

@@ -22,7 +22,7 @@ from shmvec.native.syscalls import adopt_orphans
 from shmvec.processes.child import cause_of_failure
 from shmvec.processes.keeping import Keeper
 from shmvec.processes.posix import sweep
-from shmvec.processes.posix.child import ProcessConfig, run_worker
+from shmvec.processes.posix.child import ProcessConfig, allow_forking, run_worker
 from shmvec.processes.posix.pipes import pipe
 from shmvec.processes.posix.signals import JOB_SIGNALS
 from shmvec.system.platform import PORTABLE
@@ -43,7 +43,8 @@ def guard(config: ProcessConfig, listener: Descriptor) -> NoReturn:
     try:
         reserve_standard_streams()
         if not config.spawn:
-            config.inheritance.after_fork()
+            config.inheritance.in_guard()
+        allow_forking()  # importing the user's script here may have started threads
         keeper = os.fork()
         if keeper == 0:
             _Keeper(config, listener, own_pid).run(config.threads)

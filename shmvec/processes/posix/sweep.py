@@ -99,7 +99,8 @@ def _mark(process: psutil.Process, marker: str) -> str | None:
     try:
         mapped = re.search(rf"{marker}=(\d+);", mapped_files(process.pid))
         return mapped[1] if mapped else process.environ().get(marker)
-    except (psutil.Error, OSError):
+    # On macOS, psutil 7.2.2 can raise SystemError for another user's process.
+    except (psutil.Error, OSError, SystemError):
         return None
 
 

@@ -10,7 +10,7 @@ import time
 from typing import Any, NoReturn
 
 from shmvec.processes.child import run_program, starting
-from shmvec.processes.closing import Shutdown
+from shmvec.processes.closing import Inherited, Shutdown
 from shmvec.processes.windows.parcel import Parcel
 from shmvec.system import windows
 from shmvec.system.endings import exit_now
@@ -30,7 +30,7 @@ def run_worker(parcel: int, worker: int, stacks: int) -> NoReturn:
     for number in (parcel, stacks, *opened.handles):  # the envs' programs must not inherit these
         os.set_handle_inheritable(number, False)
     table = pickle.loads(opened.table)
-    shutdown = Shutdown(table, worker, [])
+    shutdown = Shutdown(table, worker, Inherited())
     with starting(table, worker):
         # The keeper records the pid only after it has put this process into its job object.
         while table.status(worker)[1] != os.getpid():

@@ -93,6 +93,9 @@ class Helpers:
     def advice(self, pid: int) -> str:
         return ""
 
+    def is_stuck(self, pid: int, looks: list[Any], seconds: float, stack: Any) -> bool:
+        return False
+
     def let_go(self) -> None:
         self._line.close()
         self._alarm.close()

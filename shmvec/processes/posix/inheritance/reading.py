@@ -1,0 +1,94 @@
+"""Gives each worker its own position in the files that the caller has open for reading.
+
+A forked process shares a file's offset with its parent. So each read would take data from all the
+others, and move the caller's position. A worker therefore opens each such file anew, under the same
+descriptor and at the place where the caller stood at the fork.
+
+A file that is open for both reading and writing may be a log, whose writers must share one offset.
+If the caller stands at its end, it stays shared until the worker seeks in it.
+"""
+
+import contextlib
+import fcntl
+import io
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from shmvec.system.posix import path_to_reopen
+
+
+class Input(NamedTuple):
+    """A descriptor from which an env may read a regular file."""
+
+    number: int
+    status: os.stat_result
+    flags: int
+    offset: int
+
+    @property
+    def may_be_a_log(self) -> bool:
+        return self.flags & os.O_ACCMODE == os.O_RDWR and self.offset >= self.status.st_size
+
+
+def find_inputs(found: list[Any]) -> list[Input]:
+    """Lists this process's inputs. `found` has its Python files, among other objects.
+
+    A C library's descriptor counts only if it is read-only, since its seeks cannot be seen.
+    """
+    of_python, inputs = {file.fileno() for file in _raw_files(found)}, []
+    for number in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # it has been closed since, or has no offset
+            status, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
+            access = flags & os.O_ACCMODE
+            is_read = access == os.O_RDONLY or (access == os.O_RDWR and number in of_python)
+            if is_read and stat.S_ISREG(status.st_mode) and number not in (1, 2):
+                inputs.append(Input(number, status, flags, os.lseek(number, 0, os.SEEK_CUR)))
+    return inputs
+
+
+def make_own(inputs: list[Input], found: list[Any]) -> None:
+    """Runs in a worker. Reopens the inputs, or has those that may be logs reopened at a seek."""
+    undecided = {each.number: each for each in inputs if each.may_be_a_log}
+    for each in inputs:
+        if each.number not in undecided:
+            _reopen(each)
+    for file in _raw_files(found):
+        if file.fileno() in undecided:
+            vars(file)["seek"] = partial(_seek, file, undecided)
+
+
+def _seek(file: io.FileIO, undecided: dict[int, Input], offset: int, whence: int = 0) -> int:
+    """Stands in for the `seek` of a raw file, which its buffer calls.
+
+    A writer only asks where it is, or goes to the end. Any other seek is made in order to read.
+    """
+    if (whence == os.SEEK_SET or offset) and (shared := undecided.pop(file.fileno(), None)):
+        _reopen(shared._replace(offset=file.tell()))
+    return type(file).seek(file, offset, whence)
+
+
+def _reopen(shared: Input) -> None:
+    number = shared.number
+    try:
+        if not os.path.samestat(os.fstat(number), shared.status):
+            return  # another file has got the number since the fork
+    except OSError:  # it has been closed since the fork
+        return
+    try:
+        own = os.open(path_to_reopen(number), shared.flags & (os.O_ACCMODE | os.O_APPEND))
+        os.lseek(own, shared.offset, os.SEEK_SET)
+    except OSError as error:
+        # A read must then fail, and not give wrong data. One of a folder fails, as does a write.
+        own = os.open(os.sep, os.O_RDONLY)
+        advice = "An env that needs it must open it in its factory"
+        print(f"shmvec: a worker cannot use your open file: {error}. {advice}", file=sys.stderr)
+    os.dup2(own, number, os.get_inheritable(number))
+    os.close(own)
+
+
+def _raw_files(found: list[Any]) -> Iterator[io.FileIO]:
+    return (each for each in found if issubclass(type(each), io.FileIO) and not each.closed)
