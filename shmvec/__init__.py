@@ -1,7 +1,7 @@
 """Zero-copy shared-memory transport for reinforcement learning environments."""
 
 from shmvec import legacy, wrappers
-from shmvec.engine import Rollout, Rows
+from shmvec.engine import Rollout, Rows, env_index
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
 from shmvec.fronts.adapting import adapt
 from shmvec.fronts.episodes import EnvState, Timestep
@@ -39,6 +39,7 @@ __all__ = [
     "WorkerDiedError",
     "adapt",
     "create_shared_memory",
+    "env_index",
     "evaluate",
     "evaluate_suite",
     "legacy",

@@ -24,3 +24,5 @@ cdef class AreaLease:
     cdef AreaPool pool
     cdef Area area
     cdef Claim claim
+
+    cdef int hand_out(self) except -1

@@ -2,7 +2,7 @@
 
 An area belongs to its rollout for as long as any array views it. The area that was given back last
 is kept for the next rollout, since getting new pages costs more than filling them. All other areas
-are freed when they are given back.
+are freed when they are given back, and so is one whose pages a fork has made private.
 """
 import weakref
 
@@ -12,7 +12,7 @@ from shmvec.system.segment import PAGE_BYTES, check_memory
 cimport cython
 from libc.stdint cimport int64_t
 
-from shmvec.native.ownership cimport claim_pages, process_stamp, release_pages
+from shmvec.native.ownership cimport claim_pages, privatise_claims, process_stamp, release_pages
 from shmvec.native.sparse_file cimport SparseFile
 
 
@@ -30,10 +30,17 @@ cdef class AreaLease:
     """The `base` of a rollout's arrays. When the last of them is gone, the area is given back."""
 
     def __dealloc__(self):
-        if self.area is not None:
-            release_pages(&self.claim)
-            if self.pool.file is not None:
-                self.pool.spare = self.area
+        cdef bint is_shared = self.claim.start == NULL or release_pages(&self.claim)
+        if is_shared and self.area is not None and self.pool.file is not None:
+            self.pool.spare = self.area
+
+    cdef int hand_out(self) except -1:
+        """Claims the area for the user's arrays, once the workers have finished writing it."""
+        cdef Memory memory = self.area.memory
+        claim_pages(&self.claim, memory, memory.start, memory.size)
+        if self.pool.file is not None:
+            self.claim.file, self.claim.offset = self.pool.file.number(), self.area.offset
+        return 0
 
 
 @cython.final
@@ -44,6 +51,9 @@ cdef class AreaPool:
         self.areas = []
 
     def close(self):
+        """Lets go of the file. The rollouts that the user still holds get private pages."""
+        if self.file is not None:
+            privatise_claims(self.file.number())
         self.file = self.spare = None
 
     cdef AreaLease lease(self, Py_ssize_t size):
@@ -55,7 +65,6 @@ cdef class AreaPool:
             area = new_area(self, size)
         cdef AreaLease lease = AreaLease.__new__(AreaLease)
         lease.pool, lease.area = self, area
-        claim_pages(&lease.claim, area.memory, area.memory.start, size)
         return lease
 
 

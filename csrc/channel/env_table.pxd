@@ -69,6 +69,7 @@ cdef class EnvTable:
 
     # These dicts are also by env, but their entries outlast a command.
     cdef dict causes     # the cause of a restart that no reply has reported yet
+    cdef dict unheard    # the error of a command that was dropped, until it has been logged
     cdef dict refusals   # the class and the arguments of a refused command's error
     cdef dict sent_seeds  # the entry of `seeds` that went with its last plan
     cdef readonly dict seeds    # [the seed for its next reset], until a reset with it succeeds
@@ -85,7 +86,7 @@ cdef class EnvTable:
     cdef MessageWriter writer
     cdef ActionSplitter splitter
     cdef object autoreset
-    cdef bint lockstep, keep_backups
+    cdef bint lockstep, keep_backups, steps_on
     cdef int slot
     cdef int64_t next_check
 

@@ -85,7 +85,7 @@ cdef class EnvTable:
         self.writer = MessageWriter(dumps)
         self.commands, self.held, self.reports, self.endings, self.sent_seeds = {}, {}, {}, {}, {}
         self.news, self.errors, self.causes, self.refusals, self.replays = {}, {}, {}, {}, {}
-        self.seeds = seeds
+        self.seeds, self.unheard = seeds, {}
         self.records = <EnvRecord*>PyMem_Calloc(self.envs + 1, sizeof(EnvRecord))
         self.histories = <History*>PyMem_Calloc(self.envs, sizeof(History))
         if self.records == NULL or self.histories == NULL:
@@ -109,7 +109,7 @@ cdef class EnvTable:
         self.reader = ReplyReader(
             open_queues(self).block, codec, ring, setup.merge_infos, reward_shape)
         self.autoreset = setup.autoreset
-        self.lockstep = setup.lockstep
+        self.lockstep, self.steps_on = setup.lockstep, setup.steps_on
         self.keep_backups = keep_backups
 
     def close(self, str reason):
@@ -149,7 +149,7 @@ cdef class EnvTable:
             env = place if envs is None else envs[place]
             if skips and env in skipped:
                 continue
-            if self.records[env].ended and self.autoreset is not NEXT_STEP:
+            if self.records[env].ended and self.autoreset is not NEXT_STEP and not self.steps_on:
                 refuse_ended(self, env)
             mailbox = queues.block.mailbox(env)
             begin_command(self, env, mailbox, STEP)
@@ -230,6 +230,7 @@ cdef class EnvTable:
             try:
                 if record.state == GIVEN_UP:
                     outcome = self.errors[env]
+                    outcome.ending = self.ending_of(env)
                 elif record.op == CALL:
                     outcome = read_result(queues.block, env, self.commands[env].name)
                 else:
@@ -244,11 +245,13 @@ cdef class EnvTable:
         """Drops the outcomes of `envs`, now or when they come. None stands for all envs.
 
         A command that a worker has been sent still runs, but is not tried again if it fails. The
-        envs' counts of failures in a row go back to 0.
+        error is then only logged. The envs' counts of failures in a row go back to 0.
         """
         cdef Py_ssize_t env
         if self.lockstep:
             self.refuse_in_rollout()
+        for env in self.find("error", envs) if self.errors else ():
+            note_unheard(self, env, self.errors[env].value)
         drop(self, checked_envs(self, envs))
         for env in range(self.envs) if envs is None else envs:
             self.histories[env].failed_steps = self.histories[env].failed_resets = 0
@@ -356,6 +359,15 @@ cdef class EnvTable:
         if env not in self.reports:
             self.reports[env] = unpack(open_reply(block, block.mailbox(env), keep))
         return block.mailbox(env).kind, self.reports[env]
+
+    def take_unheard(self):
+        """Returns and forgets the errors of the commands that were dropped, by env.
+
+        Each is an exception, or a message as in `report_of`.
+        """
+        unheard, self.unheard = self.unheard, {}
+        return {env: unpack(<Cell*><char*>each) if type(each) is bytes else each
+                for env, each in unheard.items()}
 
     def status(self, Py_ssize_t env):
         cdef EnvRecord* record = self.records + env
@@ -758,6 +770,10 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     elif self.keep_backups and record.op == STEP:
         self.histories[env].failed_steps = 0
     if record.state == CANCELLED:
+        if mailbox.kind == ERROR:
+            keep = []
+            note_unheard(
+                self, env, self.reports.get(env) or copy_of(open_reply(block, mailbox, keep)))
         return release(self, block, env)
     move(self, env, FAILED if failed else READY)
     return save_ending(self, block, env) if failed else 0
@@ -790,12 +806,20 @@ cdef int note_restart(EnvTable self, Py_ssize_t env, const Mailbox* mailbox) exc
 cdef bint save_ending(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
     """Saves the episode's last step, if the env's mailbox has one. Returns whether it has."""
     cdef list keep = []
-    cdef const Cell* cell
     if block.mailbox(env).lead != ENDING:
         return False
-    cell = open_message(block, block.mailbox(env), keep)
-    self.endings[env] = (<char*>cell)[:<char*>after(cell) - <char*>cell]
+    self.endings[env] = copy_of(open_message(block, block.mailbox(env), keep))
     return True
+
+
+cdef inline bytes copy_of(const Cell* cell):
+    return (<char*>cell)[:<char*>after(cell) - <char*>cell]
+
+
+cdef inline int note_unheard(EnvTable self, Py_ssize_t env, error) except -1:
+    self.unheard[env] = error
+    self.next_check = 0
+    return 0
 
 
 cdef uint32_t* failures_in_a_row(EnvTable self, Py_ssize_t env) noexcept:

@@ -10,13 +10,14 @@ cdef class Restart:
 
 
 cdef class Outcome:
-    cdef readonly Py_ssize_t env
+    cdef public Py_ssize_t env
     cdef readonly int op, kind
     cdef readonly object value
     cdef readonly object reward
     cdef readonly bint terminated, truncated
     cdef readonly dict info
     cdef readonly Restart restart  # or None
+    cdef public tuple ending
 
 
 cdef class ReplyReader:

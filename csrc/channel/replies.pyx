@@ -36,7 +36,8 @@ cdef class Outcome:
     RESULT or LOST: `value` is the observation, or what a call has returned. The outcome of a step
         or a reset also has the reward, the flags and the info.
     FLAGGED: `value` is all that the env returned.
-    ERROR: `value` is the exception.
+    ERROR: `value` is the exception. If a same-step autoreset has failed, `ending` is the result of
+        the step before it.
     """
 
     def __init__(self, env, op, kind, value):

@@ -47,7 +47,7 @@ cdef class RolloutRun(Schedule):
     `codec` is for the observations of the whole rollout. `action_leaves` has the layout's node for
     each leaf of the action space.
     """
-    cdef object policy, to_arrays
+    cdef object policy, to_arrays, on_failure
     cdef EnvTable table
     cdef list playing, action_leaves
     cdef Codec codec
@@ -80,20 +80,24 @@ cdef class RolloutRun(Schedule):
         self.info_offsets = np.full(cells, -1, np.int64)
         self.packed = [None] * codec.n if codec.packed_paths else None
 
-    def fill(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
+    def fill(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener,
+             on_failure):
         """Runs the rollout to its end.
 
         `first_commands` have each env repeat its observation, which fills the area's first rows.
         With a `batch_size` of 0, `pacer` chooses the size of each batch. `listener` is None, or is
-        called with this object every second and once more when the rollout ends, even by an error.
+        called with this object at the start, every second, and at the end, even after an error.
+        `on_failure` is None, or is called in place of raising an env's error, and raises that.
         """
         for row, env in enumerate(self.playing):
             if self.table.records[<Py_ssize_t>env].age == NEVER_RESET:
                 raise ResetNeeded(f"env {row} has no episode: call reset() before rollout()")
-        self.policy, self.to_arrays = policy, to_arrays
+        self.policy, self.to_arrays, self.on_failure = policy, to_arrays, on_failure
         self.has_small_batches = 0 < batch_size < self.envs
         self.lease = self.table.begin_rollout(self.codec)
         try:
+            if listener is not None:
+                listener(self)
             self.engine.send(first_commands, list(range(self.envs)))
             self.engine.wait()
             self.run(pacer, batch_size, False, listener)
@@ -115,8 +119,9 @@ cdef class RolloutRun(Schedule):
         return read_observations(self, <Py_ssize_t*>cnp.PyArray_DATA(rows), len(rows))
 
     def all_observations(self, Codec codec not None):
-        """Returns all the rollout's observations as one batch, as `codec` reads them."""
+        """Returns all the observations as one batch, as `codec` reads them. Call it only once."""
         packed = self.packed and [packed_leaves(self, row) for row in range(codec.n)]
+        self.lease.hand_out()
         return codec.read_batch(self.lease.area.memory.start, self.lease, packed)
 
     def infos_at(self, cells):
@@ -238,6 +243,8 @@ cdef int take_ready(RolloutRun self) except -1:
     for row in ready:
         env = self.playing[row]
         if table.records[env].state != READY:
+            if self.on_failure is not None:
+                self.on_failure()
             self.engine.take([row])  # the env has failed, and taking its outcome raises the error
         take_reply(self, reader, row, env)
         table.finish(env)

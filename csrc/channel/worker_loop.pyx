@@ -32,6 +32,12 @@ from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquir
 
 cnp.import_array()
 
+cdef extern from "compiler.h":
+    """
+    static THREAD_LOCAL Py_ssize_t env_of_thread = -1;  /* the env whose code this thread runs */
+    """
+    Py_ssize_t env_of_thread
+
 cdef enum:
     KEPT_AREAS = 3
 
@@ -123,18 +129,20 @@ cdef class WorkerLoop:
         """Runs the commands that are queued now."""
         cdef uint32_t position = self.counters.finished
         cdef uint32_t posted = load_acquire(&self.counters.posted)
-        cdef Py_ssize_t env
         # This check must follow the load of `posted`, which may already count commands that are
         # meant for this worker's next process.
         if is_retiring(self.record):
             return 0
+        cdef Py_ssize_t* running = &env_of_thread
+        cdef Py_ssize_t env, outer = running[0]  # an env may hold a vector env of its own
         while position != posted and not load_acquire(self.stopping):
-            self.current = env = self.block.queue_entry(self.worker, position)[0]
+            self.current = running[0] = env = self.block.queue_entry(self.worker, position)[0]
             position += 1
             prefetch_mailboxes(self, position, posted)
             try:
                 run_command(self, env)
             except BaseException as error:
+                running[0] = outer
                 if is_stale(self) or (self.report is not None and isinstance(error, SystemExit)):
                     raise
                 fail(self, env, error, position)
@@ -143,7 +151,18 @@ cdef class WorkerLoop:
             else:
                 finish(self, position, self.output.eager or position == posted
                        or is_urgent(self, self.block.mailbox(env)))
+        running[0] = outer
         return 0
+
+
+def running_env():
+    """Returns the env whose code this thread is running, or -1."""
+    return env_of_thread
+
+
+def set_running_env(Py_ssize_t env):
+    global env_of_thread
+    env_of_thread = env
 
 
 cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
@@ -203,7 +222,7 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
 
     # The step's results are checked and packed before the reset, which may reuse their memory.
     write_row(self, mailbox, holder.observation, [])
-    if mailbox.backup and mailbox.step_seconds != NOT_CALLED:
+    if mailbox.step_seconds != NOT_CALLED:
         keep_ending(self, mailbox, holder.observation, rewards, info)
     opened = open_info(self, rewards)
     writer.put("final_obs", "info")

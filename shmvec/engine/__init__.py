@@ -15,7 +15,8 @@ from shmvec.engine.options import (
     checked_shape,
 )
 from shmvec.engine.recovery import Retries
-from shmvec.engine.rollouts import Request, Rollout
+from shmvec.engine.rollouts import Progress, Request, Rollout
+from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies
 from shmvec.engine.twins import open_engine
 from shmvec.native.control_block import Kind, Op
@@ -27,3 +28,5 @@ from shmvec.processes.starting import WithoutMain, check_workers_can_render
 from shmvec.worker.calls import Description
 from shmvec.worker.generators import global_states, restore_globals, seed_globals
 from shmvec.worker.hosted_env import check_is_env
+from shmvec.worker.index import env_index, running_as
+from shmvec.worker.outputs import layers_of

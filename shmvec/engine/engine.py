@@ -120,9 +120,8 @@ class Engine:
         A `timeout` replaces the option `close_timeout`, and also limits the time for all of the
         closing.
         """
-        if not self._table.closed:
-            self._workers.close_within = None if timeout is None else max(0.0, timeout)
-            self._finalize()
+        self._workers.close(None if timeout is None else max(0.0, timeout))
+        self._finalize.cancel()
 
     def _build_all(self, set_up: Callable[[list[Description]], Setup], started: float) -> None:
         workers, envs = self._workers, range(len(self._workers.worker_of))

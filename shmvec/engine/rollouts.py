@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.engine.commands import REPEAT
+from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.native.codec import Codec
 from shmvec.native.env_table import EnvTable
 from shmvec.native.pacer import Pacer
@@ -58,9 +59,34 @@ class Request:
     to_arrays: Callable[[Any], Any]  # for actions that are not a plain array
     steps: int
     batch_size: int | None
-    # The listener is called every second, and when the rollout ends or fails. It gets each env's
-    # count of finished steps, its count of sent steps, and `Rollouts._batch` to read them with.
-    listener: Callable[[np.ndarray, np.ndarray, Callable[[np.ndarray], Any]], None] | None = None
+    # The listener is called at the start, every second, and when the rollout ends or fails.
+    listener: "Callable[[Progress], None] | None" = None
+    keep_steps: KeepSteps | None = None  # gets the steps that an env's failure would drop
+
+
+class Progress:
+    """Reads a rollout while it runs, or after it has failed.
+
+    A cell is one step of one env, with the number `step * envs + env`.
+    """
+
+    def __init__(self, run: RolloutRun, actions: BatchLayout) -> None:
+        self.done, self.sent = run.done, run.sent  # each env's count of steps, kept up to date
+        self._run, self._layout = run, actions
+
+    def actions_at(self, cells: np.ndarray) -> Any:
+        pairs = zip(_leaves(self._layout.root), self._run.actions, strict=True)
+        taken = (
+            each[cells] if node.dtype else node.stack(list(each[cells])) for node, each in pairs
+        )
+        return _nest(self._layout.root, taken)
+
+    def results_at(self, cells: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
+        """Returns the five results of `cells`, and a mask of those that a restart has lost."""
+        run = self._run
+        columns = run.rewards[cells], run.terminations[cells], run.truncations[cells]
+        observations = run.observations_at(cells + len(self.done))
+        return (observations, *columns, run.infos_at(cells)), run.lost[cells]
 
 
 class Rollouts:
@@ -91,32 +117,16 @@ class Rollouts:
         self._pacer = pacer = self._pacer or self._new_pacer(envs, cpus=usable_cpus())
         leaves, reward_shape = self._action_leaves, self._reward_shape
         run = RolloutRun(engine, self._table, playing, batches, leaves, steps, reward_shape)
-
-        def report(run: RolloutRun) -> None:
-            assert listener is not None
-            listener(run.done, run.sent, lambda cells: self._batch(run, cells, envs))
-
-        first = dict.fromkeys(range(envs), REPEAT)
-        run.fill(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, listener and report)
+        progress, first = Progress(run, self._actions), dict.fromkeys(range(envs), REPEAT)
+        report = None if listener is None else lambda run: listener(progress)
+        on_failure = ask.keep_steps and partial(raise_after_keeping, engine, ask.keep_steps)
+        run.fill(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, report, on_failure)
         columns = run.rewards, run.terminations, run.truncations
         actions = _nest(self._actions.root, iter(run.actions))
         infos = run.infos_at(np.arange(steps * envs))
         fields = run.all_observations(whole), actions, *columns, infos, run.lost
         last = run.observations_at(np.arange(envs) + steps * envs)
         return Rollout(*_by_time(fields, envs)), last
-
-    def _batch(self, run: RolloutRun, cells: np.ndarray, envs: int) -> tuple[Any, ...]:
-        """Returns the actions of `cells`, their five results, and which of them a restart has lost.
-
-        A cell is one step of one env, with the number `step * envs + env`.
-        """
-        pairs = zip(self._action_leaves, run.actions, strict=True)
-        taken = (
-            each[cells] if node.dtype else node.stack(list(each[cells])) for node, each in pairs
-        )
-        columns = run.rewards[cells], run.terminations[cells], run.truncations[cells]
-        results = run.observations_at(cells + envs), *columns, run.infos_at(cells)
-        return _nest(self._actions.root, taken), results, run.lost[cells]
 
     def _codecs_for(self, rows: int) -> tuple[Codec, Codec]:
         if rows > MAX_CELLS:

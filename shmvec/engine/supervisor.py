@@ -7,6 +7,7 @@ so if Ctrl-C interrupts the recovery, the failure is found again.
 """
 
 import logging
+import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,11 +37,26 @@ def failures(workers: Workers, watchdog: Watchdog) -> Iterator[Failure]:
     # dead worker has written is collected before its death is dealt with.
     ended = workers.processes.ended_workers()
     yield from (_exception(workers, env) for env in workers.table.failed_envs())
+    _log_unheard(workers.table.take_unheard())
     for worker in ended:
         if not workers.table.has_abandoned(worker):
             failure = _death(workers, watchdog, worker)
             logger.warning("%s", failure.value)
             yield failure
+
+
+def _log_unheard(unheard: dict[int, Any]) -> None:
+    """Logs the errors of commands that were dropped, as by a reset, so that none vanishes."""
+    errors = {
+        env: for_caller(each[0], env, each[1]) if type(each) is tuple else each
+        for env, each in unheard.items()
+        # Ctrl-C in an env of the caller's has been raised already.
+        if not (type(each) is tuple and isinstance(each[0], KeyboardInterrupt))
+    }
+    if errors := {env: each for env, each in errors.items() if isinstance(each, Exception)}:
+        first = "".join(traceback.format_exception(next(iter(errors.values())))).strip()
+        message = "%s failed in a call whose result had been dropped:\n%s"
+        logger.warning(message, list_envs(sorted(errors)), first)
 
 
 def _exception(workers: Workers, env: int) -> Failure:
@@ -59,7 +75,7 @@ def _death(workers: Workers, watchdog: Watchdog, worker: int) -> Failure:
     if watch := watchdog.timeout_of(worker):
         env, error = watch.activity.env, EnvTimeoutError(watch.timeout)
         overdue = env if watch.activity.phase == Phase.STEPPING else None
-        return Failure(error, share, env, dead_worker=worker, overdue=overdue)
+        return Failure(error, share, env, not watch.is_stuck, dead_worker=worker, overdue=overdue)
     activity = workers.table.activity(worker)
     culprit = activity.env if activity and activity.phase != Phase.WAITING else None
     blamed = list_envs(share if culprit is None else [culprit])

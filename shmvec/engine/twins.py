@@ -70,7 +70,7 @@ class Twins:
         self._targets: dict[int, int] = {}
         self._swaps: dict[int, _Swap] = {}  # the swaps that are waiting for the spare
         # The error of a spare's reset. It is put here only when the row needs that spare.
-        self._errors: dict[int, Exception] = {}
+        self._errors: dict[int, Outcome] = {}
         self._restarts: dict[int, Restart] = {}
         self._engine = Engine(env_fns * 2, options, adapter, set_up_both)
         self._table = self._engine._table
@@ -139,7 +139,7 @@ class Twins:
         try:
             for row in self.find("error", 1):
                 if row in self._errors:
-                    raise self._errors[row]
+                    raise self._errors[row].value
                 self._engine.take([self._playing[row]])
             *batch, restarts = self._engine.take(list(self._playing))
         except Exception as error:
@@ -147,12 +147,17 @@ class Twins:
             raise self._by_row(error)  # noqa: B904
         return *batch, {**restarts, **self._restarts}
 
-    def take_each(self, inbox: MutableSequence[Outcome], rows: list[int]) -> None:
-        """As the Engine's `take_each`, but only for the outcomes of calls."""
-        self._engine.take_each(outcomes := list[Outcome](), [self._playing[row] for row in rows])
+    def take_each(self, inbox: MutableSequence[Outcome], rows: list[int] | None = None) -> None:
+        envs = self._playing if rows is None else [self._playing[row] for row in rows]
+        outcomes = [
+            self._errors.pop(row) for row in self.find("error", rows) if row in self._errors
+        ]
+        self._engine.take_each(outcomes, envs)
         for each in outcomes:
-            value = self._by_row(each.value) if each.kind == Kind.ERROR else each.value
-            inbox.append(Outcome(self._row_of(each.env), each.op, each.kind, value))
+            each.env = self._row_of(each.env)
+            if each.kind == Kind.ERROR:
+                self._by_row(each.value)
+            inbox.append(each)
 
     def cancel(self, rows: list[int] | None = None) -> None:
         """Drops the outcomes of all rows, since they are in lockstep. With `[]` it drops none."""
@@ -200,8 +205,10 @@ class Twins:
         spare = self._spare_of(row)
         first = self._prepared.pop(spare, None)
         if first is not None and first.kind == Kind.ERROR:
-            self._errors[row] = first.value
-            del self._swaps[row]
+            if last := self._swaps.pop(row).last_step:
+                ending = last.value, last.reward, last.terminated, last.truncated, last.info
+                first.ending = ending if last.kind == Kind.RESULT else None
+            self._errors[row] = first
         # If the spare has been restarted, the episode that it had prepared is gone.
         elif first is None or self._engine.find("restarting", [spare]):
             self._prepare(row, None)

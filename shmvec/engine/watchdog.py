@@ -2,7 +2,8 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from shmvec.engine.options import Options
 from shmvec.engine.workers import Workers
@@ -16,6 +17,9 @@ STALL_SECONDS = 30.0
 # Once a stall has been reported, the env's next stall of that kind is reported only if it lasts
 # this many times as long.
 _SLOWER = 3
+# After this many seconds of a stall, the worker is watched for as long again, to see whether the
+# fork has left it waiting for ever.
+STUCK_SECONDS = 20.0
 _IDLE_INTERVAL = 0.5  # the seconds between looks at the workers, if no timeout is set
 # The most seconds that count between two checks. During a longer gap, the job may have been
 # suspended.
@@ -34,6 +38,8 @@ class Watch:
     uptime: float
     reported: bool = False
     timeout: str = ""  # the error message, once the activity has taken too long
+    looks: list[Any] = field(default_factory=list)  # what `is_stuck` has seen of the worker
+    is_stuck: bool = False  # the fork is the cause, so a new process would hang too
 
 
 class Watchdog:
@@ -85,6 +91,14 @@ class Watchdog:
                 if self._watched - watch.watched > _KILL_GRACE:
                     raise EnvTimeoutError(f"{watch.timeout}\nThe worker has not ended yet.")
 
+    def hand_over(self) -> None:
+        """Before closing: has the keeper hold each call under way to that call's timeout."""
+        for worker in self._processes.workers:
+            activity = self._workers.table.activity(worker)
+            if activity and (limit := self._limit(activity)[1]):
+                may_reset = activity.phase == Phase.STEPPING and self._options.reset_timeout
+                self._processes.limit_call(worker, max(limit, may_reset or 0))
+
     def timeout_of(self, worker: int) -> Watch | None:
         """Returns the worker's Watch if its present process has timed out, and otherwise None."""
         watch = self._watches.get(worker)
@@ -105,20 +119,29 @@ class Watchdog:
 
     def _judge(self, worker: int, watch: Watch, seconds: float) -> None:
         env, (what, limit) = watch.activity.env, self._limit(watch.activity)
-        slowest, name = self._slowest.get((env, what), 0), self._workers.name
+        slowest = self._slowest.get((env, what), 0)
         if limit is not None and seconds > limit:
-            message = f"env {env}: {what} took more than {limit:g} s, so {name(worker)} was killed."
-            watch.timeout, watch.watched = message, self._watched
-            # The env may finish while the caller waits for its stack. The worker is killed all the
-            # same, so its replies are ignored from now on.
-            self._workers.table.doom_worker(worker)
-            watch.timeout = f"{message} {self._evidence(env)}".strip()
+            self._time_out(worker, watch, f"{what} took more than {limit:g} s")
+        elif seconds > STUCK_SECONDS and self._processes.is_stuck(
+            worker, watch.looks, STUCK_SECONDS
+        ):
+            watch.is_stuck = True
+            self._time_out(worker, watch, f"{what} waits for something that will never come")
         elif watch.reported:
             self._slowest[env, what] = max(slowest, seconds)
         elif seconds > max(STALL_SECONDS, _SLOWER * slowest):
             watch.reported, self._slowest[env, what] = True, seconds
             who, evidence = self._workers.name_part(env), self._evidence(env)
             logger.warning("%s: %s has taken %.0f s so far. %s", who, what, seconds, evidence)
+
+    def _time_out(self, worker: int, watch: Watch, cause: str) -> None:
+        env = watch.activity.env
+        message = f"env {env}: {cause}, so {self._workers.name(worker)} was killed."
+        watch.timeout, watch.watched = message, self._watched
+        # The env may finish while the caller waits for its stack. The worker is killed all the
+        # same, so its replies are ignored from now on.
+        self._workers.table.doom_worker(worker)
+        watch.timeout = f"{message} {self._evidence(env)}".strip()
 
     def _evidence(self, env: int) -> str:
         """Returns the stack of the env's worker, and advice on what may have made the env stall."""

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,6 +16,7 @@ from shmvec.processes.handle import WorkerProcess
 from shmvec.processes.kept import KeptProcesses
 from shmvec.processes.snapshot import SentCopy, Snapshot
 from shmvec.processes.starting import disowned_by_children, inherits
+from shmvec.system.interrupts import Interrupts
 from shmvec.system.segment import Segment, bell_pipes, sparse_file
 from shmvec.worker.generators import Entropy
 from shmvec.worker.hosted_env import Adapter, Apply, EnvFn, Recipe
@@ -50,7 +52,6 @@ class Workers:
         self.shares, count = options.share_out(envs)
         owners = {env: worker for worker, share in enumerate(self.shares) for env in share}
         self.worker_of = [owners[env] for env in range(envs)]
-        self.close_within: float | None = None  # if set, replaces the option `close_timeout`
         self.slots = Segment.create()
         self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
@@ -58,6 +59,7 @@ class Workers:
         self._rows = envs // 2 if options.reset_ahead else envs
         self._entropy = Entropy()
         self._caller = os.getpid()
+        self._began = time.time()
         self._warned = False
         # The workers that do not inherit the caller's objects, and so must be sent their factories.
         self._distant = range(0 if inherits(options.context) else count)
@@ -135,7 +137,8 @@ class Workers:
         source: SentCopy | int = factory
         if self.worker_of[env] in self._distant:
             source = self.snapshots[id(self._env_fns[factory])].for_one_use()
-        return Recipe(source, self._adapter, replays or [], replays is not None, env >= self._rows)
+        again, second = replays is not None, env >= self._rows
+        return Recipe(source, self._adapter, replays or [], again, second, self._began)
 
     def renew(self, worker: int) -> None:
         """Gives the worker a new process, whether or not its last process is alive.
@@ -147,17 +150,22 @@ class Workers:
             self.processes.retire(worker)
             self.table.revive(worker, self.shares[worker])
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Has all workers close their envs at the same time. Ctrl-C kills the workers at once."""
-        try:
-            self.table.close("the envs are closed")
-            self._stop(self.close_within)
-        except KeyboardInterrupt:
-            self._stop(0)
-            raise
-        finally:
-            self.slots.close()
-            self.disown()
+        if self.table.closed:
+            return
+        with Interrupts():
+            try:
+                self.table.recovery.watchdog.hand_over()
+                self.table.close("the envs are closed")
+                self._stop(timeout)
+            except KeyboardInterrupt:
+                self.table.close("the envs are closed")
+                self._stop(0)
+                raise
+            finally:
+                self.slots.close()
+                self.disown()
 
     def _stop(self, timeout: float | None) -> None:
         self.processes.stop(timeout)

@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space, create_empty_array
 from shmvec.engine import (
     Batch,
     Description,
+    KeepSteps,
     NumWorkers,
     Options,
     Request,
@@ -22,6 +23,7 @@ from shmvec.engine import (
     Shape,
     check_count,
     open_engine,
+    raise_after_keeping,
 )
 from shmvec.fronts import conventions
 from shmvec.fronts.foreign import single_agent
@@ -73,6 +75,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
     """
 
     _build_timeout: float | None = None  # the commands set this, to limit the first start
+    _keep_steps: KeepSteps | None = None  # a Recorder sets this, for the time of one call
 
     def __init__(
         self,
@@ -174,6 +177,11 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         engine = self._engine
         engine.step(actions)
         engine.wait()
+        if self._keep_steps and engine.find("error", 1):
+            try:
+                raise_after_keeping(engine, self._keep_steps)
+            finally:
+                engine.cancel()
         self._observations, rewards, terminated, truncated, infos, self._restarts = engine.take()
         return self._observations, rewards, terminated, truncated, infos
 
@@ -227,7 +235,8 @@ class ShmVectorEnv(Lockstep, VectorEnv):
                 raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs")
         if self.autoreset_mode == AutoresetMode.DISABLED:
             raise ValueError("a rollout goes on past an episode's end, and autoreset is disabled")
-        request = Request(policy, conventions.policy_actions, int(steps), batch_size, listener)
+        hooks = listener, self._keep_steps
+        request = Request(policy, conventions.policy_actions, int(steps), batch_size, *hooks)
         rollout, self._observations = self._engine.rollout(request)
         return rollout
 

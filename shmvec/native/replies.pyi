@@ -15,6 +15,7 @@ class Outcome:
     truncated: bool
     info: dict[str, Any]
     restart: Restart | None
+    ending: tuple[Any, ...] | None
     def __init__(self, env: int, op: int, kind: int, value: Any) -> None: ...
 
 @final

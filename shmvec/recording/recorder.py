@@ -5,15 +5,18 @@ import os
 import secrets
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec.engine import Rollout, check_count
+from shmvec.engine import Progress, Rollout, check_count
 from shmvec.fronts import conventions
 from shmvec.fronts.lockstep import lost_rows
 from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.native.infos import merge_dicts
 from shmvec.recording.chunks import NOTHING, START, STEP
 from shmvec.recording.files import FileSeries, new_run_folder
 from shmvec.recording.flattening import flattener
@@ -23,12 +26,28 @@ from shmvec.recording.origin import as_json, origin_of
 from shmvec.recording.steps_layout import COLUMNS
 from shmvec.recording.storable import Leaves, stored_space
 from shmvec.recording.writer import ChunkWriter
+from shmvec.system.interrupts import Interrupts
 from shmvec.system.paths import local_path
 from shmvec.system.stdlib import finalizer
 
 _IMAGE_VALUES = 4096  # with this many values in an observation, the steps layout is far slower
 
 _Self = TypeVar("_Self")
+
+
+@dataclass
+class _Rolling:
+    """How far the recording of a rollout has got."""
+
+    interrupts: Interrupts
+    starting: np.ndarray  # as `Recorder._starting`, after the steps that are recorded
+    recorded: np.ndarray  # each env's count of steps
+    progress: Progress | None = None
+
+    def cells(self, chosen: np.ndarray) -> np.ndarray:
+        """The next cell of each `chosen` env. The other rows get one of those, as a filler."""
+        cells = self.recorded * len(chosen) + np.arange(len(chosen))
+        return np.where(chosen, cells, cells[chosen][0])
 
 
 class Recorder(VectorWrapper):
@@ -60,8 +79,10 @@ class Recorder(VectorWrapper):
 
     A reset step is no transition, and neither is the step that a restart has lost. An episode that
     a reset, a restart or `close()` cuts short is kept, marked truncated and `unfinished`. If the
-    vector env's `step` raises, every episode ends there in that way, since it is unknown which envs
-    have moved. After a malformed action or extra they just go on.
+    vector env's `step` raises, every episode ends there in that way. After a malformed action or
+    extra they just go on. If the recorder lies directly on a `ShmVectorEnv`, an episode that
+    has ended in the failed call is still recorded whole, even if its own same-step autoreset is
+    what has failed. For that, the error waits up to 5 s for the other envs' steps.
 
     An error in writing is raised by the next `step`, `reset`, `flush` or `close`. It names the
     path, and earlier files stay whole. `call`, `get_attr`, `set_attr` and `apply` go to the vector
@@ -101,6 +122,9 @@ class Recorder(VectorWrapper):
         self._all = np.ones(self.num_envs, bool)
         self._none = ~self._all
         self._starting = self._all
+        # Only a vector env without wrappers can give the steps that its failure would drop.
+        self._direct = envs if isinstance(envs, ShmVectorEnv) else None
+        self._rolling: _Rolling | None = None
 
         self.run_path = new_run_folder(root, header.env_id)
         files = FileSeries(self.run_path, header, rows_per_file, compression, compressed)
@@ -141,8 +165,17 @@ class Recorder(VectorWrapper):
         notes = self._notes.take_extras(extras)
         action_leaves = [leaf.copy() for leaf in self._actions(actions)]  # an env may edit them
         starting, self._starting = self._starting, self._all
-        result = self.env.step(actions)
-        self._record(action_leaves, notes, result, starting, lost_rows(self.env), None)
+        if self._direct is None:
+            result = self.env.step(actions)
+        else:
+            keep = partial(self._record_endings, action_leaves, notes, starting)
+            try:
+                self._direct._keep_steps = keep
+                result = self._direct.step(actions)
+            finally:
+                self._direct._keep_steps = None
+        batch = self._observations(result[0]), *result[1:]
+        self._record(action_leaves, notes, batch, starting, lost_rows(self.env), None)
         return result
 
     def rollout(self, policy: Any, steps: int, *, batch_size: int | None = None) -> Rollout:
@@ -152,43 +185,95 @@ class Recorder(VectorWrapper):
         an error or Ctrl-C, the steps that had arrived are recorded.
         """
         self._check_open()
-        if not isinstance(self.env, ShmVectorEnv):
+        if self._direct is None:
             raise TypeError(f"a rollout needs a ShmVectorEnv, not a {type(self.env).__name__}")
         self._notes.take_extras(None)
-        recorded, taken = np.zeros((2, self.num_envs), np.int64)
+        if self._rolling:  # the policy has called this, which the vector env refuses
+            return self._direct.rollout(policy, steps)
 
-        def listener(done: np.ndarray, sent: np.ndarray, batch_at: Any) -> None:
-            nonlocal taken
-            taken = sent
-            self._record_cells(recorded, done, batch_at)
+        def listener(progress: Progress) -> None:
+            rolling.progress = progress
+            self._writer.check()
+            self._catch_up()
 
-        try:
-            return self.env._rollout(policy, steps, batch_size, listener)
-        finally:  # the episode of an env whose step was dropped cannot go on
-            self._starting = self._starting | (recorded < taken)
+        with Interrupts() as interrupts:
+            rolling = _Rolling(interrupts, self._starting, np.zeros(self.num_envs, np.int64))
+            try:
+                self._rolling, self._starting = rolling, self._all
+                self._direct._keep_steps = self._keep_last_steps
+                return self._direct._rollout(policy, steps, batch_size, listener)
+            finally:
+                try:
+                    self._catch_up()
+                finally:
+                    self._rolling = self._direct._keep_steps = None
+                # The episode of an env whose step was dropped cannot go on.
+                sent = rolling.progress.sent if rolling.progress else 0
+                self._starting = rolling.starting | (rolling.recorded < sent)
 
-    def _record_cells(self, recorded: np.ndarray, done: np.ndarray, batch_at: Any) -> None:
-        """Records a rollout's steps from `recorded` up to `done`, which are counts by env.
+    def _catch_up(self) -> None:
+        """Records the steps that have arrived in the rollout under way, if there is one.
 
-        Each frame holds the next step of every env that has one left.
+        Each frame holds the next step of every env that has one left. Signals wait meanwhile,
+        since a handler may call `close()`.
         """
-        self._writer.check()
-        while (moved := recorded < done).any():
-            cells = recorded * self.num_envs + np.arange(self.num_envs)
-            actions, result, lost = batch_at(np.where(moved, cells, cells[moved][0]))
-            starting, self._starting = self._starting, self._all
-            recorded += moved
-            self._record(self._actions(actions), [], result, starting, np.flatnonzero(lost), moved)
+        if (rolling := self._rolling) is None or self._writer.closing:
+            return
+        with rolling.interrupts.held():
+            while (progress := rolling.progress) and (
+                moved := rolling.recorded < progress.done
+            ).any():
+                cells = rolling.cells(moved)
+                (observations, *rest), lost = progress.results_at(cells)
+                actions = self._actions(progress.actions_at(cells))
+                batch, starting = (self._observations(observations), *rest), rolling.starting
+                rolling.starting, rolling.recorded = self._all, rolling.recorded + moved
+                self._record(actions, [], batch, starting, np.flatnonzero(lost), moved)
+                rolling.starting, self._starting = self._starting, self._all
+
+    def _keep_last_steps(self, steps: dict[int, tuple[Any, ...]]) -> None:
+        """Records the steps that were under way in a rollout when an env failed."""
+        self._catch_up()
+        rolling = self._rolling
+        assert rolling and rolling.progress
+        is_due = rolling.recorded < rolling.progress.sent
+        if steps := {row: step for row, step in steps.items() if is_due[row]}:
+            actions = self._actions(rolling.progress.actions_at(rolling.cells(is_due)))
+            self._record_each(actions, [], rolling.starting, steps)
+
+    def _record_endings(
+        self, action_leaves: Leaves, notes: Any, starting: Any, steps: dict[int, tuple[Any, ...]]
+    ) -> None:
+        """Of the steps in a `step` that has failed, records those that have ended an episode."""
+        endings = {row: step for row, step in steps.items() if step[2] or step[3]}
+        self._record_each(action_leaves, notes, starting, endings)
+
+    def _record_each(
+        self, action_leaves: Leaves, notes: Any, starting: Any, steps: dict[int, tuple[Any, ...]]
+    ) -> None:
+        """Records the steps that some envs took in a call that then failed. All episodes end."""
+        if not steps or self._writer.closing:
+            return
+        moved = np.isin(np.arange(self.num_envs), list(steps))
+        filler = next(iter(steps.values()))
+        rows = (steps.get(row, filler) for row in range(self.num_envs))
+        observations, *columns, infos = zip(*rows, strict=True)
+        leaves = zip(*map(self._final_observation, observations), strict=True)
+        batch = list(map(np.stack, leaves)), *map(np.array, columns), merge_dicts(list(infos))
+        try:
+            self._record(action_leaves, notes, batch, starting, [], moved)
+        finally:
+            self._starting = self._all
 
     def _record(
         self, action_leaves: Leaves, notes: Any, result: Any, starting: Any, lost: Any, moved: Any
     ) -> None:
-        """Copies one batch of results into the writer's chunk.
+        """Copies one batch of results, with the observations as leaves, into the writer's chunk.
 
         `lost` has the rows whose step a restart has lost. `moved` is a mask of the rows that have
         taken a step, or None if all have.
         """
-        observations, rewards, terminated, truncated, infos = result
+        leaves, rewards, terminated, truncated, infos = result
         done, stepped, resting = np.logical_or(terminated, truncated), ~starting, None
         if moved is not None:
             resting = starting & ~moved
@@ -201,7 +286,6 @@ class Recorder(VectorWrapper):
 
         chunk = self._writer.chunk(action_leaves)
         frame = chunk.size
-        leaves = self._observations(observations)
         chunk.kinds[frame] = stepped * STEP + (starting & ~done) * START
         for column, leaf in zip(
             chunk.observations + chunk.actions, leaves + action_leaves, strict=True
@@ -278,8 +362,11 @@ class Recorder(VectorWrapper):
         is_open = "_finalize" in vars(self) and self._finalize.still_active()
         try:
             if is_open:
-                self._writer.close()  # first, since an interrupt would use the finalizer up
-                self._finalize()
+                try:
+                    self._catch_up()  # a signal's handler may close in the middle of a rollout
+                finally:
+                    self._writer.close()
+                self._finalize.cancel()
         finally:
             self.env.close(**kwargs)
         if is_open and (unseen := self._notes.unseen):

@@ -14,7 +14,8 @@ from shmvec.native.control_block import Phase
 from shmvec.native.worker_loop import EnvHolder, Output
 from shmvec.processes.snapshot import SentCopy
 from shmvec.system.segment import Segment
-from shmvec.worker.monitors import monitor_files_kept
+from shmvec.worker.index import running_as
+from shmvec.worker.outputs import keep_videos_apart, monitors_sharing
 from shmvec.worker.pickling import dumps_reply
 
 EnvFn = Callable[[], Any]
@@ -68,6 +69,7 @@ class Recipe(NamedTuple):
     replays: list[Apply]  # the calls that persist, which are run on the new env
     again: bool  # the env takes the place of one that has failed
     second: bool  # the env is the second one of its row, under `reset_ahead`
+    began: float  # when the engine was made, by `time.time()`
 
 
 class HostedEnv(EnvHolder):
@@ -97,13 +99,15 @@ class HostedEnv(EnvHolder):
         """Returns the env, after building it if there is none."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
-            factory, adapter, replays, again, second = self._recipe
+            factory, adapter, replays, again, second, began = self._recipe
             if isinstance(factory, int):
                 self._env_fn = self.host.env_fns[factory]
             elif factory is not None:  # a SentCopy can be loaded only once
                 self._env_fn, self._recipe = factory.load(), self._recipe._replace(factory=None)
-            with monitor_files_kept(again, second):
+            since = 0 if again else began  # for a restart, any file may be its predecessor's
+            with monitors_sharing(since, second):
                 made = self._env_fn()
+            keep_videos_apart(made, since)
             self._check_unshared(innermost := getattr(made, "unwrapped", made))
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_close, self.index, made)
@@ -128,7 +132,8 @@ class HostedEnv(EnvHolder):
     def close(self) -> str | None:
         """Closes the env unless it is closed already. Returns what went wrong, if anything."""
         env, self.env = self.env, None
-        return None if env is None else _close(self.index, env)
+        with running_as(self.index):
+            return None if env is None else _close(self.index, env)
 
     def let_go(self) -> None:
         """Drops the remaining references to the env, if it has been closed."""

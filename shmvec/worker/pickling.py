@@ -1,14 +1,18 @@
 """Pickles the values that cross between the caller and its workers, keeping their types intact."""
 
+import contextlib
 import functools
 import io
 import pickle
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 import numpy as np
+
+from shmvec.worker import generated
 
 Dumps = Callable[[Any], bytes]
 # A reducer returns what `__reduce__` would, or None for a value that it leaves alone.
@@ -42,12 +46,12 @@ def _from_main(name: str) -> Any:
 
 
 def _by_name(value: Any) -> Any:
-    """A reducer that pickles a class of `__main__` by its name.
+    """A reducer that pickles a class or a function of `__main__` by its name.
 
-    A spawned worker has copies of the classes in the caller's `__main__`. The name makes the caller
-    load the original class, and not another copy.
+    A worker may have copies of those in the caller's `__main__`. The name makes the caller load the
+    original, and not another copy.
     """
-    in_main = isinstance(value, type) and value.__module__ == "__main__"
+    in_main = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
     return (
         (_from_main, (value.__qualname__,)) if in_main and "<" not in value.__qualname__ else None
     )
@@ -68,30 +72,61 @@ def _as_constant(value: Any) -> Any:
 
 _plain = functools.partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
 # Replies never pickle a class by value: the caller would get a copy that fails `isinstance`.
-dumps_reply: Dumps = functools.partial(_either, _plain, _dumps_with(pickle.Pickler, _by_name))
+_with_names = _dumps_with(pickle.Pickler, _by_name, generated.as_replaced)
+dumps_reply: Dumps = functools.partial(_either, _plain, _with_names)
+
+
+def _with_definition(value: Any) -> Any:
+    return generated.with_definition(value, _with_lambdas)
+
+
+def _class_by_name(value: Any) -> Any:
+    """As `_by_name`, unless the class is missing from its module, as a generated one can be."""
+    is_found = isinstance(value, type) and hasattr(sys.modules["__main__"], value.__name__)
+    return _by_name(value) if is_found else None
+
+
 # Spaces and metadata may hold lambdas, as MiniGrid's mission space does.
-_with_lambdas = _dumps_with(cloudpickle.Pickler, _by_name, _as_constant)
+_with_lambdas = _dumps_with(cloudpickle.Pickler, _with_definition, _class_by_name, _as_constant)
 dumps_description = functools.partial(
-    _either, _dumps_with(pickle.Pickler, _as_constant), _with_lambdas
+    _either, _dumps_with(pickle.Pickler, _with_definition, _as_constant), _with_lambdas
 )
 
 
 def caller_dumps(shares_main: bool) -> tuple[Dumps, Dumps]:
     """Returns the caller's two `dumps`: for the values in commands, and for the user's functions.
 
-    If the workers do not share the caller's `__main__`, all that is defined there is pickled by
-    value. The user's functions in `__main__` are always pickled by value, since a notebook may
-    define or change them after the workers have started. The classes that the workers have
-    inherited are pickled by name, so that `isinstance` works.
+    The functions of `__main__` are pickled by value, since a notebook may define or change them
+    after the workers have started. So are its classes, except for those that the workers have
+    inherited, if they share the caller's `__main__`. Those go by name, so that `isinstance` works.
     """
-    if not shares_main:
-        return cloudpickle.dumps, cloudpickle.dumps
-    inherited = {  # each class is kept alive, so that no other object gets its id
+    inherited = {  # each is kept alive, so that no other object gets its id
         id(value): value
         for name, value in list(vars(sys.modules["__main__"]).items())
-        if issubclass(type(value), type) and name == value.__qualname__
+        if shares_main
+        and issubclass(type(value), type | FunctionType)
+        and name == value.__qualname__
     }
-    code = _dumps_with(
-        cloudpickle.Pickler, lambda value: id(value) in inherited and _by_name(value)
-    )
-    return functools.partial(_either, _plain, cloudpickle.dumps), code
+
+    def pickling_by_name(kinds: Any) -> Dumps:
+        def if_inherited(value: Any) -> Any:
+            return id(value) in inherited and isinstance(value, kinds) and _by_name(value)
+
+        return _dumps_with(cloudpickle.Pickler, generated.as_received, if_inherited)
+
+    code, all_by_name = pickling_by_name(type), pickling_by_name(type | FunctionType)
+
+    def dumps(value: Any) -> bytes:
+        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+            if (
+                shares_main
+                and not generated.received
+                and b"__main__" not in (data := _plain(value))
+            ):
+                return data  # plain pickling is quicker, and here gives the same
+        try:
+            return code(value)
+        except Exception:  # a function may use a global that cannot be copied, such as a lock
+            return all_by_name(value)
+
+    return dumps, code

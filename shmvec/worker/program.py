@@ -14,6 +14,7 @@ from shmvec.native.worker_loop import Output, WorkerLoop
 from shmvec.system.segment import Segment
 from shmvec.worker.generators import seed_worker
 from shmvec.worker.hosted_env import EnvFn, Host, HostedEnv
+from shmvec.worker.index import note_held
 from shmvec.worker.pickling import dumps_reply
 from shmvec.worker.reports import report
 
@@ -67,6 +68,7 @@ def in_new_process(config: WorkerConfig, worker: int) -> WorkerProgram:
     """
     restarts, *_ = config.block.processes.status(worker)
     seed_worker(config.entropy, 1 + worker + restarts * len(config.shares))
+    note_held(config.shares[worker])
     if config.registry is not None:
         # An env's package registers its ids again when it is imported.
         warnings.filterwarnings("ignore", ".*Overriding environment")

@@ -1,3 +1,4 @@
+import time
 from functools import partial
 
 import numpy as np
@@ -214,3 +215,18 @@ def test_an_error_that_a_reset_drops_is_logged(caplog):
         manager.reset({1: None})
         assert manager.env_states[1] == EnvState.RUN
     assert "env 1 is reset" in caplog.text and "KeyError" in caplog.text
+
+
+@pytest.mark.parametrize("delay", [0, 0.3])
+def test_a_step_that_fails_after_a_reset_has_dropped_it_is_logged(delay, caplog):
+    class Late(Counter):
+        def step(self, action):
+            time.sleep(action * (0.1 + 0.3 - delay))
+            return super().step(ACTION["raise"] * action)
+
+    with launched([Late] * 2, wait_num=1, step_wait_timeout=0) as manager:
+        assert list(manager.step({0: 0, 1: 1})) == [0]
+        time.sleep(delay)
+        manager.reset()
+        assert list(manager.ready_obs) == [0, 1]
+    assert len(caplog.records) == 1 and "env 1" in caplog.text and "no such joint" in caplog.text

@@ -44,15 +44,29 @@ def test_the_timeout_is_for_each_env_and_one_warning_names_it(tmp_path, caplog, 
     assert len(caplog.records) == 1 and "close() is waiting for env " in caplog.text
 
 
-@pytest.mark.slow
-def test_an_env_that_is_stuck_in_a_step_gets_5_seconds(tmp_path, caplog):
-    with vector(counters(2, tmp_path), num_workers=1) as envs:
+def test_a_reset_that_ctrl_c_has_left_under_way_gets_close_timeout(tmp_path, caplog):
+    class Loading(Counter):
+        def reset(self, **keywords):
+            time.sleep(6.5)
+            return super().reset(**keywords)
+
+    with (
+        pytest.raises(KeyboardInterrupt),
+        interrupter() as interrupt,
+        vector([partial(Loading, 0, tmp_path)]) as envs,
+    ):
+        interrupt(0.3)
+        envs.reset()
+    assert "close" in events(tmp_path, 0) and "killed" not in caplog.text
+    assert "close() is waiting for the worker of env 0" in caplog.text
+
+
+def test_a_step_under_way_keeps_its_own_timeout(tmp_path, caplog):
+    with vector(counters(2, tmp_path), num_workers=1, step_timeout=0.5) as envs:
         envs.reset()
         envs.step_async(action_for("block", 0, 2))
         eventually(lambda: "step" in events(tmp_path, 0))
-        start = time.monotonic()
-    assert 5 <= time.monotonic() - start < 10 and "within 5 s" in caplog.text
-    assert "close" in events(tmp_path, 1)
+    assert "within 0.5 s" in caplog.text and "close" in events(tmp_path, 1)
 
 
 @pytest.mark.parametrize("method", ["close", "step"])
@@ -88,6 +102,45 @@ def test_ctrl_c_during_close_kills_at_once(tmp_path):
     assert envs.closed and all(map(gone, [*envs.worker_pids, *program_pids(tmp_path)]))
 
 
+@pytest.mark.posix("zombies")
+def test_a_burst_of_ctrl_c_during_close_leaves_no_zombie(tmp_path):
+    source = """
+        import contextlib, os, signal, threading, time, traceback, psutil, shmvec
+        from envs import Counter
+        def interrupt(number, frame):
+            if any(each.f_code.co_name == "close" for each, _ in traceback.walk_stack(frame)):
+                raise KeyboardInterrupt
+        def press():
+            for _ in range(200):
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.0005)
+        signal.signal(signal.SIGINT, interrupt)
+        for _ in range(3):
+            blocking = lambda: Counter(faults={"close": "block"})
+            envs = shmvec.ShmVectorEnv([blocking] * 2, context="fork")
+            (presser := threading.Timer(0.1, press)).start()
+            with contextlib.suppress(KeyboardInterrupt):
+                envs.close()
+            presser.join()
+            assert not psutil.Process().children()
+    """
+    run_script(tmp_path, source)
+
+
+@pytest.mark.posix("faulthandler.register")
+def test_closing_leaves_the_handlers_of_signals_as_they_were(tmp_path):
+    source = """
+        import faulthandler, signal, shmvec
+        from envs import Counter
+        signal.signal(signal.SIGUSR1, handler := lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)
+        shmvec.ShmVectorEnv([Counter], context="fork").close()
+        assert signal.getsignal(signal.SIGUSR1) is handler
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    assert "most recent call first" in (out := run_script(tmp_path, source)) and "handled" in out
+
+
 class Careless(Counter):
     shared = None
 
@@ -114,12 +167,11 @@ def test_files_are_flushed_and_finalizers_and_threads_run(context, tmp_path):
     assert (tmp_path / "finalized").exists() and (tmp_path / "thread").exists()
 
 
-def test_a_thread_has_as_long_to_finish_as_an_env_has_to_close(tmp_path, monkeypatch):
+def test_a_thread_has_as_long_to_finish_as_an_env_has_to_close(tmp_path):
     class Uploading(Counter):
         def close(self):
             threading.Timer(1.5, (tmp_path / "uploaded").touch).start()
 
-    monkeypatch.setattr("shmvec.processes.closing.STUCK_SECONDS", 0.1)
     vector([Uploading], context="fork").close()
     assert (tmp_path / "uploaded").exists()
 

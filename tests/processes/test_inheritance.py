@@ -1,15 +1,30 @@
 """A worker frees nothing of the caller's, writes nothing twice, and loses nothing of its own."""
 
+import bz2
+import gc
+import gzip
+import importlib
 import logging
 import logging.handlers
+import lzma
+import multiprocessing
 import os
+import sys
+import tempfile
 import threading
+import time
+import zipfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
-from envs import Counter
-from support import run_script, vector
+from envs import Counter, action_for
+from gymnasium.spaces import Box
+from support import eventually, run_script, start_script, vector
+
+import shmvec
 
 OWNERS = {
     "atexit": "atexit.register(id, make())",
@@ -92,11 +107,12 @@ def test_an_env_writes_to_a_pipe_of_the_callers():
 
 
 def test_a_file_that_the_main_module_opens_under_forkserver(tmp_path):
+    """From Python 3.13 the forkserver imports the script too, and writes a header of its own."""
     source = """
-        import shmvec
+        import os, shmvec
         from envs import Counter
         log = open("log", "a")
-        print("header", file=log)
+        print(f"header-{os.getpid()}", file=log)
         def note(env):
             print("line", file=sys.modules["__main__"].log)
         if __name__ == "__main__":
@@ -104,7 +120,8 @@ def test_a_file_that_the_main_module_opens_under_forkserver(tmp_path):
                 envs.apply(note)
     """
     run_script(tmp_path, source, cwd=tmp_path)
-    assert sorted((tmp_path / "log").read_text().split()) == ["header", "line", "line"]
+    *headers, first, second = sorted((tmp_path / "log").read_text().split())
+    assert (first, second) == ("line", "line") and len(set(headers)) == len(headers) in (1, 2)
 
 
 @pytest.mark.parametrize("whose", ["the env's", "the caller's"])
@@ -152,3 +169,264 @@ def test_a_worker_keeps_no_memory_of_another_vector_env():
 
     with vector([Counter], context="fork") as first, vector([Counter], context="fork") as second:
         assert segments(second) == segments(first)
+
+
+# Files that the envs read.
+
+DATA = np.arange(1 << 15, dtype=np.int32)
+OPENERS = {
+    "buffered": lambda path: path.open("rb"),
+    "raw": lambda path: path.open("rb", buffering=0),
+    "for update": lambda path: path.open("r+b"),
+    "compressed": lambda path: gzip.GzipFile(path.with_suffix(".gz")),
+}
+
+
+def numbers_from(file, count=3000):
+    return np.frombuffer(file.read(4 * count), np.int32).tolist()
+
+
+@pytest.mark.parametrize("opener", OPENERS.values(), ids=OPENERS)
+def test_each_env_reads_an_open_file_as_if_it_were_its_own(opener, tmp_path, monkeypatch):
+    DATA.tofile(path := tmp_path / "data")
+    path.with_suffix(".gz").write_bytes(gzip.compress(DATA.tobytes(), 0))
+    with opener(path) as file:
+        monkeypatch.setattr(Counter, "file", file, raising=False)
+        numbers_from(file, 7)
+        path.unlink()
+        with vector([Counter] * 3, context="fork", max_restarts=1) as envs:
+            envs.reset()
+            assert numbers_from(file) == list(range(7, 3007))
+            first = envs.apply(lambda env: numbers_from(env.file))
+            envs.step(action_for("exit", 1, 3))
+            second = envs.apply(lambda env: numbers_from(env.file))
+        assert numbers_from(file) == list(range(3007, 6007))
+    assert first == (list(range(7, 3007)),) * 3
+    assert second == (list(range(3007, 6007)), first[0], list(range(3007, 6007)))
+
+
+def test_envs_seek_in_a_file_that_the_caller_has_just_written(monkeypatch):
+    with tempfile.TemporaryFile() as file:
+        file.write(DATA.tobytes())
+        monkeypatch.setattr(Counter, "file", file, raising=False)
+        with vector([Counter] * 3, context="fork") as envs:
+            envs.apply(lambda env: env.file.seek(40))
+            read = envs.apply(lambda env: numbers_from(env.file))
+        assert read == (list(range(10, 3010)),) * 3 and file.tell() == DATA.nbytes
+
+
+def test_a_file_that_the_main_module_reads_under_forkserver(tmp_path):
+    source = """
+        import shmvec
+        from envs import Counter
+        data = open("data", "rb", buffering=0)
+        def read(env):
+            return sys.modules["__main__"].data.read(2)
+        if __name__ == "__main__":
+            for _ in range(2):
+                with shmvec.ShmVectorEnv([Counter] * 2, context="forkserver") as envs:
+                    assert envs.apply(read) == (b"ab", b"ab")
+    """
+    (tmp_path / "data").write_bytes(b"abcdefgh")
+    run_script(tmp_path, source, cwd=tmp_path)
+
+
+# Compressed streams.
+
+WRITERS = {
+    "log": lambda stream, logger: logger.warning,
+    "print": lambda stream, logger: partial(print, file=stream),
+    "bound": lambda stream, logger: partial(write_bytes, stream.buffer.write),
+    "unfreeze": lambda stream, logger: lambda line: gc.unfreeze(),
+}
+
+
+def write_bytes(write, line):
+    write(line.encode() + os.urandom(50_000))
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("library", [gzip, lzma, bz2])
+def test_a_compressed_stream_keeps_the_callers_lines(library, writer, tmp_path, caplog, capfd):
+    logger = logging.Logger("compressed")
+    with library.open(tmp_path / "log", "wt") as stream:
+        logger.addHandler(logging.StreamHandler(stream))
+        logger.warning("first")
+        stream.write("pending\n")
+        write = WRITERS[writer](stream, logger)
+        run_writers(lambda: write, 3)
+        logger.warning("last")
+    assert library.decompress((tmp_path / "log").read_bytes()) == b"first\npending\nlast\n"
+    report = f"what an env wrote to {tmp_path / 'log'} is not in it"
+    assert caplog.text.count(report) == 2 * (writer != "unfreeze")
+    assert writer == "bound" or capfd.readouterr().err.count(report) == caplog.text.count(report)
+
+
+def test_an_env_cannot_add_to_the_callers_zip_file(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("first", "kept")
+        with pytest.raises(OSError, match="several writers"):
+            run_writers(lambda: partial(archive.writestr, "env"), 1)
+    with zipfile.ZipFile(tmp_path / "all.zip") as archive:
+        assert archive.namelist() == ["first"] and archive.read("first") == b"kept"
+
+
+# The caller's threads.
+
+
+@pytest.mark.parametrize("maker", ["pool", "daemon"])
+def test_envs_made_on_another_thread_end_as_from_the_main_one(maker, tmp_path):
+    source = """
+        import atexit, os, threading, shmvec
+        from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+        from envs import Counter
+        class Tidy(Counter):
+            def close(self):
+                atexit.register(os.write, 1, b"handler ")
+                threading.Timer(0.2, os.write, [1, b"thread "]).start()
+        def run():
+            shmvec.ShmVectorEnv([Tidy], context="fork").close()
+        if __name__ == "__main__":
+            if sys.argv[1] == "pool":
+                with ThreadPoolExecutor() as pool, ProcessPoolExecutor(1) as processes:
+                    processes.submit(int).result()
+                    pool.submit(run).result()
+            else:
+                (thread := threading.Thread(target=run, daemon=True)).start()
+                thread.join()
+    """
+    with start_script(tmp_path, source, maker) as process:
+        assert process.communicate() == ("thread handler ", "")
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_envs_need_a_module_that_another_thread_is_importing(in_time, tmp_path, monkeypatch):
+    def make():
+        return Counter(importlib.import_module(name).NUMBER)
+
+    name = f"slow_module_{in_time}"
+    (tmp_path / f"{name}.py").write_text("import time\nNUMBER = 0\ntime.sleep(1)\nNUMBER = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    if not in_time:
+        monkeypatch.setattr("shmvec.processes.posix.inheritance.threads.IMPORT_SECONDS", 0)
+    (thread := threading.Thread(target=importlib.import_module, args=[name])).start()
+    eventually(lambda: name in sys.modules)
+    try:
+        if in_time:
+            with vector([make], context="fork") as envs:
+                assert envs.apply(lambda env: sys.modules[name].NUMBER) == (7,)
+        else:
+            with pytest.raises(RuntimeError, match=f'{name} cannot be .*context="forkserver"'):
+                vector([make], context="fork")
+            vector([Counter], context="fork").close()
+    finally:
+        thread.join()
+
+
+@pytest.fixture
+def held_lock(monkeypatch):
+    """A lock that another thread holds throughout the test."""
+    monkeypatch.setattr("shmvec.engine.watchdog.STUCK_SECONDS", 0.2)
+    lock, done = threading.Lock(), threading.Event()
+    (thread := threading.Thread(target=lambda: lock.acquire() and done.wait())).start()
+    eventually(lock.locked)
+    yield lock
+    done.set()
+    thread.join()
+
+
+@pytest.mark.linux("/proc")
+def test_a_lock_that_another_thread_held_is_an_error_and_no_restart(held_lock):
+    with vector(
+        [lambda: Writer(lambda _: held_lock.acquire())], context="fork", max_restarts=9
+    ) as envs:
+        envs.reset()
+        with pytest.raises(shmvec.EnvTimeoutError, match=r'(?s)never.*context="forkserver"'):
+            envs.step([0])
+        assert not envs.stats()["restarts"].any()
+
+
+def wait_for_a_sleeping_thread(line):
+    (thread := threading.Thread(target=time.sleep, args=[2.5])).start()
+    thread.join()
+
+
+@pytest.mark.linux("/proc")
+def test_an_env_that_is_merely_slow_goes_on(held_lock):
+    shared = multiprocessing.Semaphore(0)
+    waits = [
+        lambda line: time.sleep(2.5),
+        lambda line: threading.Event().wait(2.5),
+        wait_for_a_sleeping_thread,
+        lambda line: shared.acquire(),
+    ]
+    env_fns = [partial(Writer, lambda line, w=w: "step" in line and w(line)) for w in waits]
+    with vector(env_fns, context="fork") as envs:
+        envs.reset()
+        (timer := threading.Timer(2.5, shared.release)).start()
+        assert envs.step([0] * 4)[1].shape == (4,)
+        timer.join()
+
+
+def test_a_script_that_starts_a_thread_gets_no_warning_under_spawn(tmp_path):
+    source = """
+        import threading, time, warnings, shmvec
+        from envs import Counter
+        warnings.simplefilter("always")
+        threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+        if __name__ == "__main__":
+            shmvec.ShmVectorEnv([Counter], context="spawn").close()
+    """
+    with start_script(tmp_path, source) as process:
+        assert process.communicate() == ("", "") and process.returncode == 0
+
+
+# shmvec's own memory.
+
+
+@pytest.mark.linux("memory that is counted by process")
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_forked_children_share_a_rollout_and_keep_its_values(is_closed):
+    def collect(value):
+        envs.set_attr("value", value)
+        envs.reset()
+        return envs.rollout(lambda o, rows: np.zeros(len(rows), int), 63).observations
+
+    def memory(pids):
+        return sum(psutil.Process(pid).memory_full_info().pss for pid in pids)
+
+    class Camera(Counter):
+        observation_space = Box(0, 255, (1 << 20,), np.uint8)
+
+        def reset(self, **_):
+            return np.full(1 << 20, self.value, np.uint8), {}
+
+        def step(self, action):
+            return self.reset()[0], 0.0, False, False, {}
+
+    context = multiprocessing.get_context("fork")
+    with vector([Camera], context="fork") as envs:
+        held, barrier = [collect(1)], context.Barrier(4)
+        if is_closed:
+            envs.close()
+
+        def read():
+            held[0][0, 0, 0] = 9
+            is_right = held[0][1:].min() == held[0][1:].max() == 1
+            barrier.wait(30), barrier.wait(30)
+            os._exit(not (is_right and held[0][1:].min() == held[0][1:].max() == 1))
+
+        pids = [os.getpid(), *(each.pid for each in psutil.Process().children(recursive=True))]
+        before, children = memory(pids), [context.Process(target=read) for _ in range(3)]
+        for child in children:
+            child.start()
+        barrier.wait(30)
+        assert memory(pids + [child.pid for child in children]) - before < held[0].nbytes
+        assert held[0].max() == 1
+        held.pop().fill(2)
+        assert is_closed or collect(3).min() == collect(3).max() == 3
+        barrier.wait(30)
+        for child in children:
+            child.join()
+            assert child.exitcode == 0
+            child.close()

@@ -111,3 +111,20 @@ def test_importing_shmvec_loads_no_optional_library(tmp_path):
 @pytest.mark.timeout(300)  # it imports three trainers, and spawns workers
 def test_the_manual(tmp_path):
     run_page("docs/guides/trainers.md", tmp_path)
+
+
+def test_a_policy_returns_jax_arrays_for_a_discrete_space(tmp_path):
+    source = """
+        import gymnasium, jax.numpy as jnp, numpy as np, shmvec
+        def results(module, join):
+            def policy(observations, rows=None):
+                return join(module.asarray(observations) % 3)
+            make = lambda: gymnasium.make("FrozenLake-v1")
+            with shmvec.ShmVectorEnv([make] * 2) as envs:
+                envs.reset(seed=0)
+                rollout = envs.rollout(policy, 20)
+            lengths = shmvec.evaluate(make, policy, range(4)).lengths
+            return rollout.observations.tolist(), rollout.actions.tolist(), lengths.tolist()
+        assert results(np, np.asarray) == results(jnp, jnp.asarray) == results(jnp, list)
+    """
+    run_script(tmp_path, source)

@@ -230,6 +230,49 @@ def test_a_monitors_file_survives_a_restart(fault, start_method, tmp_path):
     assert load_results(str(tmp_path))["r"].tolist() == [3, 3, 6, 6]  # in the order of their times
 
 
+def test_a_monitor_that_only_the_factory_imports_keeps_its_file(tmp_path):
+    source = """
+        import shmvec
+        from envs import Counter, action_for
+        def make():
+            from stable_baselines3.common.monitor import Monitor
+            return Monitor(Counter(length=2), "0")
+        with shmvec.ShmVectorEnv([make], max_restarts=1, autoreset_mode="SameStep") as envs:
+            envs.reset()
+            for actions in [[0]] * 4 + [action_for("exit", 0, 1)] + [[0]] * 2:
+                envs.step(actions)
+        assert "stable_baselines3" not in sys.modules
+    """
+    run_script(tmp_path, source, cwd=tmp_path)
+    assert load_results(str(tmp_path))["l"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("num_workers", [None, 2])
+def test_an_evaluations_monitors_share_their_file(num_workers, tmp_path):
+    def make():
+        return Monitor(gymnasium.make("CartPole-v1"), str(tmp_path / "eval"))
+
+    options = {"num_envs": 8, "num_workers": num_workers, "check_seeds": False}
+    for seeds in range(5), range(24):  # the second call starts the file anew
+        result = shmvec.evaluate(make, push_right, seeds, **options)
+        assert sorted(load_results(str(tmp_path))["l"]) == sorted(result.lengths)
+    trials, policy = [(0, seed) for seed in range(6)], lambda batch, rows: push_right(batch)
+    for rows in 6, 6 + 2:  # but a resumed one adds to it
+        shmvec.evaluate_suite({0: make}, policy, trials, out=tmp_path / "out", **options)
+        assert len(load_results(str(tmp_path))) == rows
+
+
+def test_record_video_overwrites_no_video_of_the_same_run(tmp_path):
+    def make():
+        env = gymnasium.make("CartPole-v1", render_mode="rgb_array", max_episode_steps=2)
+        return gymnasium.wrappers.RecordVideo(env, str(tmp_path), lambda episode: True)
+
+    for _ in range(2):
+        shmvec.evaluate(make, push_right, range(3), num_envs=3, check_seeds=False)
+        videos = sorted(file.stem for file in tmp_path.iterdir() if file.stat().st_size > 100)
+        assert videos == [f"rl-video-episode-0{end}" for end in ("", "-2", "-3")]
+
+
 def test_a_shared_worker_gets_its_warning_only_when_it_renders(caplog):
     options = {"vec_env_cls": ShmVecEnv, "vec_env_kwargs": {"num_workers": 1}}
     with closing(make_vec_env("CartPole-v1", 2, **options)) as envs:  # it sets a render mode

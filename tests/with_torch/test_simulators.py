@@ -210,3 +210,41 @@ def test_a_suite_with_cameras_after_the_script_has_rendered(tmp_path):
             print(run(context="forkserver").lengths)
     """
     assert run_script(tmp_path, source, env=os.environ | {"MUJOCO_GL": "osmesa"}) == "[2]\n"
+
+
+USES = {
+    "JAX": """
+        import jax
+        def use():
+            return jax.jit(lambda x: x @ x)(jax.numpy.ones((500, 500))).block_until_ready()
+    """,
+    "OpenGL": """
+        import os
+        os.environ["MUJOCO_GL"] = "osmesa"
+        def use():
+            env = gymnasium.make("Hopper-v5", render_mode="rgb_array", width=32, height=32)
+            env.reset(), env.render(), kept.append(env)
+    """,
+}
+
+
+@pytest.mark.parametrize("has_a_thread", [False, True])
+@pytest.mark.parametrize("library", USES)
+def test_a_library_that_the_fork_has_broken_is_an_error(library, has_a_thread, tmp_path):
+    source = f"""
+        import threading, time, gymnasium, pytest, shmvec
+        from envs import Counter
+        {USES[library]}
+        class User(Counter):
+            def reset(self, **keywords):
+                if {has_a_thread}:
+                    threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+                use()
+        kept, shmvec.engine.watchdog.STUCK_SECONDS = [], 1
+        use()
+        with shmvec.ShmVectorEnv([User]) as envs, pytest.raises(shmvec.EnvTimeoutError) as caught:
+            envs.reset()
+        print(caught.value)
+    """
+    out = run_script(tmp_path, source)
+    assert f"had {library} and" in out and 'context="forkserver"' in out

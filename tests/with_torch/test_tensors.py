@@ -48,3 +48,24 @@ def test_a_rollouts_policy_may_return_tensors_that_need_a_gradient():
         rollout = envs.rollout(lambda rows, _: layer(torch.from_numpy(rows)), 6)
     expected = layer(torch.from_numpy(rollout.observations[:-1])).detach().numpy()
     assert abs(rollout.actions - expected).max() < 1e-5
+
+
+def test_a_network_resumes_with_other_batches_until_its_weights_change(tmp_path):
+    def greedy(observations, rows):
+        return network(torch.from_numpy(observations))
+
+    def sampling(observations, rows):
+        return torch.distributions.Normal(greedy(observations, rows), 0.3).sample()
+
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(17, 64), torch.nn.Tanh(), torch.nn.Linear(64, 6))
+    tasks = {"run": partial(gymnasium.make, "HalfCheetah-v5", max_episode_steps=200)}
+    trials = [("run", seed) for seed in range(8)]
+    for policy in greedy, sampling:
+        run = partial(shmvec.evaluate_suite, tasks, policy, trials, out=tmp_path / policy.__name__)
+        first, state = run(), torch.get_rng_state()
+        assert run(num_envs=3).returns.tolist() == first.returns.tolist()
+        assert torch.equal(torch.get_rng_state(), state)
+        network[2].weight.data *= 1.05
+        with pytest.raises(ValueError, match="the policy's action"):
+            run()

@@ -50,7 +50,7 @@ class Player:
     """
 
     def __init__(self, env_fn: Callable[[], Any], rules: Rules, caller: int) -> None:
-        self._env = env = env_fn()
+        self.env = env = env_fn()
         self._rules = rules
         # Global generators are only seeded in a worker, since the caller's belong to the user.
         self._owns_process = os.getpid() != caller
@@ -86,13 +86,13 @@ class Player:
             return self._observation, {}
         if self._owns_process:
             seed_globals(seed)
-        result = self._env.reset(seed=seed, **options)
+        result = self.env.reset(seed=seed, **options)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise ValueError(f"reset() must return (observation, info){OLD_STYLE}")
         self._length, self._succeeded = 0, False
         self._total = np.zeros(shape) if (shape := self._rules.reward_shape) else 0.0
         if video is not None:
-            self._video = Video(video, self._env.render(), (self.metadata or {}).get("render_fps"))
+            self._video = Video(video, self.env.render(), (self.metadata or {}).get("render_fps"))
         self._look(result[0])
         return self._observation, {}
 
@@ -123,10 +123,10 @@ class Player:
             if self._video is not None:
                 self._video.abandon()
         finally:
-            self._env.close()
+            self.env.close()
 
     def _step_once(self, action: Any) -> tuple[Any, ...]:
-        result = self._env.step(action)
+        result = self.env.step(action)
         if len(result) != 5:
             raise ValueError(
                 "step() must return (observation, reward, terminated, truncated, info), not "
@@ -136,17 +136,17 @@ class Player:
         self._total += self._as_reward(reward)
         self._length += 1
         if self._video is not None:
-            self._video.add(self._env.render())
+            self._video.add(self.env.render())
         if (success := self._rules.success) is not None:
             self._succeeded = _as_success(
-                success(self._env) if callable(success) else info.get(success, False)
+                success(self.env) if callable(success) else info.get(success, False)
             )
         cut = self._succeeded or self._length == self._rules.max_steps
         return observation, 0.0, terminated, truncated or cut, info
 
     def _look(self, observation: Any) -> None:
         observe = self._rules.observe
-        self._observation = observation if observe is None else observe(self._env, observation)
+        self._observation = observation if observe is None else observe(self.env, observation)
 
     def _end_video(self, keep: bool) -> None:
         video, self._video = self._video, None
