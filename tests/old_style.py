@@ -107,3 +107,24 @@ class DeepMinds:
     def action_spec(self): ...
     def reset(self): ...
     def step(self, action): ...
+
+
+class Kitchen:
+    """As in LIBERO: a state is set in mid-air, and settles within five steps."""
+
+    def seed(self, seed):
+        np.random.seed(seed)
+
+    def reset(self):
+        return self.set_init_state(np.random.random(2))
+
+    def set_init_state(self, state):
+        self.height, self.reach = state
+        return {"state": np.array([self.height, self.reach])}
+
+    def step(self, action):
+        observation = self.set_init_state([max(0, self.height - 1), self.reach + action[0]])
+        return observation, 0.0, self.check_success(), {}
+
+    def check_success(self):
+        return bool(self.reach > 100)

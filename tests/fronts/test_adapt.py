@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import random
+import re
 import types
 from functools import partial
 
@@ -13,12 +15,13 @@ from old_style import (
     Benchmark,
     DeepMinds,
     HalfPorted,
+    Kitchen,
     OldCartPole,
     Robot,
     ThreeQuartersPorted,
     gym_space,
 )
-from support import assert_same, check_parity, vector
+from support import ROOT, assert_same, check_parity, vector
 
 import shmvec
 from shmvec import adapt, cli
@@ -200,3 +203,110 @@ def test_so_is_one_whose_step_shows_it():
 def test_and_so_is_a_command(command, capsys):
     assert cli.main([command, "old_style:Robot"]) == 2
     assert "shmvec.adapt(env)" in (error := capsys.readouterr().err) and error.count("\n") == 1
+
+
+class Base:
+    def seed(self, seed=None):
+        """The old Gym's Env has this."""
+        return
+
+
+class Dice(Base):
+    action_space = gymnasium.spaces.Discrete(2)
+    observation_space = gymnasium.spaces.Box(0, 1, (2,), np.float64)
+
+    def reset(self):
+        return np.array([np.random.random(), random.random()])
+
+    def step(self, action):
+        return np.array([np.random.random(), random.random()]), 0.0, False, {}
+
+
+class DiceInSteps(Dice):
+    def reset(self):
+        return np.zeros(2)
+
+
+class DiceWithAGenerator(Dice):
+    def seed(self, seed=None):
+        self.unused = np.random.default_rng(seed)
+
+
+@pytest.mark.filterwarnings("ignore:the seed has had no effect")
+@pytest.mark.parametrize("kind", [Dice, DiceInSteps, DiceWithAGenerator])
+def test_a_seed_method_that_misses_the_global_generators(kind):
+    env = shmvec.adapt(kind())
+    first, other, again = ([env.reset(seed=seed)[0], env.step(0)[0]] for seed in (1, 2, 1))
+    assert_same(again, first)
+    assert (first[1] != other[1]).all()
+
+
+def test_an_env_that_seeds_itself_leaves_the_global_generators_alone():
+    env = shmvec.adapt(OldCartPole())
+    np.random.seed(3), random.seed(3)
+    env.reset(seed=0)
+    assert np.random.random() == np.random.RandomState(3).random()
+    assert random.random() == random.Random(3).random()
+
+
+def test_render_is_given_its_mode_through_wrappers():
+    class Painter(Dice):
+        def render(self, mode="human"):
+            return {"rgb_array": np.zeros((2, 2, 3), np.uint8), "ansi": "text"}.get(mode)
+
+    class Wrapper(Dice):
+        env = Painter()
+
+        def render(self, *arguments, **keywords):
+            return self.env.render(*arguments, **keywords)
+
+    with vector([lambda: shmvec.adapt(Wrapper())]) as envs:
+        assert envs.render()[0].shape == (2, 2, 3)
+        assert envs.call("render", mode="ansi") == envs.call("render", "ansi") == ("text",)
+
+
+@pytest.mark.parametrize(("discount", "truncated"), [(0.15, False), (0, False), (1.0, True)])
+def test_only_a_discount_of_one_is_a_time_limit(discount, truncated):
+    class Shop(Dice):
+        def step(self, action):
+            return np.zeros(2), 0.0, True, {"discount": discount}
+
+    assert shmvec.adapt(Shop()).step(0)[2:4] == (not truncated, truncated)
+
+
+def test_a_key_that_an_inferred_space_lacks_gets_one_warning():
+    class Growing(Dice):
+        observation_space = None
+
+        def reset(self):
+            return {"arm": {"angle": 0.0}}
+
+        def step(self, action):
+            return {"arm": {"angle": 0.0, "force": 1.0}}, 0.0, False, {}
+
+    env = shmvec.adapt(Growing())
+    with pytest.warns(UserWarning, match=r"observation\['arm'\]\['force'\]") as caught:
+        env.step(0), env.step(0)
+    assert len(caught) == 1
+
+
+def test_the_manuals_recipe_for_libero_equals_its_own_evaluation():
+    def policy(observations, rows=None):
+        height, _ = observations["state"].T
+        return np.outer(np.where(height > 0, -50, 0.25), np.ones(7))
+
+    page = (ROOT / "docs/guides/simulators.md").read_text(encoding="utf-8")
+    exec(re.search(r"(?s)## LIBERO.*?```python(.*?)```", page)[1], recipe := dict(globals()))
+    states, want = np.array([[5, 0], [4.5, 90], [6, -50]]), []
+    for state in states:
+        (env := Kitchen()).set_init_state(state)
+        for _ in range(5):
+            observation, *_ = env.step(np.zeros(7))
+        steps, done = 0, False
+        while steps < 600 and not done:
+            observation, _, done, _ = env.step(policy(observation)[0])
+            steps += 1
+        want.append((done, steps))
+    got = recipe["evaluate_libero"](Kitchen, states, policy)
+    assert list(zip(got.successes, got.lengths, strict=True)) == want
+    assert got.success_rates == {0: 2 / 3}
