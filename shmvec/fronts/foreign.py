@@ -25,7 +25,8 @@ def single_agent(env: Any, index: int = 0) -> Any:
     return env
 
 
-def check_spaces(env: Any) -> None:
+def check_spaces(env: Any, are_optional: bool = False) -> None:
+    """Raises TypeError unless `env` has Gymnasium's spaces or, if they `are_optional`, none."""
     name = type(env).__name__
     if inspect.ismethod(getattr(env, "observation_space", None)):
         raise TypeError(
@@ -33,10 +34,12 @@ def check_spaces(env: Any) -> None:
             "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
         )
     spaces = [getattr(env, each, None) for each in ("observation_space", "action_space")]
-    if not all(isinstance(space, Space) for space in spaces) and has_steps(env):
+    if not has_steps(env):
+        return check_is_env(env)
+    if not all(isinstance(space, Space) for space in spaces):
         refuse_dm_env(env)
+    if not all(isinstance(space, Space) or (are_optional and space is None) for space in spaces):
         raise _needs_adapt(env, "it lacks Gymnasium's observation_space or action_space")
-    check_is_env(env)
 
 
 def has_steps(env: Any) -> bool:

@@ -24,7 +24,7 @@ from shmvec.engine import (
 )
 from shmvec.errors import needs_extra
 from shmvec.fronts import conventions, foreign
-from shmvec.fronts.front import Front, chosen_envs
+from shmvec.fronts.front import Front, chosen_envs, closing_on_error
 from shmvec.spaces.inference import ANYTHING
 from shmvec.spaces.tree import ARRAY_SPACES
 
@@ -34,14 +34,15 @@ with needs_extra("tianshou"):
 __all__ = ["ShmvecVectorEnv"]
 
 _REWARD = "shmvec.reward"  # the info key under which a reward that is no float travels
+_NO_COLUMN = Box(0, 1, (0,), np.uint8)
 
 
 class ShmvecVectorEnv(Front, BaseVectorEnv):
     """Replaces Tianshou's `SubprocVectorEnv` or `ShmemVectorEnv`, with `DummyVectorEnv`'s results.
 
     As in Tianshou, no env resets by itself, and observations and rewards arrive as the env gave
-    them, whatever its spaces say. Arrays that fit the env's Box exactly take the fastest path. In
-    every method, `id` is an env's number, a sequence of them, or None for all.
+    them, whatever its spaces say. Arrays take the fastest path if they fit a Box that all envs
+    share. In every method, `id` is an env's number, a sequence of them, or None for all.
 
     Args:
         env_fns: For each env, a function that makes it.
@@ -54,10 +55,8 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
 
     - An env's exception keeps its type. A call that waits for all envs then returns no other
       result.
-    - Stepping an env whose episode has ended is an `AssertionError`. Stepping one that is still
-      stepping, or a negative or repeated id, is a `ValueError`.
+    - Stepping an env that is still stepping, or a negative or repeated id, is a `ValueError`.
     - With `max_restarts`, a failed step is truncated, with reward 0 and `info["restarted"]`.
-    - Envs whose Boxes of observations differ in shape or dtype are refused at the start.
     - There is no `workers`. Use `apply`, `stats` and `worker_pids`, as on `ShmVectorEnv`.
     """
 
@@ -86,6 +85,9 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
             raise TypeError(f"ShmvecVectorEnv has no option {name!r}")
         self._engine = Engine(self.env_fns, Options(**options), _Carrier, self._set_up)
         self.is_closed = False
+        if not self._has_column:
+            with closing_on_error(self):
+                self._call(None, Call("the space", _Carrier.drop_column, (), _Carrier))
 
     @property
     def action_space(self) -> list[Space]:
@@ -145,7 +147,8 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         """Calls each env's `seed`, or resets an env that has none. Env i gets `seed + i`."""
         seeds = conventions.seeds(seed, range(self.env_num))
         for space, each in zip(self._action_spaces, seeds, strict=True):
-            space.seed(None if each is None else int(each))
+            if space is not None:
+                space.seed(None if each is None else int(each))
         answers = self._call(None, Call("seed", _Carrier.seed, (seeds,)))
         self._reset({env: Reset(seeds[env], {}) for env, each in enumerate(answers) if not each})
         return [each[0] if each else [seeds[env]] for env, each in enumerate(answers)]
@@ -175,13 +178,12 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         )
         self._as_batch = conventions.without_tensors if are_arrays else _by_row
         column = descriptions[0].observation_space
-        for env, each in enumerate(descriptions):
-            if each.observation_space != column:
-                raise RuntimeError(
-                    f"env {env}: its observations differ in shape or dtype from env 0's"
-                )
-        spaces = Tuple((column, ANYTHING)), first if are_arrays else ANYTHING
-        return Setup(*spaces, AutoresetMode.DISABLED, merge_infos=False, may_not_render=True)
+        self._has_column = all(each.observation_space == column for each in descriptions)
+        observations = Tuple((column if self._has_column else _NO_COLUMN, ANYTHING))
+        spaces = observations, first if are_arrays else ANYTHING
+        return Setup(
+            *spaces, AutoresetMode.DISABLED, merge_infos=False, may_not_render=True, steps_on=True
+        )
 
     def _ids(self, id: Any) -> list[int]:
         """Returns `id` as a list. An array is not checked here, since the engine does that."""
@@ -224,12 +226,17 @@ class _Carrier:
     metadata = render_mode = None
 
     def __init__(self, env: Any, index: int) -> None:
-        foreign.check_spaces(env)
+        foreign.check_spaces(env, are_optional=True)
         self._env, self._index = env, index
-        self.action_space, space = env.action_space, env.observation_space
-        shape, dtype = (space.shape, space.dtype) if isinstance(space, Box) else ((0,), np.uint8)
-        self.observation_space = Box(0, 1, shape, dtype)  # only its shape and dtype are used
-        self._blank = np.zeros(shape, dtype)
+        self.action_space = getattr(env, "action_space", None)
+        space: Any = getattr(env, "observation_space", None)
+        space = space if isinstance(space, Box) else _NO_COLUMN
+        self.observation_space = Box(0, 1, space.shape, space.dtype)  # the bounds are not used
+        self._blank = np.zeros(space.shape, space.dtype)
+
+    def drop_column(self) -> None:
+        """Sends every observation as an object, for when the envs' Boxes differ."""
+        self._blank = np.zeros(0, np.uint8)
 
     def reset(self, seed: int | None, **keywords: Any) -> tuple[Any, dict[str, Any]]:
         result = self._env.reset(**keywords, **({} if seed is None else {"seed": seed}))

@@ -21,7 +21,7 @@ from tianshou.algorithm.modelfree.reinforce import DiscreteActorPolicy
 from tianshou.algorithm.multiagent.marl import MultiAgentOffPolicyAlgorithm
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.data import AsyncCollector, Collector, VectorReplayBuffer
-from tianshou.env import DummyVectorEnv, PettingZooEnv, VectorEnvNormObs
+from tianshou.env import DummyVectorEnv, PettingZooEnv, SubprocVectorEnv, VectorEnvNormObs
 from tianshou.trainer import OffPolicyTrainerParams, OnPolicyTrainerParams
 from tianshou.utils.net.common import Net
 from tianshou.utils.net.discrete import DiscreteActor, DiscreteCritic
@@ -67,6 +67,51 @@ ENVS = {
         cartpole(), lambda action: action["push"], spaces.Dict(push=spaces.Discrete(2))
     ),
 }
+
+
+class Spaceless:
+    """It has no spaces, and can be stepped past its end, as LIBERO's evaluation does."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def reset(self):
+        self.steps = 0
+        return np.zeros(self.size, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.full(self.size, self.steps + action, np.float32), 1.0, self.steps > 1, False, {}
+
+    def close(self):
+        pass
+
+
+class Sized(Spaceless, gymnasium.Env):
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, size):
+        self.size, self.observation_space = size, spaces.Box(0, 9, (size,))
+
+
+@pytest.mark.parametrize("sizes", [(2, 2), (2, 3), (3, 2)], ids=str)
+@pytest.mark.parametrize("kind", [Spaceless, Sized])
+def test_unlike_sizes_no_spaces_and_steps_past_the_end(kind, sizes):
+    def run(envs):
+        with closing(envs):
+            results = [envs.reset(), *(envs.step(np.array([1, 2])) for _ in range(4))]
+            return [*results, envs.step(np.array([0]), [1]), envs.reset(0)]
+
+    env_fns = [partial(kind, size) for size in sizes]
+    assert_same(run(ShmvecVectorEnv(env_fns)), run(SubprocVectorEnv(env_fns, context="fork")))
+
+
+def test_unlike_sizes_survive_a_restart():
+    with closing(ShmvecVectorEnv([partial(Sized, 2), partial(Sized, 3)], max_restarts=1)) as envs:
+        envs.reset()
+        os.kill(envs.worker_pids[1], 9)
+        assert envs.step(np.array([0, 0]))[3].tolist() == [False, True]
+        assert [each.shape for each in envs.reset()[0]] == [(2,), (3,)]
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": "auto"}, {"context": "spawn"}], ids=str)
