@@ -17,6 +17,7 @@ from rich.table import Table
 
 from shmvec.cli import common
 from shmvec.cli.runs import Difference, OneProcess, Run
+from shmvec.engine import running_as
 from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.native.leaf import Leaf
@@ -180,7 +181,10 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
             if is_faulty(fresh, _HASHED.format(hash_seed)):
                 return
     if "alone" not in findings:
-        is_faulty(contextlib.closing(SyncVectorEnv([target.make] * _ENVS)), _CORRECTED)
+        plain = SyncVectorEnv(common.numbered([target.make] * _ENVS))
+        for index, env in enumerate(plain.envs):
+            vars(env).update(reset=running_as(index)(env.reset), step=running_as(index)(env.step))
+        is_faulty(contextlib.closing(plain), _CORRECTED)
 
 
 def _first_run(envs: Any, steps: int | None) -> tuple[Run, Counter[str]]:

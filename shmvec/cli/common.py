@@ -20,7 +20,7 @@ from gymnasium.envs.registration import _find_spec
 from rich.console import Console
 
 from shmvec.cli.keywords import keywords
-from shmvec.engine import NumWorkers
+from shmvec.engine import NumWorkers, running_as
 from shmvec.errors import RemoteTraceback, ShmvecError
 from shmvec.fronts.foreign import ForeignEnvError, single_agent
 from shmvec.fronts.registration import check_single
@@ -212,3 +212,8 @@ def quiet_logger() -> Iterator[None]:
 def console(file: IO[str]) -> Console:
     """A console that prints the user's names as they are, without reading markup into them."""
     return Console(file=file, markup=False, emoji=False, highlight=False)
+
+
+def numbered(env_fns: list[Callable[[], Any]]) -> list[Callable[[], Any]]:
+    """The factories, changed so that `env_index()` works in them under Gymnasium's vector envs."""
+    return [running_as(index)(env_fn) for index, env_fn in enumerate(env_fns)]

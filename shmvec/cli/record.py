@@ -18,6 +18,7 @@ from shmvec.system.endings import StopRequests
 
 _RAY_FRAGMENT = 1000
 _RAY_STOP_SECONDS = 0.01  # the caller need not wait: each Ray actor finishes its own step
+_CUT_CLOSE_SECONDS = 10
 _LAST_STEP_SECONDS = 5.0  # for the step under way to finish, once the job is told to stop
 
 
@@ -89,7 +90,8 @@ def _record_here(
         ShmVectorEnv([target.make] * n, num_workers=target.num_workers) as envs,
         StopRequests() as stop,
         LimitedRecorder(envs, arguments.out, **options) as recorder,
-        stop.enforced_after(_LAST_STEP_SECONDS),
+        # A step that has been given up must not get all of `close_timeout` on top.
+        stop.enforced_after(_LAST_STEP_SECONDS, lambda: recorder.close(timeout=_CUT_CLOSE_SECONDS)),
     ):
         if arguments.steps:
             recorder.steps_left = arguments.steps

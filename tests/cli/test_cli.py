@@ -241,3 +241,37 @@ def test_check_does_not_blame_the_env_for_the_host(capsys, monkeypatch, tmp_path
     assert main(["check", "CartPole-v1", "--steps", "3"]) == 2
     out, err = capsys.readouterr()
     assert "FAULT" not in out and "on this host" in err and "working directory" in err
+
+
+def registered(folder):
+    """Notes how many envs are alive as this one is built, and needs to know its number."""
+
+    class Registered(gymnasium.Wrapper):
+        def step(self, action):
+            assert folder or shmvec.env_index() == number
+            return self.env.step(action)
+
+        def close(self):
+            if folder:
+                mark.unlink(missing_ok=True)
+
+    number = shmvec.env_index()
+    if folder:
+        (mark := Path(folder, f"alive-{os.urandom(8).hex()}")).touch()
+        Path(folder, f"count-{len(list(Path(folder).glob('alive-*')))}").touch()
+    return Registered(gymnasium.make("CartPole-v1"))
+
+
+@pytest.mark.parametrize("envs", [1, 4])
+def test_bench_has_at_most_three_times_the_envs_and_closes_all(envs, tmp_path, capsys):
+    arguments = ["--env-kwargs", json.dumps({"folder": str(tmp_path)}), "--num-envs", str(envs)]
+    assert main(["bench", f"{__name__}:registered", *arguments, "--seconds", "3", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert all(row["steps_per_second"] or "no time" in row["error"] for row in results)
+    counts = [int(file.name.removeprefix("count-")) for file in tmp_path.iterdir()]
+    assert envs < max(counts) <= 3 * envs
+
+
+@pytest.mark.slow
+def test_check_takes_an_env_that_asks_for_its_number():
+    assert main(["check", f"{__name__}:registered", "--env-kwargs", "folder=null"]) == 0
