@@ -9,6 +9,7 @@ import contextlib
 import importlib._bootstrap
 import multiprocessing.forkserver
 import multiprocessing.popen_fork
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -109,3 +110,14 @@ def refuse_import(name: str, message: str) -> object:
     lock = importlib._bootstrap._get_module_lock(name)
     lock.acquire = refuse
     return lock
+
+
+def own_temporary_folder() -> str | None:
+    """Returns the folder for a forkserver's socket, if this process is to remove it at exit.
+
+    A child of multiprocessing may use its parent's folder instead.
+    """
+    folder = multiprocessing.util.get_temp_dir()
+    finalizers = multiprocessing.util._finalizer_registry.copy().values()
+    is_own = any(each._pid == os.getpid() and folder in each._args for each in finalizers)
+    return folder if is_own else None

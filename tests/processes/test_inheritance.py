@@ -205,6 +205,24 @@ def test_each_env_reads_an_open_file_as_if_it_were_its_own(opener, tmp_path, mon
     assert second == (list(range(3007, 6007)), first[0], list(range(3007, 6007)))
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_file_for_update_keeps_its_place_and_seeks_rightly(method, tmp_path):
+    source = """
+        import shmvec
+        from envs import Counter
+        data = open("data", "r+b")
+        data.read(2)
+        def read(env):
+            data = sys.modules["__main__"].data
+            return data.read(2), data.seek(5), data.read(2)
+        if __name__ == "__main__":
+            with shmvec.ShmVectorEnv([Counter] * 2, context=sys.argv[1]) as envs:
+                assert envs.apply(read) == ((b"cd", 5, b"fg"),) * 2, envs.apply(read)
+    """
+    (tmp_path / "data").write_bytes(b"abcdefghijklmnop")
+    run_script(tmp_path, source, method, cwd=tmp_path)
+
+
 def test_envs_seek_in_a_file_that_the_caller_has_just_written(monkeypatch):
     with tempfile.TemporaryFile() as file:
         file.write(DATA.tobytes())

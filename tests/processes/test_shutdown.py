@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 
@@ -127,6 +128,15 @@ def test_the_caller_ends_without_close(setup, ending, tmp_path):
     eventually(lambda: all(map(gone, workers + program_pids(tmp_path))))
     assert out.count("the caller's handler") == (ending in ("return", "raise", "SIGINT"))
     assert closed_once(tmp_path, [2, 3] if ending == "stuck" else range(4))
+
+
+def test_a_killed_caller_leaves_no_folder_of_its_forkserver(tmp_path):
+    with tempfile.TemporaryDirectory() as temporary:  # a socket's path must be short
+        arguments = {"context": "forkserver"}, tmp_path, "wait"
+        environment = os.environ | {"TMPDIR": temporary}
+        with start_script(tmp_path, CALLER, *arguments, env=environment) as caller:
+            assert caller.stdout.readline() and os.listdir(temporary)
+        eventually(lambda: not os.listdir(temporary))
 
 
 def test_the_callers_finalizers_stay_the_callers(tmp_path):

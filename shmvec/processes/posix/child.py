@@ -31,6 +31,7 @@ class ProcessConfig:
     terminal_lock: Descriptor
     threads: ThreadLimits
     inheritance: Inheritance
+    folder: str | None  # a temporary folder of the caller's, to remove if the caller is killed
 
 
 def allow_forking() -> None:

@@ -22,7 +22,7 @@ from shmvec.processes.posix.signals import job_signals_held
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system import posix
 from shmvec.system.segment import Descriptor
-from shmvec.system.stdlib_posix import start_unmanaged
+from shmvec.system.stdlib_posix import own_temporary_folder, start_unmanaged
 
 
 class Helpers:
@@ -57,6 +57,7 @@ class Helpers:
             terminal_lock=Descriptor(posix.open_sparse_file(b"shmvec-terminal")),
             threads=ThreadLimits(self._table.workers),
             inheritance=Inheritance(),
+            folder=own_temporary_folder() if self._method == "forkserver" else None,
         )
         with contextlib.ExitStack() as stack:
             stack.callback(config.terminal_lock.close)

@@ -12,6 +12,7 @@ keeper is killed instead, the guard cleans up.
 
 import contextlib
 import os
+import shutil
 import signal
 from multiprocessing.connection import wait
 from typing import NoReturn
@@ -26,6 +27,7 @@ from shmvec.processes.posix.child import ProcessConfig, allow_forking, run_worke
 from shmvec.processes.posix.pipes import pipe
 from shmvec.processes.posix.signals import JOB_SIGNALS
 from shmvec.system.platform import PORTABLE
+from shmvec.system.resources import is_running
 from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib_posix import start_unmanaged
 from shmvec.system.streams import reserve_standard_streams
@@ -120,3 +122,5 @@ class _Keeper(Keeper):
 
     def _sweep(self) -> None:
         sweep.sweep_descendants(self._config.marker, self._leftover_groups, self._adopting)
+        if self._config.folder and not is_running(self._config.caller):
+            shutil.rmtree(self._config.folder, ignore_errors=True)

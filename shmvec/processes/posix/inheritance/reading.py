@@ -39,14 +39,18 @@ def find_inputs(found: list[Any]) -> list[Input]:
 
     A C library's descriptor counts only if it is read-only, since its seeks cannot be seen.
     """
-    of_python, inputs = {file.fileno() for file in _raw_files(found)}, []
+    of_python, inputs = dict(_by_number(found, io.FileIO)), []
+    # A buffer that also writes is emptied in the guard, so what it has read ahead does not count.
+    emptied = dict(_by_number(found, io.BufferedRandom))
     for number in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # it has been closed since, or has no offset
+        with contextlib.suppress(OSError, ValueError):  # it has been closed since, or has no offset
             status, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
             access = flags & os.O_ACCMODE
             is_read = access == os.O_RDONLY or (access == os.O_RDWR and number in of_python)
             if is_read and stat.S_ISREG(status.st_mode) and number not in (1, 2):
-                inputs.append(Input(number, status, flags, os.lseek(number, 0, os.SEEK_CUR)))
+                offset = os.lseek(number, 0, os.SEEK_CUR)
+                offset = emptied[number].tell() if number in emptied else offset
+                inputs.append(Input(number, status, flags, offset))
     return inputs
 
 
@@ -56,9 +60,12 @@ def make_own(inputs: list[Input], found: list[Any]) -> None:
     for each in inputs:
         if each.number not in undecided:
             _reopen(each)
-    for file in _raw_files(found):
-        if file.fileno() in undecided:
+    for number, file in _by_number(found, io.FileIO):
+        if number in undecided:
             vars(file)["seek"] = partial(_seek, file, undecided)
+    for _, file in _by_number(found, io.BufferedRandom):
+        with contextlib.suppress(OSError):
+            file.tell()  # while it was emptied, the buffer has noted the null device's position
 
 
 def _seek(file: io.FileIO, undecided: dict[int, Input], offset: int, whence: int = 0) -> int:
@@ -90,5 +97,9 @@ def _reopen(shared: Input) -> None:
     os.close(own)
 
 
-def _raw_files(found: list[Any]) -> Iterator[io.FileIO]:
-    return (each for each in found if issubclass(type(each), io.FileIO) and not each.closed)
+def _by_number(found: list[Any], kind: type) -> Iterator[tuple[int, Any]]:
+    """Yields each open file of that class, after its descriptor."""
+    for each in found:
+        if issubclass(type(each), kind):
+            with contextlib.suppress(ValueError):  # it is closed, or has no descriptor
+                yield each.fileno(), each
