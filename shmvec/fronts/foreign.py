@@ -38,6 +38,7 @@ def check_spaces(env: Any, are_optional: bool = False) -> None:
         return check_is_env(env)
     if not all(isinstance(space, Space) for space in spaces):
         refuse_dm_env(env)
+    are_optional &= not hasattr(env, "action_spec")  # which marks robosuite's old interface
     if not all(isinstance(space, Space) or (are_optional and space is None) for space in spaces):
         raise _needs_adapt(env, "it lacks Gymnasium's observation_space or action_space")
 

@@ -52,7 +52,7 @@ def test_a_rollouts_policy_may_return_tensors_that_need_a_gradient():
 
 def test_a_network_resumes_with_other_batches_until_its_weights_change(tmp_path):
     def greedy(observations, rows):
-        return network(torch.from_numpy(observations))
+        return network(torch.from_numpy(observations).float())
 
     def sampling(observations, rows):
         return torch.distributions.Normal(greedy(observations, rows), 0.3).sample()

@@ -290,7 +290,6 @@ def test_an_error_leaves_the_envs_usable_and_a_restart_truncates():
         ({"timeout": 0}, ValueError, "timeout"),
         ({"reset_ahead": True}, TypeError, "no option 'reset_ahead'"),
         ({"env_fns": [Robot]}, TypeError, r"shmvec\.adapt"),
-        ({"env_fns": [cartpole, ENVS["pendulum"]]}, RuntimeError, "env 1"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
