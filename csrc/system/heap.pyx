@@ -11,10 +11,17 @@ cdef extern from *:
     bint has_finalizer(object each)
 
 
-def objects_with_finalizers(type also=None):
+def objects_with_finalizers(tuple also=()):
     """Returns the objects that have a `__del__`, as files do, and the instances of `also`.
 
     Objects that `gc.freeze()` has frozen are not found.
     """
-    return [each for each in <list>gc.get_objects()
-            if has_finalizer(each) or (also is not None and PyType_IsSubtype(type(each), also))]
+    cdef list found = []
+    for each in <list>gc.get_objects():
+        if has_finalizer(each):
+            found.append(each)
+            continue
+        for kind in also:
+            if PyType_IsSubtype(type(each), kind):
+                found.append(each)
+    return found

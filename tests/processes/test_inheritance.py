@@ -9,6 +9,7 @@ import logging.handlers
 import lzma
 import multiprocessing
 import os
+import queue
 import sys
 import tempfile
 import threading
@@ -143,6 +144,36 @@ def test_log_records_that_are_held_in_memory(whose, tmp_path):
     assert sorted((tmp_path / "log").read_text().splitlines()) == sorted(expected)
 
 
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue, multiprocessing.Queue])
+def test_log_records_that_go_through_a_queue(kind, tmp_path):
+    logger, target, records = (
+        logging.Logger("queued"),
+        logging.FileHandler(tmp_path / "log"),
+        kind(),
+    )
+    logger.addHandler(logging.handlers.QueueHandler(records))
+    (listener := logging.handlers.QueueListener(records, target)).start()
+    logger.warning("first")
+    expected = run_writers(lambda: logger.warning, 3)
+    listener.stop(), target.close()
+    if kind is multiprocessing.Queue:
+        records.close(), records.join_thread()
+    assert sorted((tmp_path / "log").read_text().splitlines()) == sorted(["first", *expected])
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_log_file_that_is_opened_at_its_first_record(exists, tmp_path):
+    if exists:
+        (tmp_path / "log").write_text("of the last run\n")
+    logger, handler = logging.Logger("late"), logging.FileHandler(tmp_path / "log", "w", delay=True)
+    logger.addHandler(handler)
+    vector([Counter], context="fork").close()
+    assert (tmp_path / "log").exists() == exists
+    expected = run_writers(lambda: logger.warning, 3)
+    logger.warning("last"), handler.close()
+    assert sorted((tmp_path / "log").read_text().splitlines()) == sorted(["last", *expected])
+
+
 def test_a_thread_of_the_callers_writes_all_the_while(tmp_path):
     def write():
         while not done.is_set():
@@ -223,8 +254,9 @@ def test_a_file_for_update_keeps_its_place_and_seeks_rightly(method, tmp_path):
     run_script(tmp_path, source, method, cwd=tmp_path)
 
 
-def test_envs_seek_in_a_file_that_the_caller_has_just_written(monkeypatch):
-    with tempfile.TemporaryFile() as file:
+@pytest.mark.parametrize("buffering", [-1, 0])
+def test_envs_seek_in_a_file_that_the_caller_has_just_written(buffering, monkeypatch):
+    with tempfile.TemporaryFile(buffering=buffering) as file:
         file.write(DATA.tobytes())
         monkeypatch.setattr(Counter, "file", file, raising=False)
         with vector([Counter] * 3, context="fork") as envs:

@@ -6,6 +6,7 @@ A fork copies the caller's memory and descriptors, but only the thread that fork
   the caller's, such as a temporary folder. This module keeps them alive.
 - Open files have shared offsets, copied buffers and copied compressors: see `reading` and
   `writing`.
+- Log handlers may rely on a thread, or open their file late: see `logs`.
 - The other threads are gone, and their locks stay taken: see `threads`.
 - Arrays over shmvec's own shared memory need pages of their own. That holds for any fork, also a
   DataLoader's, so csrc/system/ownership.pyx sees to it inside fork() itself.
@@ -15,11 +16,12 @@ A fork copies the caller's memory and descriptors, but only the thread that fork
 
 import gc
 import threading
+from logging.handlers import QueueListener
 from typing import Any
 
 from shmvec.native.heap import objects_with_finalizers
 from shmvec.processes.closing import Inherited
-from shmvec.processes.posix.inheritance import reading, threads, writing
+from shmvec.processes.posix.inheritance import logs, reading, threads, writing
 from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib import forget_exit_handlers, watched_by_finalize
 
@@ -38,6 +40,7 @@ class Inheritance(Inherited):
         """Runs just before the caller forks the guard. Under forkserver it does not run."""
         self._find()
         writing.flush_before_fork(self._found)
+        logs.share_late_files()
         threads.await_imports()
         self._inputs = reading.find_inputs(self._found)
 
@@ -54,6 +57,7 @@ class Inheritance(Inherited):
         if self._inputs is None:
             self._inputs = reading.find_inputs(self._found)
         self._outputs = writing.Outputs(self._found)
+        logs.bypass_queues(self._found)
 
     def in_worker(self) -> None:
         """Runs in each new process of a worker, before it builds an env."""
@@ -69,6 +73,6 @@ class Inheritance(Inherited):
     def _find(self) -> None:
         # Descriptors are not kept alive. Those of other engines must be closed here, or their
         # memory would outlive those engines.
-        found = objects_with_finalizers(also=threading.local)
+        found = objects_with_finalizers(also=(threading.local, QueueListener))
         self._found = [each for each in found if Descriptor not in type(each).__mro__]
         self._kept += [self._found, watched_by_finalize(), threads.data_of_threads(self._found)]

@@ -108,6 +108,9 @@ class _Nowhere(io.RawIOBase):
     def tell(self) -> int:
         return getattr(self, "_size", 0)
 
+    def close(self) -> None:
+        pass  # after gc.unfreeze(), a worker takes this for a file of its env's, and closes it
+
 
 def _nothing(*_: Any) -> None:
     pass
