@@ -216,4 +216,9 @@ def console(file: IO[str]) -> Console:
 
 def numbered(env_fns: list[Callable[[], Any]]) -> list[Callable[[], Any]]:
     """The factories, changed so that `env_index()` works in them under Gymnasium's vector envs."""
-    return [running_as(index)(env_fn) for index, env_fn in enumerate(env_fns)]
+    return [functools.partial(_built_as, index, env_fn) for index, env_fn in enumerate(env_fns)]
+
+
+def _built_as(index: int, env_fn: Callable[[], Any]) -> Any:
+    with running_as(index):
+        return env_fn()

@@ -28,5 +28,5 @@ from shmvec.processes.starting import WithoutMain, check_workers_can_render
 from shmvec.worker.calls import Description
 from shmvec.worker.generators import global_states, restore_globals, seed_globals
 from shmvec.worker.hosted_env import check_is_env
-from shmvec.worker.index import env_index, running_as
+from shmvec.worker.index import env_index, is_alone, running_as
 from shmvec.worker.outputs import layers_of

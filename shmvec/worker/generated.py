@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 import pickle
 import pkgutil
 import re
@@ -18,8 +19,9 @@ from typing import Any
 
 _NEVER_GENERATE = {"gymnasium", "numpy", "shmvec", *sys.stdlib_module_names}
 
-# The classes that this process has added to their modules, each with its pickled definition.
-received: dict[type, bytes] = {}
+# The classes that this process has added to their modules, each with its pickled definition and its
+# origin. The origin is the id of the workers' parent, which tells one vector env from another.
+received: dict[type, tuple[bytes, int]] = {}
 
 
 def with_definition(value: Any, dumps: Callable[[Any], bytes]) -> Any:
@@ -31,7 +33,7 @@ def with_definition(value: Any, dumps: Callable[[Any], bytes]) -> Any:
         return None
     del vars(module)[name]  # cloudpickle gives the definition of a class that it cannot find
     try:
-        return _find_or_add, (module.__name__, name, dumps(value))
+        return _find_or_add, (module.__name__, name, dumps(value), os.getppid())
     except Exception:  # the class may well exist in the other process
         return None
     finally:
@@ -41,7 +43,7 @@ def with_definition(value: Any, dumps: Callable[[Any], bytes]) -> Any:
 def as_received(value: Any) -> Any:
     """A reducer that passes a received class on, since a restarted worker lacks it too."""
     if isinstance(value, type) and value in received:
-        return _find_or_add, (value.__module__, value.__qualname__, received[value])
+        return _find_or_add, (value.__module__, value.__qualname__, *received[value])
     return None
 
 
@@ -65,12 +67,14 @@ def _is_in_source(module: Any, name: str) -> bool:
     return hasattr(module, "__file__") or module.__name__ == "__main__"
 
 
-def _find_or_add(module_name: str, name: str, definition: bytes) -> Any:
+def _find_or_add(module_name: str, name: str, definition: bytes, origin: int) -> Any:
     try:
         names = vars(importlib.import_module(module_name))
     except ModuleNotFoundError:  # the module was generated too
         names = vars(sys.modules.setdefault(module_name, type(sys)(module_name)))
-    if not isinstance(names.get(name), type):
+    # Another vector env's envs may have generated a different class under the same name.
+    present = names.get(name)
+    if not isinstance(present, type) or (present in received and received[present][1] != origin):
         names[name] = pickle.loads(definition)
-        received[names[name]] = definition
+        received[names[name]] = definition, origin
     return names[name]

@@ -9,7 +9,7 @@ from shmvec.native.worker_loop import running_env, set_running_env
 _held: list[int] = []
 
 
-def env_index() -> int:
+def env_index(default: int | None = None) -> int:
     """Returns the number of the env that is being built or called.
 
     Call it in a factory or in an env's methods, to choose a port, a GPU or a file. It counts from
@@ -21,16 +21,24 @@ def env_index() -> int:
     - In an evaluation it is below `num_envs`, and is the env's entry in `rows.env_ids`.
 
     Raises `RuntimeError` outside an env of shmvec's. It also does so on a thread that an env has
-    started, if that env shares its process.
+    started, if that env shares its process. With a `default`, it returns that instead, so the same
+    factory also works without shmvec.
     """
     if (index := running_env()) >= 0:
         return index
-    if len(_held) == 1:
+    if is_alone():
         return _held[0]
+    if default is not None:
+        return default
     raise RuntimeError(
         "env_index() only works while shmvec builds or calls an env. Call it inside the factory, "
         "and keep the number for the env's own threads"
     )
+
+
+def is_alone() -> bool:
+    """Whether this process is a worker's that holds one env."""
+    return len(_held) == 1
 
 
 def note_held(envs: list[int]) -> None:

@@ -93,6 +93,23 @@ dumps_description = functools.partial(
 )
 
 
+def _with_cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_by_value(value: Any) -> Any:
+    """A reducer for a function of `__main__` under `lru_cache`, which would go by its name."""
+    if type(value) is functools._lru_cache_wrapper and value.__module__ == "__main__":
+        return _with_cache, (value.__wrapped__, value.cache_parameters())
+    return None
+
+
+def _can_pickle(value: Any) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(cloudpickle.dumps(value))
+    return False
+
+
 def caller_dumps(shares_main: bool) -> tuple[Dumps, Dumps]:
     """Returns the caller's two `dumps`: for the values in commands, and for the user's functions.
 
@@ -100,21 +117,31 @@ def caller_dumps(shares_main: bool) -> tuple[Dumps, Dumps]:
     after the workers have started. So are its classes, except for those that the workers have
     inherited, if they share the caller's `__main__`. Those go by name, so that `isinstance` works.
     """
+    main = dict(vars(sys.modules["__main__"])) if shares_main else {}
     inherited = {  # each is kept alive, so that no other object gets its id
         id(value): value
-        for name, value in list(vars(sys.modules["__main__"]).items())
-        if shares_main
-        and issubclass(type(value), type | FunctionType)
-        and name == value.__qualname__
+        for name, value in main.items()
+        if issubclass(type(value), type | FunctionType) and name == value.__qualname__
     }
+    names = {id(value): name for name, value in main.items()}
 
-    def pickling_by_name(kinds: Any) -> Dumps:
-        def if_inherited(value: Any) -> Any:
-            return id(value) in inherited and isinstance(value, kinds) and _by_name(value)
+    def by_name_if(kinds: Any) -> _Reducer:
+        return lambda value: id(value) in inherited and isinstance(value, kinds) and _by_name(value)
 
-        return _dumps_with(cloudpickle.Pickler, generated.as_received, if_inherited)
+    def if_uncopyable(value: Any) -> Any:
+        """Gives the worker's own copy of a global such as a lock or an open file."""
+        name = names.get(id(value), "")
+        is_global = getattr(sys.modules["__main__"], name, None) is value
+        if is_global and not (isinstance(value, FunctionType) or _can_pickle(value)):
+            return _from_main, (name,)
+        return None
 
-    code, all_by_name = pickling_by_name(type), pickling_by_name(type | FunctionType)
+    with_ = functools.partial(_dumps_with, cloudpickle.Pickler, generated.as_received)
+    by_value = with_(by_name_if(type), _cached_by_value)
+    code = functools.partial(
+        _either, by_value, with_(by_name_if(type), _cached_by_value, if_uncopyable)
+    )
+    all_by_name = with_(by_name_if(type | FunctionType))
 
     def dumps(value: Any) -> bytes:
         with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
@@ -126,7 +153,7 @@ def caller_dumps(shares_main: bool) -> tuple[Dumps, Dumps]:
                 return data  # plain pickling is quicker, and here gives the same
         try:
             return code(value)
-        except Exception:  # a function may use a global that cannot be copied, such as a lock
+        except Exception:  # a function may use a global dict or list that holds a lock
             return all_by_name(value)
 
     return dumps, code

@@ -128,6 +128,33 @@ def test_a_function_that_is_defined_again_arrives_in_its_new_form(context, tmp_p
     run_script(tmp_path, source, context)
 
 
+def test_a_redefined_helper_arrives_beside_a_lock_and_under_a_cache(tmp_path):
+    source = """
+        import functools, threading, shmvec
+        from envs import Counter
+        lock = threading.Lock()
+        @functools.lru_cache
+        def scale(): return 1
+        def helper(): return 1
+        def shaping(env):
+            with lock:
+                return helper() * scale()
+        if __name__ == "__main__":
+            with shmvec.ShmVectorEnv([Counter], context="fork") as envs:
+                def helper(): return 2
+                @functools.lru_cache
+                def scale(): return 10
+                assert envs.apply(shaping) == (20,)
+    """
+    run_script(tmp_path, source)
+
+
+def test_a_default_index_serves_outside_an_env():
+    with vector([Counter] * 2) as envs:
+        assert envs.apply(lambda env: shmvec.env_index(default=7)) == (0, 1)
+    assert shmvec.env_index(default=7) == 7
+
+
 GRID = """
 import gymnasium, numpy as np
 from envs import Counter
@@ -137,10 +164,10 @@ class Reading:
         self.load = load
 
 class Grid(Counter):
-    def __init__(self):
+    def __init__(self, lines=3):
         super().__init__()
-        if "Space3" not in globals():
-            reading = type("Reading3", (Reading,), {"__module__": __name__, "lines": 3})
+        if "Space3" not in globals() or Reading3.lines != lines:
+            reading = type("Reading3", (Reading,), {"__module__": __name__, "lines": lines})
             fields = {"__module__": __name__, "reading": reading, "__eq__": lambda *_: True}
             globals().update(Reading3=reading, Space3=type("Space3", (gymnasium.Space,), fields))
         self.observation_space = Space3()
@@ -168,6 +195,8 @@ def test_a_class_that_the_constructor_generates(context, tmp_path):
                 assert envs.apply(lambda env, x: type(x) is grid.Reading3, readings[0])[1]
             result = shmvec.evaluate(grid.Grid, lambda batch: [0] * len(batch), [0], max_steps=2)
             assert result.lengths.tolist() == [2]
+            with shmvec.ShmVectorEnv([lambda: grid.Grid(5)], context=sys.argv[1]) as envs:
+                assert envs.reset()[0][0].lines == 5
     """
     (tmp_path / "grid.py").write_text(GRID)
     run_script(tmp_path, source, context)
