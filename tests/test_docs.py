@@ -4,7 +4,9 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from old_style import Kitchen
 from support import ROOT, run_page
 
 import shmvec
@@ -65,3 +67,25 @@ def test_pages_that_the_source_names_exist():
 def test_the_api_page_has_every_public_name():
     listed = re.findall(r"(?m)^::: shmvec\.(\w+)$", text_of("docs/reference/api.md"))
     assert sorted(listed) == sorted([*shmvec.__all__, "recording"])
+
+
+def test_the_manuals_recipe_for_libero_equals_its_own_evaluation():
+    def policy(observations, rows=None):
+        height, _ = observations["state"].T
+        return np.outer(np.where(height > 0, -50, 0.25), np.ones(7))
+
+    page = text_of("docs/guides/simulators.md")
+    exec(re.search(r"(?s)## LIBERO.*?```python(.*?)```", page)[1], recipe := dict(globals()))
+    states, want = np.array([[5, 0], [4.5, 90], [6, -50]]), []
+    for state in states:
+        (env := Kitchen()).set_init_state(state)
+        for _ in range(5):
+            observation, *_ = env.step(np.zeros(7))
+        steps, done = 0, False
+        while steps < 600 and not done:
+            observation, _, done, _ = env.step(policy(observation)[0])
+            steps += 1
+        want.append((done, steps))
+    got = recipe["evaluate_libero"](Kitchen, states, policy)
+    assert list(zip(got.successes, got.lengths, strict=True)) == want
+    assert got.success_rates == {0: 2 / 3}

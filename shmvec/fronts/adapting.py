@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from shmvec.engine import global_states, layers_of, restore_globals
+from shmvec.engine import global_states, is_alone, layers_of, restore_globals
 from shmvec.fronts.foreign import has_steps, refuse_dm_env, takes_keyword
 from shmvec.spaces.inference import from_gym, space_of
 
@@ -47,15 +47,16 @@ def adapt(
         action_space: By default the env's own, or a Discrete of its `n`, or else a Box from the
             pair of bounds in its `action_spec`.
 
-    A seed goes to the env's `reset(seed=...)`, or else to its `seed()`. An env with neither, or
+    A seed goes to the env's `seed()`, and to its `reset(seed=...)`. An env with neither, or
     with only the `seed()` of its base class that does nothing, has its generator `rng` or
     `np_random` seeded, and also the global `np.random` and `random`. Those two are also seeded for
     any env whose reset draws from them. Such envs need a process of their own. There is a warning
     if the seed seems to have had no effect. The `options` of a reset become keyword arguments of
     the env's `reset`.
 
-    An episode is truncated if its last info has a true "TimeLimit.truncated" or a "discount" of
-    exactly 1, or if the env's `timestep` has reached its `horizon`. Any other end is a termination.
+    An episode is truncated if its last info has a true "TimeLimit.truncated" or, without that key,
+    a "discount" of exactly 1, or if the env's `timestep` has reached its `horizon`. Any other end
+    is a termination.
 
     Raises `TypeError` if a space cannot be found, and for a `dm_env`, which needs Shimmy.
     """
@@ -115,7 +116,7 @@ class AdaptedEnv(gymnasium.Env):
             return self._as_observation(result[0]), *result[1:]
         observation, reward, done, info = result
         info = {} if info is None else info
-        says_so = info.get("TimeLimit.truncated") or np.array_equiv(info.get("discount", 0), 1)
+        says_so = info.get("TimeLimit.truncated", np.array_equiv(info.get("discount", 0), 1))
         truncated = bool(done and says_so) or _is_at_horizon(self.original, done)
         return (
             self._as_observation(observation),
@@ -208,14 +209,17 @@ def _keys_beyond(space: Any, observation: Any, path: str) -> Iterator[str]:
 
 def _seeded_reset(env: Any, seed: int, keywords: dict[str, Any]) -> Any:
     """Resets the env so that the seed reaches whichever generators it uses."""
-    if _takes(env, "reset", "seed"):
+    method: Any = getattr(env, "seed", None)
+    has_method, has_keyword = (
+        callable(method) and not _does_nothing(env),
+        _takes(env, "reset", "seed"),
+    )
+    if has_method or has_keyword:
         with _globals_seeded_if_used(seed):
-            return env.reset(**keywords | {"seed": seed})
-    method = getattr(env, "seed", None)
-    if callable(method) and not _does_nothing(env):
-        with _globals_seeded_if_used(seed):
-            method(seed)
-            return env.reset(**keywords)
+            if has_method:
+                with contextlib.suppress(*[NotImplementedError] * has_keyword):
+                    method(seed)
+            return env.reset(**keywords | ({"seed": seed} if has_keyword else {}))
     _seed_globals(seed if seed < 2**32 else np.random.SeedSequence(seed).generate_state(4), seed)
     has_generators, before = _seed_generators(env, seed), global_states()
     if callable(method):
@@ -230,7 +234,8 @@ def _seeded_reset(env: Any, seed: int, keywords: dict[str, Any]) -> Any:
 def _globals_seeded_if_used(seed: int) -> Iterator[None]:
     """Seeds the global generators, and afterwards puts back those that the block has not used.
 
-    They get other states than `seed` itself gives, so that it shows if the block seeds them.
+    They get other states than `seed` itself gives, so that it shows if the block seeds them. In a
+    process that the env has to itself, all stay seeded, since its steps may draw from them.
     """
     before = global_states()
     _seed_globals(np.random.SeedSequence(seed).generate_state(2), f"adapt {seed}")
@@ -239,7 +244,8 @@ def _globals_seeded_if_used(seed: int) -> Iterator[None]:
         yield
     finally:
         now = global_states()
-        restore_globals({name: before[name] for name in before if now[name] == seeded[name]})
+        if not is_alone():
+            restore_globals({name: before[name] for name in before if now[name] == seeded[name]})
 
 
 def _seed_globals(for_numpy: Any, for_python: Any) -> None:

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import random
-import re
 import types
 from functools import partial
 
@@ -15,13 +14,12 @@ from old_style import (
     Benchmark,
     DeepMinds,
     HalfPorted,
-    Kitchen,
     OldCartPole,
     Robot,
     ThreeQuartersPorted,
     gym_space,
 )
-from support import ROOT, assert_same, check_parity, vector
+from support import assert_same, check_parity, vector
 
 import shmvec
 from shmvec import adapt, cli
@@ -290,23 +288,31 @@ def test_a_key_that_an_inferred_space_lacks_gets_one_warning():
     assert len(caught) == 1
 
 
-def test_the_manuals_recipe_for_libero_equals_its_own_evaluation():
-    def policy(observations, rows=None):
-        height, _ = observations["state"].T
-        return np.outer(np.where(height > 0, -50, 0.25), np.ones(7))
+def test_an_explicit_time_limit_flag_wins_over_a_discount_of_one():
+    class Shop(Dice):
+        def step(self, action):
+            return np.zeros(2), 0.0, True, {"discount": 1.0, "TimeLimit.truncated": False}
 
-    page = (ROOT / "docs/guides/simulators.md").read_text(encoding="utf-8")
-    exec(re.search(r"(?s)## LIBERO.*?```python(.*?)```", page)[1], recipe := dict(globals()))
-    states, want = np.array([[5, 0], [4.5, 90], [6, -50]]), []
-    for state in states:
-        (env := Kitchen()).set_init_state(state)
-        for _ in range(5):
-            observation, *_ = env.step(np.zeros(7))
-        steps, done = 0, False
-        while steps < 600 and not done:
-            observation, _, done, _ = env.step(policy(observation)[0])
-            steps += 1
-        want.append((done, steps))
-    got = recipe["evaluate_libero"](Kitchen, states, policy)
-    assert list(zip(got.successes, got.lengths, strict=True)) == want
-    assert got.success_rates == {0: 2 / 3}
+    assert shmvec.adapt(Shop()).step(0)[2:4] == (True, False)
+
+
+def test_an_env_whose_reset_takes_a_seed_that_only_its_seed_method_uses():
+    class HalfWay(Dice):
+        def seed(self, seed=None):
+            self.generator = np.random.default_rng(seed)
+
+        def reset(self, seed=None):
+            return self.generator.random(2)
+
+    assert_same(shmvec.adapt(HalfWay()).reset(seed=4)[0], np.random.default_rng(4).random(2))
+
+
+def test_an_env_that_seeds_its_reset_but_steps_by_the_global_generators():
+    class Drifting(DiceInSteps):
+        def seed(self, seed=None):
+            self.generator = np.random.default_rng(seed)
+
+    with vector([lambda: shmvec.adapt(Drifting())] * 2) as envs:
+        first, again = ((envs.reset(seed=1), envs.step([0, 0]))[1][0] for _ in "ab")
+        assert_same(again, first)
+        assert (first[0] != first[1]).all()
