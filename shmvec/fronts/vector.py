@@ -165,8 +165,9 @@ class ShmVectorEnv(Lockstep, VectorEnv):
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Waits for `reset_async`, and returns its result. `timeout` is as in `step_wait`."""
         self._wait("reset", timeout)
-        self._observations, *_, infos, _ = self._engine.take()
-        return self._observations, infos
+        observations, *_, infos, _ = self._engine.take()
+        self._observations = observations
+        return observations, infos
 
     def step(self, actions: Any) -> Batch:
         """Steps each env with its row of `actions`.
@@ -182,8 +183,9 @@ class ShmVectorEnv(Lockstep, VectorEnv):
                 raise_after_keeping(engine, self._keep_steps)
             finally:
                 engine.cancel()
-        self._observations, rewards, terminated, truncated, infos, self._restarts = engine.take()
-        return self._observations, rewards, terminated, truncated, infos
+        observations, rewards, terminated, truncated, infos, self._restarts = engine.take()
+        self._observations = observations
+        return observations, rewards, terminated, truncated, infos
 
     def step_async(self, actions: Any) -> None:
         """Starts a `step`. Raises AlreadyPendingCallError if another call is pending."""

@@ -176,6 +176,7 @@ class Recorder(VectorWrapper):
                 self._direct._keep_steps = None
         batch = self._observations(result[0]), *result[1:]
         self._record(action_leaves, notes, batch, starting, lost_rows(self.env), None)
+        self._check_open()  # after a close() in a signal's handler, this step was not stored
         return result
 
     def rollout(self, policy: Any, steps: int, *, batch_size: int | None = None) -> Rollout:

@@ -35,12 +35,12 @@ class Interrupts:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._frame = None
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._deliver)
-            for number, handler in self._handlers.items():
-                if signal.getsignal(number) == self._handle:  # else the block has set its own
-                    stack.callback(replace_python_handler, number, handler)
+        self._is_holding = True
+        try:
+            self._put_back()
+        finally:
+            self._frame = None
+            self._deliver()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -56,7 +56,9 @@ class Interrupts:
         # The stack shows whether the block still runs. A flag would stay set for ever if the first
         # interrupt came just as `__exit__` was starting.
         stack = (each for each, _ in traceback.walk_stack(sys._getframe()))
-        if self._is_holding and any(each is self._frame for each in stack):
+        if not any(each is self._frame for each in stack):
+            self._put_back()
+        elif self._is_holding:
             self._waiting[number] = None
             return
         try:
@@ -64,6 +66,11 @@ class Interrupts:
         except BaseException:
             self._is_holding = True
             raise
+
+    def _put_back(self) -> None:
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._handle:  # else the block has set its own
+                replace_python_handler(number, handler)
 
     def _deliver(self) -> None:
         numbers, self._waiting = self._waiting, {}

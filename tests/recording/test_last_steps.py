@@ -108,6 +108,25 @@ def test_an_interrupted_rollout_keeps_all_that_has_arrived(way, tmp_path):
     assert episode.rewards.tolist() == list(range(1, 2001))
 
 
+@pytest.mark.posix("SIGUSR1")
+def test_a_step_that_a_closing_handler_kept_from_being_stored_is_not_returned(tmp_path):
+    class Closing(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            if (result := self.env.step(actions))[1][0] == 3:
+                signal.raise_signal(signal.SIGUSR1)
+            return result
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: envs.close())
+    try:
+        envs = Recorder(Closing(vector([Countdown])), tmp_path)
+        envs.reset(), envs.step([7]), envs.step([7])
+        with pytest.raises(Exception, match="closed"):
+            envs.step([7])
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert Dataset(tmp_path)[0].rewards.tolist() == [1, 2]
+
+
 @pytest.mark.posix("SIGINT")
 def test_ctrl_c_while_one_recorder_closes_at_exit_spares_the_other(tmp_path):
     source = """
