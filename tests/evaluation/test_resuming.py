@@ -4,6 +4,8 @@ import collections
 import json
 import random
 import shutil
+import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -124,6 +126,42 @@ def test_a_threshold_that_tips_one_trial_of_many_is_found(tmp_path):
     assert len((tmp_path / "checks.jsonl").read_text().splitlines()) == 3
 
 
+class Drift(gymnasium.Env):
+    """Stays where its seed has put it, for `length` steps without a reward."""
+
+    observation_space = gymnasium.spaces.Box(0, np.inf, (2,), np.float64)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, length=3):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.state = np.array([np.random.default_rng(seed).random(), 0])
+        return self.state, {}
+
+    def step(self, action):
+        self.state[1] += 1
+        return self.state, 0.0, self.state[1] == self.length, False, {}
+
+
+def test_a_threshold_is_found_where_all_returns_are_equal(tmp_path):
+    def beyond(limit):
+        return lambda env: env.state[1] == 3 and env.state[0] > limit
+
+    trials = [Trial(0, seed) for seed in range(60)]
+    run = partial(shmvec.evaluate_suite, {0: Drift}, right, trials, num_envs=1, out=tmp_path)
+    run(success=beyond(0.5))
+    refused(partial(run, success=beyond(0.45)), tmp_path, "succeeds after 3 steps")
+    refused(partial(run, success=beyond(0.55)), tmp_path, "terminates after 3 steps")
+
+
+def test_trials_that_were_added_without_a_check_are_checked_later(tmp_path):
+    (run := partial(suite, out=tmp_path))()
+    keep_lines(tmp_path, len(TRIALS) - 1)
+    run(policy=lambda o, rows: 0.9 * toward(o), check_resume=False)
+    refused(run, tmp_path, "where the stored trial")
+
+
 @pytest.mark.parametrize("options", [{}, {"num_envs": 1}, {"batch_size": 2}, {"num_workers": 0}])
 def test_harmless_edits_resume_for_two_more_trials_of_each_task(options, tmp_path):
     def rewritten(env):
@@ -176,6 +214,39 @@ def test_a_policy_that_samples_resumes_unless_it_has_changed(sampler, batch_size
     assert np.random.random() == np.random.RandomState(1).random()
     assert random.random() == random.Random(1).random() and not caplog.text
     refused(partial(run, sampler(0.1)), tmp_path, "the policy's action")
+
+
+@pytest.mark.parametrize("length", [300, 3000])
+def test_a_policy_that_samples_is_asked_about_the_whole_trial(length, tmp_path):
+    def policy(late, observations, rows):
+        chance = np.where(observations[:, 1] > 0.9 * length, late, 0.5)
+        return (np.random.random(len(rows)) < chance).astype(int)
+
+    run = partial(walks, partial(Drift, length), out=tmp_path)
+    assert_same(fields(run(partial(policy, 0.9))), fields(run(partial(policy, 0.9))))
+    refused(partial(run, partial(policy, 0.1)), tmp_path, "the policy's action")
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_another_thread_may_draw_from_the_global_generators(noise, tmp_path):
+    def draw():
+        while not stop.wait(0.002):
+            drawn.append(np.random.random())
+
+    def policy(gain, observations, rows):
+        time.sleep(0)
+        errors = np.random.normal(0, noise, observations.shape) if noise else 0
+        return gain * toward(observations) + errors
+
+    stop, drawn = threading.Event(), []
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        first = suite(policy=partial(policy, 1), out=tmp_path)
+        assert_same(fields(suite(policy=partial(policy, 1), out=tmp_path)), fields(first))
+        refused(partial(suite, policy=partial(policy, 0.9), out=tmp_path), tmp_path, "action")
+    finally:
+        stop.set(), thread.join()
+    assert len(set(drawn)) > 0.9 * len(drawn)
 
 
 def test_a_folder_changes_no_score_of_a_policy_that_samples(tmp_path):
@@ -231,6 +302,35 @@ def test_a_task_that_has_not_passed_the_seed_check_gets_it(make, finished, check
             walks(make, out=tmp_path, check_resume=check_resume)
 
 
+class SeededOnce(Drift):
+    """Takes its seed in the constructor."""
+
+    def __init__(self):
+        self.length, self.random = 3, np.random.default_rng(0)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=self.random.integers(1000))
+
+
+class DrawnAtBuild(Drift):
+    def __init__(self):
+        self.length, self.reward = 3, np.random.default_rng().random()
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.reward, *rest
+
+
+@pytest.mark.parametrize("check_resume", [True, False])
+@pytest.mark.parametrize("make", [SeededOnce, DrawnAtBuild])
+def test_a_late_seed_check_finds_what_a_timely_one_does(make, check_resume, tmp_path):
+    walks(make, out=tmp_path, check_seeds=False, num_envs=1)
+    with pytest.raises(
+        ValueError, match=r"depends on its seed alone|does not follow from the seed"
+    ):
+        walks(make, out=tmp_path, check_resume=check_resume)
+
+
 def test_the_folder_remembers_which_tasks_have_passed(tmp_path):
     suite(out=(out := tmp_path / "out"), check_seeds=False)
     suite(out=out)
@@ -241,7 +341,11 @@ def test_the_folder_remembers_which_tasks_have_passed(tmp_path):
 
 
 def test_without_the_seed_check_an_unrepeatable_env_still_has_its_policy_checked(tmp_path, caplog):
-    run = partial(walks, worlds.Deaf, out=tmp_path, check_seeds=False)
+    class Unseeded(Drift):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+    run = partial(walks, Unseeded, out=tmp_path, check_seeds=False)
     assert_same(fields(run()), fields(run()))
     assert "a change of the env cannot be seen" in caplog.text
     refused(partial(run, lambda o, rows: 0 * right(o, rows)), tmp_path, "action at step 0 is 0")
@@ -275,7 +379,8 @@ def test_a_released_format_resumes_and_is_checked(name, tmp_path):
     with pytest.raises(ValueError, match="its trials setting"):
         run(trials=[*TRIALS[:-2], Trial("stuck", 7, {"gap": [0.1, 0.1]}), TRIALS[0]])
     check_equal(run(tasks(partial(write_down, tmp_path / "diary"))), chunk=4)
-    assert len(diary(tmp_path / "diary", "reset")) <= len(TRIALS) - 3 + 2 * len(GAINS)
+    # Two more trials for each task, and one reset without a step for its seed check.
+    assert len(diary(tmp_path / "diary", "reset")) <= len(TRIALS) - 3 + 3 * len(GAINS)
     assert (out / "trials.jsonl").read_bytes().startswith(stored)
     assert json.loads((out / "settings.json").read_text())["format"] == 2
     check_equal(run(), chunk=4)
@@ -294,7 +399,10 @@ def test_scores_alone_cannot_refuse_a_policy_that_samples(tmp_path, caplog):
     forget_checks(tmp_path)
     assert_same(fields(run(SAMPLERS["numpy"](0.9))), fields(first))
     assert "has only the scores of task 'walk'" in caplog.text
-    refused(partial(run, SAMPLERS["numpy"](0.1)), tmp_path, "the policy's action")
+    caplog.clear()
+    run(SAMPLERS["numpy"](0.1))  # it must not become the folder's policy
+    assert_same(fields(run(SAMPLERS["numpy"](0.9))), fields(first))
+    assert caplog.text.count("has only the scores") == 2
 
 
 class Chaos(gymnasium.Env):
@@ -314,3 +422,10 @@ def test_rounding_that_a_chaotic_env_amplifies_is_no_change(has_traces, tmp_path
     if not has_traces:
         forget_checks(tmp_path)
     assert_same(fields(run(lambda observations, rows: observations + 1e-7)), fields(first))
+
+
+def test_chaos_excuses_no_return_far_from_all_stored_ones(tmp_path):
+    run = partial(walks, Chaos, out=tmp_path, max_steps=2000)
+    run(lambda observations, rows: 0.01 + 0 * observations)
+    forget_checks(tmp_path)
+    refused(partial(run, lambda observations, rows: observations), tmp_path, "the stored trial")

@@ -100,7 +100,7 @@ def evaluate(
     rules = Rules(max_steps, reward_shape=checked_shape("reward_shape", chosen.reward_shape))
     trials = trials_of_seeds(seeds, 0)
     request = Request({0: env_fn}, with_rows, trials, rules, chosen, num_envs, check_seeds, False)
-    _run(request, ledger := Ledger(trials, rules, None, False))
+    _run(request, ledger := Ledger(trials, rules, None, False, False))
     got = ledger.result()
     return Evaluation(got.seeds, got.returns, got.lengths, got.terminated, got.final_infos)
 
@@ -168,10 +168,11 @@ def evaluate_suite(
             and an episode for each task.
         check_resume: Whether to check the trials in `out` before they count. Up to two of each
             task are replayed, and the policy is asked again, one row at a time. The observations
-            and rewards must be the same, and the actions too, up to a network's rounding. A policy
-            may sample from `np.random`, `random` or torch's generator on the CPU. Such a policy is
-            also asked up to 64 more times when a trial is stored for the check, which leaves those
-            generators as they were. With False, the folder gets nothing for a later check.
+            and rewards must be the same, and the actions too, up to a network's rounding. A change
+            that shows in none of those trials is not seen. A policy may sample from `np.random`,
+            `random` or torch's generator on the CPU. Such a policy is also asked about up to 1,000
+            steps of each trial that is stored for the check, which leaves those generators as they
+            were. With False, no trial is stored for a later check.
         **options: As in `evaluate`. `max_restarts` counts for each trial.
 
     An env's error is raised after the envs are closed. It has its `task`, `seed` and `trial`, also
@@ -201,7 +202,7 @@ def evaluate_suite(
     request = Request(named, policy, listed, rules, chosen, num_envs, check_seeds, True, *rest)
     place = None if out is None else Folder(out, listed, rules, metadata, not check_seeds)
     with place or contextlib.nullcontext() as folder:
-        ledger = Ledger(listed, rules, folder, records)
+        ledger = Ledger(listed, rules, folder, records, request.check_resume)
         try:
             _run(request, ledger)
             ledger.check_success_key()

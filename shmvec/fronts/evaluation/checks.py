@@ -29,6 +29,28 @@ class Unrepeatable(Exception):
     """Two runs of one trial in this call differ. The argument says where."""
 
 
+class Changed(Exception):
+    """A stored trial no longer ends as it did. The argument says what differs."""
+
+    causes = "So the policy, the env, `success` or `observe` has changed, or is random."
+
+
+class EnvChanged(Changed):
+    """The stored actions have other results now."""
+
+    causes = "So the env, `success` or `observe` has changed, or does not follow from the seed."
+
+
+class PolicyChanged(Changed):
+    """The policy answers differently now."""
+
+    causes = (
+        "So the policy has changed. Or it keeps state that it does not clear at rows.starts, or "
+        "draws random numbers that follow neither from its rows nor from the global generators, or "
+        "another thread keeps drawing from those."
+    )
+
+
 class SeedCheck:
     """The check that an episode of a task depends on its seed alone, while it is under way.
 
@@ -65,11 +87,10 @@ def unrepeatable(what: str, finding: Unrepeatable, several: bool, shared: bool) 
     )
 
 
-def changed(folder: Path, what: str, finding: Exception) -> ValueError:
+def changed(folder: Path, what: str, finding: Changed) -> ValueError:
     """The error for a stored trial, `what`, that no longer repeats."""
     return ValueError(
         f"{folder} holds the results of another evaluation: when {what} is run again, {finding}. "
-        "So the policy, the env, `success` or `observe` has changed, or one of them draws random "
-        "numbers that follow neither from the seed nor from the global generators. Use another "
-        "folder as `out`. To count the stored trials all the same, pass check_resume=False."
+        f"{finding.causes} Use another folder as `out`. To count the stored trials all the same, "
+        "pass check_resume=False."
     )

@@ -1,6 +1,8 @@
 """The trials that have finished, in this call or in an earlier one with the same `out`."""
 
+import itertools
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,11 +25,18 @@ class Ledger:
     The trials that the folder has from `earlier` calls count only after `accept`. Until then,
     nothing is written.
 
-    Without `records_errors`, a trial that an earlier call has given up on is run again.
+    Without `records_errors`, a trial that an earlier call has given up on is run again. Without
+    `is_checked`, the new trials may be another policy's. Then the first of each task gets a bare
+    trace, so that a later check looks at both kinds.
     """
 
     def __init__(
-        self, trials: list[Trial], rules: Rules, folder: Folder | None, records_errors: bool
+        self,
+        trials: list[Trial],
+        rules: Rules,
+        folder: Folder | None,
+        records_errors: bool,
+        is_checked: bool,
     ) -> None:
         self.trials = trials
         self.scores: dict[int, Score] = {}
@@ -51,6 +60,13 @@ class Ledger:
         self._unwritten: dict[int, Trace] = {}  # new traces of earlier trials, until `accept`
         # By task: the trials whose traces the folder keeps.
         self._traced = defaultdict[Name, list[int]](list)
+        self._lasts = {trial: trace.last for trial, trace in traces.items() if trace.marks}
+        # By task: a trial that was added without a check.
+        self._unproven = {
+            trials[i].task: i for i in traces if i in self.earlier and not traces[i].marks
+        }
+        self._to_mark = set() if is_checked else set(self._played)
+        traces = {trial: trace for trial, trace in traces.items() if trace.marks}
         self.stored_traces = {task: self._choose(task, traces) for task in self._played}
 
     @property
@@ -76,7 +92,7 @@ class Ledger:
         """Removes from the folder the traces that better ones have replaced."""
         if self._folder and self.is_accepted:
             traced = {trial for each in self._traced.values() for trial in each}
-            self._folder.keep_checks(self.passed, traced)
+            self._folder.keep_checks(self.passed, traced.union(self._unproven.values()))
 
     def video_path(self, trial: int) -> str | None:
         return str(self._folder.video_path(trial)) if self._folder and self._rules.videos else None
@@ -86,16 +102,17 @@ class Ledger:
         if self._folder and self.is_accepted:
             self._folder.append_passed(task)
 
-    def wants_trace(self, trial: int, score: Score, is_costly: bool) -> bool:
+    def wants_trace(self, trace: Trace, score: Score, is_costly: bool) -> bool:
         """Whether the trace of this new trial would tell more than those that its task has.
 
         If a trace `is_costly`, only a second one or a new outcome is worth having.
         """
-        traced = self._traced[self.trials[trial].task]
+        traced = self._traced[self.trials[trace.trial].task]
         scores = {each: self.scores[each] for each in traced}
         if is_costly and len(scores) == 2:
             return all(each.success != score.success for each in scores.values())
-        return trial in _most_telling(scores | {trial: score})
+        lasts = {each: self._lasts[each] for each in traced} | {trace.trial: trace.last}
+        return trace.trial in _most_telling(scores | {trace.trial: score}, lasts)
 
     def keep_trace(self, trace: Trace, score: Score | None = None) -> None:
         """Stores a trace. `score` is that of a new trial, which is added right afterwards."""
@@ -103,14 +120,25 @@ class Ledger:
             self._unwritten[trace.trial] = trace
         elif self._folder and self._folder.append_trace(trace):
             task, scores = self.trials[trace.trial].task, self.scores
-            new = {trace.trial: score or scores[trace.trial]}
-            self._traced[task] = _most_telling({i: scores[i] for i in self._traced[task]} | new)
+            kept = {i: scores[i] for i in self._traced[task]}
+            kept[trace.trial], self._lasts[trace.trial] = score or scores[trace.trial], trace.last
+            self._traced[task] = _most_telling(kept, self._lasts)
+            if self._unproven.get(task) == trace.trial:
+                del self._unproven[task]
+
+    def spread_of_returns(self, task: Name) -> float:
+        """The gap between the best and the worst of a task's earlier trials."""
+        return float(np.ptp([np.sum(self.earlier[trial].total) for trial in self._played[task]]))
 
     def add(self, trial: int, score: Score) -> None:
-        self.scores[trial] = score
+        self.scores[trial], task = score, self.trials[trial].task
+        if self._folder and task in self._to_mark:
+            self._to_mark.remove(task)
+            self._folder.append_trace(Trace(trial, Ending.of(score)))
+            self._unproven[task] = trial
         if self._folder:
             self._folder.append(trial, score, None)
-        if self._lacks_key(score) and (task := self.trials[trial].task) not in self._warned:
+        if self._lacks_key(score) and task not in self._warned:
             self._warned.add(task)
             logger.warning("task %r: a trial %s", task, self._missing_key(score))
 
@@ -176,10 +204,12 @@ class Ledger:
         played = {trial: self.earlier[trial] for trial in self._played[task]}
         outcomes = {played[trial].success for trial in played if trial in traces}
         eligible = {i: s for i, s in played.items() if i in traces or s.success not in outcomes}
-        chosen = _most_telling(eligible)
+        chosen = _most_telling(eligible, self._lasts)
         self._traced[task] = [trial for trial in chosen if trial in traces]
-        bare = [Trace(trial, Ending.of(played[trial])) for trial in chosen if trial not in traces]
-        return [*map(traces.__getitem__, self._traced[task]), *bare]
+        chosen.sort(key=lambda trial: trial not in traces)
+        if (unproven := self._unproven.get(task)) in played and unproven not in chosen:
+            chosen[1:] = [unproven]
+        return [traces.get(trial) or Trace(trial, Ending.of(played[trial])) for trial in chosen]
 
     def _lacks_key(self, score: Score) -> bool:
         key = self._rules.success
@@ -190,14 +220,20 @@ class Ledger:
         return f"has ended without the key {self._rules.success!r} in its info, which has {keys}"
 
 
-def _most_telling(scores: dict[int, Score]) -> list[int]:
+def _most_telling(scores: dict[int, Score], lasts: dict[int, list[float]]) -> list[int]:
     """Returns the best failure and the worst success, which a change of `success` tips first.
 
-    Without a success, the worst failure takes its place, and the other way round. Of trials with
-    equal scores, the first two are taken.
+    Without a success, the worst failure takes its place, and the other way round. Sparse rewards
+    give many trials equal returns. Then the failure and the success that have ended nearest to each
+    other are taken, by the numbers in `lasts`, or else the first two.
     """
     totals = {trial: float(np.nan_to_num(np.sum(each.total))) for trial, each in scores.items()}
-    first = max(totals, key=lambda trial: (not scores[trial].success, totals[trial]))
+    known = [trial for trial in scores if trial in lasts]
+    nearness = dict.fromkeys(scores, -math.inf)
+    for one, other in itertools.permutations(known, 2):
+        if scores[one].success != scores[other].success and len(lasts[one]) == len(lasts[other]):
+            nearness[one] = max(nearness[one], -math.dist(lasts[one], lasts[other]))
+    first = max(totals, key=lambda i: (not scores[i].success, totals[i], nearness[i]))
     del totals[first]
-    second = max(totals, key=lambda trial: (scores[trial].success, -totals[trial]), default=None)
+    second = max(totals, key=lambda i: (scores[i].success, -totals[i], nearness[i]), default=None)
     return [first] if second is None else [first, second]

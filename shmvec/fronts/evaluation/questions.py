@@ -1,6 +1,8 @@
 """Asks the policy about a trial's observations again, and judges whether it answers as before."""
 
+import secrets
 import textwrap
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from shmvec.engine import Rows, global_states, restore_globals, seed_globals
 from shmvec.fronts.conventions import policy_actions
+from shmvec.fronts.evaluation.checks import PolicyChanged
 from shmvec.fronts.evaluation.spaces import SharedSpaces
 from shmvec.fronts.evaluation.traces import Trace, copied
 
@@ -16,18 +19,18 @@ from shmvec.fronts.evaluation.traces import Trace, copied
 ROUNDING = 1e-3
 _COARSE_ROUNDING = 2e-2  # for actions that have only bfloat16's eight bits
 _ANSWERS_PER_FLIP = 500  # rounding can also tip a near tie, so one answer in this many may differ
-_NUMBERS_SAMPLED = 128  # a policy that samples is asked until its answers hold this many numbers
+_ROUNDS = 8  # how often a policy that samples is asked, before a wrong answer counts
 
-
-class Changed(Exception):
-    """A stored trial does not repeat. The argument says what differs."""
+_seeding = threading.RLock()  # held while the global generators are seeded for questions
 
 
 class Questioner:
-    """Calls the policy for one trial, step by step, in the place of the env `env`.
+    """Calls the policy about one trial, in the order of its steps, in the place of the env `env`.
 
-    Each call has the global generators seeded with its step, and puts them back afterwards. So a
-    policy that samples from them gives the same answer each time, and the user's streams stay.
+    A policy that samples is asked with the global generators seeded, so that it gives the same
+    answer each time. They are put back afterwards. Another thread that draws from them at that
+    moment spoils an answer, and so does a network that is built at the first call. So one wrong
+    answer of such a policy proves nothing, and it is asked again.
     """
 
     def __init__(
@@ -38,61 +41,88 @@ class Questioner:
         env: int,
         trace: Trace,
     ) -> None:
-        self.has_drawn = False  # whether the policy has used a global generator
         self._policy, self._spaces, self._chunk = policy, spaces, chunk
         self._env, self._trace = env, trace
-        self._expected = trace.answers or trace.actions
-        self._flips = 0
+        self._expected = trace.answers or dict(enumerate(trace.actions))
+        self._seen: dict[int, list[Any]] = {}  # the observations to ask a sampling policy about
+        self._wrong: dict[int, Any] = {}
+        # How many answers may be wrong. Where some have varied, others may have been spoiled twice.
+        varied = sum(each is None for each in trace.answers.values())
+        self._flips = len(self._expected) // _ANSWERS_PER_FLIP + min(
+            varied, len(self._expected) // 10
+        )
         self._scales: list[Any] = []
 
     def ask(self, place: int, leaves: list[Any]) -> Any:
         """Returns the policy's action for the trial's observation number `place`."""
-        answer = self._call(place, leaves)
-        # A first call may draw only because it builds a network, or imports torch. It is repeated,
-        # which is harmless at the start of an episode.
-        if place == 0 and self.has_drawn and not self._is_expected(place, answer):
-            self.has_drawn = False
-            answer = self._call(place, leaves)
-        return answer
+        width = self._trace.width
+        columns = self._env, place * self._chunk, place == 0, self._trace.trial
+        rows = Rows(*(np.full(width, each) for each in columns))
+        actions = policy_actions(self._policy(self._spaces.batch_of(leaves, width), rows))
+        return copied(self._spaces.action_rows(actions)(0))
 
     def sample(self) -> None:
         """Gives the trace its `answers`."""
-        answers, numbers = self._trace.answers, 0
-        for place, leaves in enumerate(self._trace.shown):
-            if numbers < _NUMBERS_SAMPLED:
-                answers.append(self._call(place, leaves))
-                numbers += sum(np.size(each) for each in self._spaces.numbers_in(answers[-1]))
+        trace = self._trace
+        trace.salt = secrets.randbits(31)  # other threads must not get the same numbers each time
+        self._expected = trace.answers = self._ask_seeded(trace.shown)
+        for _ in range(2 if threading.active_count() > 1 else 0):
+            trace.answers |= dict.fromkeys(self._wrong_among(self._ask_seeded(trace.shown)))
 
     def check(self, place: int, leaves: list[Any]) -> None:
-        """Raises Changed if the policy no longer gives the trace's answer, where it has one."""
-        if place >= len(self._expected):
-            return
-        if not self._is_expected(place, answer := self.ask(place, leaves)):
-            self._flips += 1
-            if self._flips > len(self._expected) // _ANSWERS_PER_FLIP:
-                now, before = _shown(answer), _shown(self._expected[place])
-                step = place * self._chunk
-                raise Changed(f"the policy's action at step {step} is {now}, where it was {before}")
+        """Raises PolicyChanged if the policy no longer answers as in the trace.
 
-    def _call(self, place: int, leaves: list[Any]) -> Any:
-        width, before = self._trace.width, global_states()
-        columns = self._env, place * self._chunk, place == 0, self._trace.trial
-        rows = Rows(*(np.full(width, each) for each in columns))
-        try:
-            seed_globals(place)
-            seeded = global_states()
-            actions = policy_actions(self._policy(self._spaces.batch_of(leaves, width), rows))
-            self.has_drawn |= global_states() != seeded
-        finally:
-            restore_globals(before)
-        return copied(self._spaces.action_rows(actions)(0))
+        Call it for each observation in turn, and then call `conclude`.
+        """
+        if place not in self._expected:
+            return
+        if self._trace.answers:
+            self._seen[place] = list(map(copied, leaves))
+        else:
+            self._wrong |= self._wrong_among({place: self.ask(place, leaves)})
+            self._judge()
+
+    def conclude(self) -> None:
+        """Puts the questions to a policy that samples, all in one go. Raises as `check` does."""
+        wrong = self._seen.keys()
+        for _ in range(_ROUNDS if wrong else 0):
+            again = self._wrong_among(self._ask_seeded(self._seen))
+            self._wrong = {place: again[place] for place in again if place in wrong}
+            if len(wrong := self._wrong.keys()) <= self._flips:
+                break
+        self._judge()
+
+    def _judge(self) -> None:
+        if len(self._wrong) > self._flips:
+            place = min(self._wrong)
+            now, before = _shown(self._wrong[place]), _shown(self._expected[place])
+            step = place * self._chunk
+            raise PolicyChanged(
+                f"the policy's action at step {step} is {now}, where it was {before}"
+            )
+
+    def _ask_seeded(self, observations: dict[int, list[Any]]) -> dict[int, Any]:
+        answers = {}
+        with _seeding:
+            before = global_states()
+            try:
+                for place, leaves in observations.items():
+                    seed_globals(self._trace.salt + place)
+                    answers[place] = self.ask(place, leaves)
+            finally:
+                restore_globals(before)
+        return answers
+
+    def _wrong_among(self, answers: dict[int, Any]) -> dict[int, Any]:
+        return {i: answer for i, answer in answers.items() if not self._is_expected(i, answer)}
 
     def _is_expected(self, place: int, answer: Any) -> bool:
-        if place >= len(self._expected):
-            return False
+        if self._expected[place] is None:
+            return True
         try:
             if not self._scales:
-                columns = zip(*map(self._spaces.numbers_in, self._expected), strict=True)
+                known = [each for each in self._expected.values() if each is not None]
+                columns = zip(*map(self._spaces.numbers_in, known), strict=True)
                 self._scales = [_scale(np.array(each, float)) for each in columns]
             pairs = map(self._spaces.numbers_in, (self._expected[place], answer))
             return all(_are_alike(*each) for each in zip(*pairs, self._scales, strict=True))

@@ -20,10 +20,9 @@ from shmvec.errors import EnvTimeoutError, ScoringError, WorkerDiedError, blame
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.evaluation import checks
 from shmvec.fronts.evaluation.assignment import Assignment, Job
-from shmvec.fronts.evaluation.checks import SeedCheck, Unrepeatable
+from shmvec.fronts.evaluation.checks import Changed, SeedCheck, Unrepeatable
 from shmvec.fronts.evaluation.ledger import Ledger
 from shmvec.fronts.evaluation.player import Score
-from shmvec.fronts.evaluation.questions import Changed
 from shmvec.fronts.evaluation.request import Request
 from shmvec.fronts.evaluation.scripts import Script, Scripts, Seat
 from shmvec.fronts.evaluation.traces import Trace
@@ -252,7 +251,7 @@ class Run(Schedule):
         that can, in the place of `env`, whose next observation starts a new episode.
         """
         samples = global_states() != self._generators
-        if self._ledger.wants_trace(trace.trial, score, samples) and (may_ask or not samples):
+        if self._ledger.wants_trace(trace, score, samples) and (may_ask or not samples):
             if samples:
                 self._scripts.questioner(env, trace).sample()
             else:

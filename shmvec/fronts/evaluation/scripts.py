@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.engine import Call, Make, Open, Outcome, Reset, Step
+from shmvec.engine import Call, Make, Open, Outcome, Reset, Step, global_states
 from shmvec.fronts.evaluation.assignment import Group, Job
-from shmvec.fronts.evaluation.checks import MAX_STEPS, SeedCheck, Unrepeatable
+from shmvec.fronts.evaluation.checks import MAX_STEPS, Changed, EnvChanged, SeedCheck, Unrepeatable
 from shmvec.fronts.evaluation.ledger import Ledger
 from shmvec.fronts.evaluation.player import Player, Score
-from shmvec.fronts.evaluation.questions import ROUNDING, Changed, Questioner
+from shmvec.fronts.evaluation.questions import ROUNDING, Questioner
 from shmvec.fronts.evaluation.request import Request
 from shmvec.fronts.evaluation.spaces import SharedSpaces
 from shmvec.fronts.evaluation.traces import Ending, Trace
@@ -28,10 +28,11 @@ from shmvec.fronts.evaluation.traces import Ending, Trace
 logger = logging.getLogger("shmvec")
 
 Script = Generator[Any, Outcome, Reset | None]
+Verdict = Generator[Any, Outcome, tuple[Trace, bool]]
 Choose = Callable[[int, list[Any]], Any]  # gives the action for an observation's number and leaves
 
-_REPLAYED = "when its actions are repeated"
 _NUDGE = 1e-5  # a little more than a network's rounding
+_LEEWAY = 20  # how many times more than the nudge rounding may change a return
 
 
 @dataclass
@@ -91,42 +92,39 @@ class Scripts:
         if is_new := env not in group.built:
             yield from self._build(seat, group, trace.trial)
         for _ in range(2 if is_new else 1):
-            if finding := (yield from self._replay(seat, trace))[1]:
-                raise Unrepeatable(f"{finding} {_REPLAYED}")
+            yield from self._repeat(seat, trace)
         self._pass(seat)
         return None
 
     def check_stored(self, seat: Seat, group: Group) -> Script:
         """Runs the task's one or two stored traces again. Raises Changed if one does not repeat.
 
-        Two that repeat also show that the task passes the seed check. Otherwise, if that check is
-        due or something differs, the new run is replayed too.
+        If the task's seed check is due, these runs serve it too.
         """
-        env, task, _ = seat.job
+        task, runs, is_proven = seat.job.task, [], False
         seat.checked = task.stored[0].trial
         yield from self._build(seat, group, seat.checked)
-        for stored in task.stored:
-            seat.checked, questioner = stored.trial, self.questioner(env, stored)
-            if stored.marks:
-                new, finding = yield from self._replay(seat, stored, questioner.check)
-            else:
-                new, finding = yield from self._play_again(seat, stored, questioner)
-            is_unproven = questioner.has_drawn and not stored.marks
-            needs_replay = finding or (task.wants_check and (is_unproven or len(task.stored) == 1))
-            if needs_replay and (unlike := (yield from self._replay(seat, new))[1]):
-                if self._request.check_seeds:
-                    raise Unrepeatable(f"{unlike} {_REPLAYED}")
-                self._check_policy_alone(seat)
-                break
-            if finding and (stored.marks or not (yield from self._is_chaotic(seat, new))):
-                raise Changed(finding)
-            if not stored.marks and self._request.check_resume:
-                self._ledger.keep_trace(new)
-                if finding or is_unproven:
-                    self._warn_of_bare(seat)
-            if needs_replay:
-                break
+        try:
+            for stored in task.stored:
+                seat.checked = stored.trial
+                check = self._check_trace if stored.marks else self._check_ending
+                new, is_proven = yield from check(seat, stored)
+                runs.append(new)
+                if not is_proven:
+                    break
+        except Unrepeatable:
+            if self._request.check_seeds:
+                raise
+            self._check_policy_alone(seat)
         if task.wants_check:
+            # Two trials that have repeated leave one doubt. The env may ignore its seed, and have
+            # played them as its first and second episode both times. Another reset settles that.
+            seat.checked, is_settled = runs[0].trial, is_proven and len(runs) == 2
+            yield from self._repeat(seat, runs[0].beginning(0) if is_settled else runs[0])
+            if not is_proven:  # then nothing has shown yet that two envs agree
+                group.is_stale = True
+                yield from self._build(seat, group, seat.checked)
+                yield from self._repeat(seat, runs[0])
             self._pass(seat)
         task.stored = []
         return None
@@ -179,50 +177,78 @@ class Scripts:
         new = yield from self._run(seat, choose, lambda t: len(t.actions) == count or difference(t))
         return new, difference(new)
 
-    def _play_again(
-        self, seat: Seat, stored: Trace, questioner: Questioner
-    ) -> Generator[Any, Outcome, tuple[Trace, str | None]]:
-        """As `_replay`, for a bare trace: the policy plays, and only the endings are compared."""
-        steps = max(MAX_STEPS, stored.ending.length if stored.ending else 0)
-        new = yield from self._run(
-            seat, questioner.ask, lambda trace: len(trace.actions) * self._chunk >= steps
-        )
-        if questioner.has_drawn:
-            new.answers = new.actions
-        elif stored.ending and not new.is_full and not _end_alike(stored.ending, new.ending):
-            return new, f"it {new.ending or 'goes on'}, where the stored trial {stored.ending}"
-        return new, None
+    def _repeat(self, seat: Seat, trace: Trace) -> Generator[Any, Outcome, None]:
+        """Replays a trace that this call has made. Raises Unrepeatable if a result differs."""
+        if finding := (yield from self._replay(seat, trace))[1]:
+            raise Unrepeatable(f"{finding} when its actions are repeated")
 
-    def _is_chaotic(self, seat: Seat, trace: Trace) -> Generator[Any, Outcome, bool]:
-        """Whether a change of the actions that is as small as rounding changes how `trace` ends."""
-        questioner = self.questioner(seat.job.env, Trace(trace.trial))
+    # Checking one stored trial. Both return the new run, and whether it proves the stored one.
 
-        def nudged(place: int, leaves: list[Any]) -> Any:
-            return self.spaces.scaled(questioner.ask(place, leaves), 1 - _NUDGE)
+    def _check_trace(self, seat: Seat, stored: Trace) -> Verdict:
+        questioner = self.questioner(seat.job.env, stored)
+        new, finding = yield from self._replay(seat, stored, questioner.check)
+        if finding:
+            yield from self._repeat(seat, new)
+            raise EnvChanged(finding)
+        questioner.conclude()
+        return new, True
 
-        if not (trace.ending and self.spaces.has_float_actions):
-            return False
-        again = yield from self._run(seat, nudged, lambda t: len(t.actions) > len(trace.actions))
-        return not _end_alike(trace.ending, again.ending)
+    def _check_ending(self, seat: Seat, stored: Trace) -> Verdict:
+        """For a bare trace: the policy plays, and only the endings are compared."""
+        questioner, ending = self.questioner(seat.job.env, stored), stored.ending
+        steps, states = max(MAX_STEPS, ending.length if ending else 0), []
 
-    def _check_policy_alone(self, seat: Seat) -> None:
-        """For an env that does not repeat itself: asks about the observations that were stored."""
-        env, task, _ = seat.job
-        for stored in task.stored:
-            seat.checked, questioner = stored.trial, self.questioner(env, stored)
-            for place, leaves in enumerate(stored.shown):
-                questioner.check(place, leaves)
-        unseen = "env" if any(each.shown for each in task.stored) else "env or the policy"
-        message = "task %r does not repeat its episodes, so a change of the %s cannot be seen"
-        logger.warning(message, task.name, unseen)
+        def choose(place: int, leaves: list[Any]) -> Any:
+            if place < 2:  # a first call may draw only because it builds a network
+                states.append(global_states())
+            return questioner.ask(place, leaves)
 
-    def _warn_of_bare(self, seat: Seat) -> None:
+        new = yield from self._run(seat, choose, lambda t: len(t.actions) * self._chunk >= steps)
+        if ending is None:
+            return new, False
+        if global_states() == states[-1] and not new.is_full:
+            if _end_alike(ending, new.ending):
+                self._ledger.keep_trace(new)
+                return new, True
+            yield from self._repeat(seat, new)
+            if not (yield from self._is_rounding(seat, ending, new)):
+                raise Changed(f"it {new.ending or 'goes on'}, where the stored trial {ending}")
         logger.warning(
             "%s has only the scores of task %r. Sampling or rounding can change those, so they are "
             "counted without proof that this policy gave them",
             self._ledger.path,
             seat.job.task.name,
         )
+        return new, False
+
+    def _is_rounding(self, seat: Seat, stored: Ending, new: Trace) -> Generator[Any, Outcome, bool]:
+        """Whether the actions' rounding can explain that the `new` run ends otherwise."""
+        questioner = self.questioner(seat.job.env, Trace(new.trial))
+
+        def nudged(place: int, leaves: list[Any]) -> Any:
+            return self.spaces.scaled(questioner.ask(place, leaves), 1 - _NUDGE)
+
+        if not (new.ending and self.spaces.has_float_actions):
+            return False
+        again = yield from self._run(seat, nudged, lambda t: len(t.actions) > len(new.actions))
+        if again.ending is None or _end_alike(new.ending, again.ending):
+            return again.ending is None
+        # One nudge may happen to change little. So a gap passes too if the stored trials have one.
+        total, of_nudged, of_stored = (np.sum(e.total) for e in (new.ending, again.ending, stored))
+        spread = self._ledger.spread_of_returns(seat.job.task.name)
+        return abs(of_stored - total) <= max(_LEEWAY * abs(of_nudged - total), spread)
+
+    def _check_policy_alone(self, seat: Seat) -> None:
+        """For an env that does not repeat itself: asks about the observations that were stored."""
+        env, task, _ = seat.job
+        for stored in task.stored:
+            seat.checked, questioner = stored.trial, self.questioner(env, stored)
+            for place, leaves in stored.shown.items():
+                questioner.check(place, leaves)
+            questioner.conclude()
+        unseen = "env" if any(each.shown for each in task.stored) else "env or the policy"
+        message = "task %r does not repeat its episodes, so a change of the %s cannot be seen"
+        logger.warning(message, task.name, unseen)
 
     def _pass(self, seat: Seat) -> None:
         task = seat.job.task

@@ -17,8 +17,11 @@ from shmvec.fronts.evaluation.player import Score
 from shmvec.fronts.evaluation.tagged import from_json, to_json
 
 _MOST_ACTIONS = 100_000  # a trace of a longer trial has only its beginning
-# A trace keeps its first observations themselves, up to this count and about this size.
-_MOST_SHOWN, _SHOWN_BYTES = 64, 1 << 20
+# A trace keeps some observations themselves. It has the first ones without a gap, and others from
+# the whole trial at equal distances. Each part has a limit on its count and on its bytes.
+_MOST_FIRST, _FIRST_BYTES = 64, 1 << 20
+_MOST_SHOWN, _SHOWN_BYTES = 1000, 16 << 20
+_LAST_NUMBERS = 64
 
 
 class Ending(NamedTuple):
@@ -51,12 +54,15 @@ class Trace:
     # For the reset and for each action: a checksum of each leaf of the observation, and one of the
     # return so far.
     marks: list[list[int]] = field(default_factory=list)
-    shown: list[list[Any]] = field(default_factory=list)  # the leaves of the first observations
-    # Only for a policy that samples: its actions for the first observations under fixed seeds, and
-    # the size of the batches in which it was asked for them.
-    answers: list[Any] = field(default_factory=list)
+    shown: dict[int, list[Any]] = field(default_factory=dict)  # leaves, by observation's number
+    last: list[float] = field(default_factory=list)  # some numbers of the last observation
+    # Only for a policy that samples: its actions for the shown observations, with the generators
+    # seeded from `salt`. It was asked in batches of `width` rows. None is an answer that varied.
+    answers: dict[int, Any] = field(default_factory=dict)
+    salt: int = 0
     width: int = 1
-    _shown_bytes: int = 0
+    _first: int = 0  # how many observations are shown without a gap
+    _stride: int = 1  # the distance between the later ones
 
     @property
     def is_full(self) -> bool:
@@ -68,10 +74,19 @@ class Trace:
             return
         self.marks.append([*map(_mark, leaves), _mark(total)])
         if score is not None:
-            self.ending = Ending.of(score)
-        elif len(self.shown) < _MOST_SHOWN and self._shown_bytes < _SHOWN_BYTES:
-            self.shown.append(kept := list(map(copied, leaves)))
-            self._shown_bytes += sum(map(sys.getsizeof, kept))
+            self.ending, self.last = Ending.of(score), _some_numbers(leaves)
+        elif (place := len(self.actions)) == self._first or place % self._stride == 0:
+            self._show(place, list(map(copied, leaves)))
+
+    def _show(self, place: int, leaves: list[Any]) -> None:
+        self.shown[place] = leaves
+        size = len(self.shown) * sum(map(sys.getsizeof, leaves))
+        if place == self._first < _MOST_FIRST and (place == 0 or size <= _FIRST_BYTES):
+            self._first += 1
+        elif len(self.shown) > _MOST_SHOWN or size > _SHOWN_BYTES:
+            self._stride *= 2
+            for each in [i for i in self.shown if i >= self._first and i % self._stride]:
+                del self.shown[each]
 
     def note_action(self, action: Any) -> None:
         if not self.is_full:
@@ -103,19 +118,25 @@ class Trace:
     def as_json(self, with_shown: bool) -> dict[str, Any] | None:
         """Returns the trace as plain data, or None if JSON cannot hold its actions."""
         row: dict[str, Any] = {"trial": self.trial, "ending": self.ending}
-        row |= {"marks": self.marks, "width": self.width}
+        row |= {"marks": self.marks, "last": self.last, "salt": self.salt, "width": self.width}
+        first = [self.shown[place] for place in range(self._first if with_shown else 0)]
+        lists = {"actions": self.actions, "answers": [*self.answers.values()], "shown": first}
         try:
-            row |= {name: to_json(getattr(self, name), True) for name in ("actions", "answers")}
-            row["shown"] = to_json(self.shown if with_shown else [], True)
+            row |= {name: to_json(each, True) for name, each in lists.items()}
         except TypeError:
             return self.as_json(False) if with_shown else None
-        return row
+        return row | {"asked": [*self.answers]}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Trace":
-        lists = {name: from_json(*row[name]) for name in ("actions", "answers", "shown")}
-        ending = row["ending"] and Ending(*row["ending"])
-        return cls(row["trial"], ending, marks=row["marks"], width=row["width"], **lists)
+        return cls(
+            row["trial"],
+            row["ending"] and Ending(*row["ending"]),
+            from_json(*row["actions"]),
+            shown=dict(enumerate(from_json(*row["shown"]))),
+            answers=dict(zip(row["asked"], from_json(*row["answers"]), strict=True)),
+            **{name: row[name] for name in ("marks", "last", "salt", "width")},
+        )
 
 
 def copied(value: Any) -> Any:
@@ -123,6 +144,14 @@ def copied(value: Any) -> Any:
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     return value if isinstance(value, np.number | int | float) else copy.deepcopy(value)
+
+
+def _some_numbers(leaves: list[Any]) -> list[float]:
+    """The numbers of an observation's smallest leaves, or an even choice among them."""
+    arrays = [np.ravel(each) for each in leaves if isinstance(each, np.ndarray | np.number | int)]
+    arrays = [each for each in arrays if each.dtype.kind in "biuf"]
+    numbers = np.concatenate([[], *([a for a in arrays if a.size <= _LAST_NUMBERS] or arrays)])
+    return np.nan_to_num(numbers[:: len(numbers) // _LAST_NUMBERS + 1]).tolist()
 
 
 def _mark(value: Any) -> int:
