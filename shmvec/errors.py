@@ -43,6 +43,10 @@ class ResultError(ValueError):
     """An adapter has refused what an env returned. That is a bug, so the env is not restarted."""
 
 
+class FinalError(Exception):
+    """A wrapper of shmvec's raises this in a step that must not be made up for by a restart."""
+
+
 class ScoringError(ValueError):
     """A trial's success cannot be read, or its video cannot be made. This is always raised."""
 

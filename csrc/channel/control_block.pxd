@@ -16,9 +16,9 @@ cdef extern from "compiler.h":
 cpdef enum Op:
     STEP    # the argument is an action
     RESET   # the argument is a dict of the keyword arguments
-    # Writes the last observation again. The argument is None, or the rest of a step's result.
-    REPEAT
+    REPEAT  # gives the last observation again
     CALL    # the argument is a function, which is called with the HostedEnv
+    PREPARE  # resets a spare, which keeps the result for its next autoreset
 
 # What a worker is doing. The caller reads this for its timeouts and its errors.
 cpdef enum Phase:
@@ -28,14 +28,13 @@ cpdef enum Phase:
 cpdef enum Kind:
     RESULT   # the reply has what the env returned
     LOST     # a failure has ended the episode, and this step stands in for the env's
-    FLAGGED  # the env's own info says that its result is no good
     ERROR
 
 # What a message starts with, before the argument or the reply itself.
 cdef enum Lead:
     NO_LEAD
     PLAN    # a shmvec.worker.calls.Plan; the worker clears the lead once the plan has run
-    ENDING  # the last step of an episode, in case the reset that follows it fails
+    ENDING  # the last step of an episode, for the spare, or in case the reset after it fails
 
 cdef enum:
     MAILBOX_BYTES = 32896  # not a power of two, or all mailboxes would share a few cache sets
@@ -46,11 +45,11 @@ cdef enum:
 cdef struct Mailbox:
     uint32_t row      # the observation goes into this row
     uint8_t slot      # of this slot
-    uint8_t backup    # and, unless this is 0, into the env's own row of this backup slot
+    uint8_t backup    # and, unless this is 0, into the batch's row in this backup slot
     uint8_t op
     uint8_t lead
     uint8_t ended     # whether the episode has ended: before the command, and then after it
-    uint8_t kind      # for FLAGGED and ERROR, the message is what EnvTable.report_of returns
+    uint8_t kind      # for an ERROR, the message is what the table's `report_of` returns
     uint8_t terminated
     uint8_t truncated
     uint32_t spilled  # the size of the message, if it is in the spill file

@@ -13,14 +13,14 @@ from shmvec.native.infos import merge_dicts
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.string cimport memcpy
 
 from shmvec.native.arrays cimport new_array
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport (CALL, IN_AREA, LOST, RESULT, ControlBlock, Mailbox,
-                                          open_reply)
+from shmvec.native.control_block cimport (CALL, ERROR, IN_AREA, LOST, RESULT, ControlBlock,
+                                          Mailbox, open_reply)
 from shmvec.native.infos cimport merge_infos
-from shmvec.native.message cimport Cell, after, body_of, unpack
+from shmvec.native.message cimport Cell, after, body_of, copy_of, unpack
+from shmvec.native.records cimport EnvRecords, count_of, open_queues
 from shmvec.native.slots cimport SlotRing
 
 cnp.import_array()
@@ -31,17 +31,16 @@ cdef object NO_RESTARTS = MappingProxyType({})
 
 @cython.final
 cdef class Outcome:
-    """How one env's command has ended. `kind` tells what `value` is.
+    """How one row's command has ended. `kind` tells what `value` is.
 
     RESULT or LOST: `value` is the observation, or what a call has returned. The outcome of a step
         or a reset also has the reward, the flags and the info.
-    FLAGGED: `value` is all that the env returned.
     ERROR: `value` is the exception. If a same-step autoreset has failed, `ending` is the result of
         the step before it.
     """
 
-    def __init__(self, env, op, kind, value):
-        self.env, self.op, self.kind, self.value = env, op, kind, value
+    def __init__(self, row, op, value, kind=ERROR):
+        self.row, self.op, self.value, self.kind = row, op, value, kind
 
 
 @cython.final
@@ -68,147 +67,129 @@ cdef class ReplyReader:
     With `merging`, a batch's infos are Gymnasium's columns and masks. Otherwise they are a list.
     """
 
-    def __init__(self, ControlBlock block not None, Codec codec not None, SlotRing ring not None,
-                 merging, reward_shape):
-        self.block = block
+    def __init__(self, EnvRecords table, Codec codec not None, SlotRing ring not None, merging,
+                 reward_shape):
+        self.table, self.block = table, open_queues(table).block
         self.codec = codec
         self.ring = ring
         self.merging = merging
         self.reward_shape = reward_shape
         self.packed_backups = {}
-        self.envs = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
         self.rows = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
+        self.targets = <Py_ssize_t*>PyMem_Calloc(codec.n, sizeof(Py_ssize_t))
         self.infos = <const Cell**>PyMem_Calloc(codec.n, sizeof(Cell*))
-        if self.envs == NULL or self.rows == NULL or self.infos == NULL:
+        if self.rows == NULL or self.targets == NULL or self.infos == NULL:
             raise MemoryError()
 
     def __dealloc__(self):
-        PyMem_Free(self.envs)
         PyMem_Free(self.rows)
+        PyMem_Free(self.targets)
         PyMem_Free(self.infos)
 
-    cdef tuple read_batch(self, list envs, int slot, dict causes):
-        """Returns (observations, rewards, terminations, truncations, infos, restarts) of `envs`.
+    cdef tuple read_batch(self, list rows, int slot, dict causes):
+        """Returns (observations, rewards, terminations, truncations, infos, restarts) of `rows`.
 
-        If `envs` is None, the batch has all envs, and its large leaves can view the slot. The rows
-        of chosen envs are always copied. `causes` maps each restarted env to the cause, and
-        `restarts` maps that env's row to a Restart.
+        If `rows` is None, the batch has all rows, and its large leaves can view the slot. Chosen
+        rows are always copied. `causes` maps each restarted row to the cause, and `restarts` maps
+        that row's place in the batch to a Restart.
         """
-        cdef cnp.npy_intp row, count = self.codec.n if envs is None else len(envs)
+        cdef cnp.npy_intp place, count = count_of(self.table, rows)
         cdef cnp.ndarray rewards = (new_array(FLOAT64, 1, &count) if self.reward_shape is None
                                     else np.empty((count, *self.reward_shape), np.float32))
         cdef cnp.ndarray terminations = new_array(BOOL, 1, &count)
         cdef cnp.ndarray truncations = new_array(BOOL, 1, &count)
-        cdef Mailbox* mailbox
-        cdef const Cell* reward
+        cdef Reply reply
         cdef list keep = [], packed = None
-        for row in range(count):
-            mailbox = open_row(self, row, row if envs is None else envs[row], keep)
-            if self.reward_shape is None:
-                (<double*>cnp.PyArray_DATA(rewards))[row] = mailbox.reward
-            else:
-                reward, self.infos[row] = self.infos[row], after(self.infos[row])
-                memcpy(cnp.PyArray_BYTES(rewards) + row * reward.size, body_of(reward), reward.size)
-            cnp.PyArray_BYTES(terminations)[row] = mailbox.terminated
-            cnp.PyArray_BYTES(truncations)[row] = mailbox.truncated
+        for place in range(count):
+            self.rows[place] = place if rows is None else <Py_ssize_t>rows[place]
+            decode(self, self.rows[place], keep, &reply)
+            store_numbers(&reply, place, rewards, terminations, truncations)
+            self.targets[place], self.infos[place] = reply.mailbox.row, reply.info
         if self.codec.packed_paths:
-            packed = [packed_leaves(self, row) for row in range(count)]
-        if envs is None:
-            observations = self.codec.read_batch(
-                self.ring.address(slot), self.ring.lease(slot), packed)
+            packed = [packed_leaves(self, self.rows[i], self.infos[i]) for i in range(count)]
+        cdef char* start = self.ring.address(slot)
+        if rows is None:
+            observations = self.codec.read_batch(start, self.ring.lease(slot), packed)
         else:
-            observations = self.codec.read_rows(self.ring.address(slot), self.rows, count, packed)
+            observations = self.codec.read_rows(start, self.targets, count, packed)
         restarts = find_restarts(self, count, causes) if causes else NO_RESTARTS
         if self.merging and restarts is NO_RESTARTS:
-            infos = merge_infos(self.infos, count, self.envs, "info")
+            infos = merge_infos(self.infos, count, self.rows, "info", False)
             return observations, rewards, terminations, truncations, infos, restarts
-        each = [unpacked(self.envs[row], self.infos[row], "info") for row in range(count)]
+        each = [unpacked(self.rows[place], self.infos[place], "info") for place in range(count)]
         if restarts is not NO_RESTARTS:
             for place, restart in restarts.items():
                 restart.tell(each[place])
         infos = merge_dicts(each) if self.merging else each
         return observations, rewards, terminations, truncations, infos, restarts
 
-    cdef Outcome read_one(self, Py_ssize_t env, str cause):
+    cdef Outcome read_one(self, Py_ssize_t row, str cause):
         cdef list keep = []
-        cdef Mailbox* mailbox = open_row(self, 0, env, keep)
+        cdef Reply reply
+        decode(self, row, keep, &reply)
+        cdef const Mailbox* mailbox = reply.mailbox
         cdef Outcome outcome = Outcome.__new__(Outcome)
-        cdef const Cell* reward = self.infos[0]
-        if self.reward_shape is None:
-            outcome.reward = mailbox.reward
-        else:
-            outcome.reward = rewards = np.empty(self.reward_shape, np.float32)
-            memcpy(cnp.PyArray_DATA(rewards), body_of(reward), reward.size)
-            self.infos[0] = after(reward)
-        packed = packed_leaves(self, 0) if self.codec.packed_paths else None
-        outcome.env, outcome.op, outcome.kind = env, mailbox.op, mailbox.kind
+        outcome.row, outcome.op, outcome.kind = row, mailbox.op, mailbox.kind
+        outcome.reward = mailbox.reward if reply.rewards == NULL else np.frombuffer(
+            bytearray(body_of(reply.rewards)[:reply.rewards.size]), np.float32
+        ).reshape(self.reward_shape)
+        outcome.terminated, outcome.truncated = mailbox.terminated, mailbox.truncated
+        packed = packed_leaves(self, row, reply.info) if self.codec.packed_paths else None
         outcome.value = (
             self.area_codec.read_row(self.area, mailbox.row, packed) if mailbox.slot == IN_AREA
             else self.codec.read_row(self.ring.address(mailbox.slot), mailbox.row, packed))
-        outcome.terminated = mailbox.terminated
-        outcome.truncated = mailbox.truncated
-        outcome.info = unpacked(env, self.infos[0], "info")
+        outcome.info = unpacked(row, reply.info, "info")
         if cause is not None:
             outcome.restart = Restart(cause, mailbox.kind == LOST)
             outcome.restart.tell(outcome.info)
         return outcome
 
-    cdef bytes keep_packed(self, Py_ssize_t env, const Cell* cell):
-        """Returns a copy of the cell that holds an observation's leaves without a column.
+    cdef bytes keep_packed(self, Py_ssize_t row, const Cell* info):
+        """Returns a copy of the cell after `info`, with the observation's leaves without a column.
 
         If the observation has a backup, the copy is also kept as part of that backup.
         """
-        cdef bytes packed = (<char*>cell)[:<char*>after(cell) - <char*>cell]
-        if self.block.mailbox(env).backup:
-            self.packed_backups[env, self.block.mailbox(env).backup] = packed
+        cdef bytes packed = copy_of(after(info))
+        if mailbox_of(self, row).backup:
+            self.packed_backups[row, mailbox_of(self, row).backup] = packed
         return packed
 
-    cdef read_backup(self, Py_ssize_t env, int backup):
-        cdef bytes raw = self.packed_backups.get((env, backup))
+    cdef read_backup(self, Py_ssize_t row, int backup):
+        cdef bytes raw = self.packed_backups.get((row, backup))
         packed = None if raw is None else unpack(<Cell*><char*>raw)
-        return self.codec.read_row(self.ring.address(backup), env, packed)
+        return self.codec.read_row(self.ring.address(backup), row, packed)
 
 
-cdef Outcome read_result(ControlBlock block, Py_ssize_t env, str name):
+cdef Outcome read_result(EnvRecords table, Py_ssize_t row, str name):
+    cdef ControlBlock block = open_queues(table).block
     cdef list keep = []
-    pickled = unpack(open_reply(block, block.mailbox(env), keep))
+    pickled = unpack(open_reply(block, block.mailbox(table.env_at[row]), keep))
     keep.clear()
     try:
-        return Outcome(env, CALL, RESULT, pickle.loads(pickled))
+        return Outcome(row, CALL, pickle.loads(pickled), RESULT)
     except Exception as error:
-        raise unreadable(env, name, error) from error
+        raise unreadable(row, name, error) from error
 
 
 cdef find_restarts(ReplyReader self, Py_ssize_t count, dict causes):
-    cdef Py_ssize_t row
+    cdef Py_ssize_t place
     return {
-        row: Restart(causes[self.envs[row]], self.block.mailbox(self.envs[row]).kind == LOST)
-        for row in range(count) if self.envs[row] in causes} or NO_RESTARTS
+        place: Restart(causes[self.rows[place]], mailbox_of(self, self.rows[place]).kind == LOST)
+        for place in range(count) if self.rows[place] in causes} or NO_RESTARTS
 
 
-cdef inline Mailbox* open_row(ReplyReader self, Py_ssize_t row, Py_ssize_t env,
-                              list keep) except NULL:
-    cdef Mailbox* mailbox = self.block.mailbox(env)
-    self.envs[row] = env
-    self.rows[row] = mailbox.row
-    self.infos[row] = open_reply(self.block, mailbox, keep)
-    return mailbox
+cdef packed_leaves(ReplyReader self, Py_ssize_t row, const Cell* info):
+    if mailbox_of(self, row).backup:
+        self.keep_packed(row, info)
+    return unpacked(row, after(info), "observation")
 
 
-cdef packed_leaves(ReplyReader self, Py_ssize_t row):
-    cdef Py_ssize_t env = self.envs[row]
-    cdef const Cell* cell = after(self.infos[row])
-    if self.block.mailbox(env).backup:
-        self.keep_packed(env, cell)
-    return unpacked(env, cell, "observation")
-
-
-cdef unpacked(Py_ssize_t env, const Cell* cell, str what):
+cdef unpacked(Py_ssize_t row, const Cell* cell, str what):
     try:
         return unpack(cell)
     except Exception as error:
-        raise unreadable(env, what, error) from error
+        raise unreadable(row, what, error) from error
 
 
-cdef unreadable(Py_ssize_t env, str what, error):
-    return blame(TransportError(f"env {env}: {what} cannot be unpickled: {error}"), env)
+cdef unreadable(Py_ssize_t row, str what, error):
+    return blame(TransportError(f"env {row}: {what} cannot be unpickled: {error}"), row)

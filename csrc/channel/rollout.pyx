@@ -18,12 +18,14 @@ from libc.string cimport memcpy
 from shmvec.native.areas cimport AreaLease
 from shmvec.native.arrays cimport new_array
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport LOST, ControlBlock, Mailbox, open_reply
-from shmvec.native.env_table cimport AT_START, NEVER_RESET, READY, EnvTable
+from shmvec.native.control_block cimport LOST
+from shmvec.native.env_table cimport EnvTable
 from shmvec.native.infos cimport merge_infos
-from shmvec.native.message cimport Cell, MessageWriter, after, body_of, unpack
+from shmvec.native.message cimport Cell, MessageWriter, after, unpack
 from shmvec.native.pacer cimport Pacer
-from shmvec.native.replies cimport ReplyReader, Restart, unpacked
+from shmvec.native.records cimport AT_START, NEVER_RESET, READY
+from shmvec.native.replies cimport (Reply, ReplyReader, Restart, decode, mailbox_of, store_numbers,
+                                    unpacked)
 from shmvec.native.schedule cimport Rows, Schedule
 from shmvec.native.wait cimport store_release
 
@@ -41,15 +43,12 @@ cdef cnp.dtype INT64 = np.dtype(np.int64), BOOL = np.dtype(np.bool_)
 cdef class RolloutRun(Schedule):
     """One rollout, with `steps` steps of each env.
 
-    `engine` has the verbs, and numbers the envs by their row of the batch. `playing` gives each
-    row's env in `table`. The two numbers differ only with resets ahead (shmvec.engine.twins).
-
     `codec` is for the observations of the whole rollout. `action_leaves` has the layout's node for
     each leaf of the action space.
     """
     cdef object policy, to_arrays, on_failure
     cdef EnvTable table
-    cdef list playing, action_leaves
+    cdef list action_leaves
     cdef Codec codec
     cdef AreaLease lease
     cdef Py_ssize_t steps
@@ -65,10 +64,10 @@ cdef class RolloutRun(Schedule):
     cdef Py_ssize_t infos_size
     cdef list packed                    # by observation: its leaves that have no column, or None
 
-    def __init__(self, engine, EnvTable table, list playing, Codec codec, list action_leaves,
-                 Py_ssize_t steps, reward_shape):
-        Schedule.__init__(self, engine, len(playing))
-        self.table, self.playing, self.codec = table, playing, codec
+    def __init__(self, EnvTable table, Codec codec, list action_leaves, Py_ssize_t steps,
+                 reward_shape):
+        Schedule.__init__(self, table, table.rows)
+        self.table, self.codec = table, codec
         self.steps, self.infos = steps, bytearray()
         self.action_leaves, self.actions = action_leaves, [None] * len(action_leaves)
         cells = steps * self.envs
@@ -89,8 +88,8 @@ cdef class RolloutRun(Schedule):
         called with this object at the start, every second, and at the end, even after an error.
         `on_failure` is None, or is called in place of raising an env's error, and raises that.
         """
-        for row, env in enumerate(self.playing):
-            if self.table.records[<Py_ssize_t>env].age == NEVER_RESET:
+        for row in range(self.envs):
+            if self.table.records[self.table.env_at[row]].age == NEVER_RESET:
                 raise ResetNeeded(f"env {row} has no episode: call reset() before rollout()")
         self.policy, self.to_arrays, self.on_failure = policy, to_arrays, on_failure
         self.has_small_batches = 0 < batch_size < self.envs
@@ -124,8 +123,8 @@ cdef class RolloutRun(Schedule):
         self.lease.hand_out()
         return codec.read_batch(self.lease.area.memory.start, self.lease, packed)
 
-    def infos_at(self, cells):
-        """Returns the infos of `cells` as Gymnasium's columns and masks, with a row for each."""
+    def infos_at(self, cells, bint thrifty=False):
+        """Returns the infos of `cells` as columns and masks, as `merge_infos` does."""
         cdef int64_t[::1] chosen = np.asarray(self.info_offsets)[cells]
         cdef Py_ssize_t row, count = len(chosen)
         cdef cnp.ndarray addresses = np.zeros(count, np.intp)
@@ -134,7 +133,7 @@ cdef class RolloutRun(Schedule):
         for row in range(count):
             if chosen[row] >= 0:
                 infos[row] = <Cell*>(PyByteArray_AS_STRING(self.infos) + chosen[row])
-        return merge_infos(infos, count, <Py_ssize_t*>cnp.PyArray_DATA(envs), "info")
+        return merge_infos(infos, count, <Py_ssize_t*>cnp.PyArray_DATA(envs), "info", thrifty)
 
 
 cdef inline int set_eager(RolloutRun self, bint eager) except -1:
@@ -241,7 +240,7 @@ cdef int take_ready(RolloutRun self) except -1:
     cdef list ready = self.engine.find("ready")
     cdef ReplyReader reader = table.open_reader()
     for row in ready:
-        env = self.playing[row]
+        env = table.env_at[row]
         if table.records[env].state != READY:
             if self.on_failure is not None:
                 self.on_failure()
@@ -252,28 +251,20 @@ cdef int take_ready(RolloutRun self) except -1:
 
 
 cdef int take_reply(RolloutRun self, ReplyReader reader, Py_ssize_t row, Py_ssize_t env) except -1:
-    cdef ControlBlock block = reader.block
-    cdef Mailbox* mailbox = block.mailbox(env)
-    cdef list keep = [] if mailbox.spilled else None
-    cdef const Cell* reward = open_reply(block, mailbox, keep)
-    cdef const Cell* info = reward if reader.reward_shape is None else after(reward)
-    cdef Py_ssize_t cell = <Py_ssize_t>mailbox.row - self.envs
+    cdef list keep = [] if mailbox_of(reader, row).spilled else None
+    cdef Reply reply
+    decode(reader, row, keep, &reply)
+    cdef Py_ssize_t cell = <Py_ssize_t>reply.mailbox.row - self.envs
     cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(self.done) + row
     if self.packed is not None:
-        self.packed[mailbox.row] = reader.keep_packed(env, after(info))
+        self.packed[reply.mailbox.row] = reader.keep_packed(row, reply.info)
     if cell >= 0:
-        if reader.reward_shape is None:
-            (<double*>cnp.PyArray_DATA(self.rewards))[cell] = mailbox.reward
-        else:
-            memcpy(cnp.PyArray_BYTES(self.rewards) + cell * reward.size, body_of(reward),
-                   reward.size)
-        cnp.PyArray_BYTES(self.terminations)[cell] = mailbox.terminated
-        cnp.PyArray_BYTES(self.truncations)[cell] = mailbox.truncated
-        cnp.PyArray_BYTES(self.lost)[cell] = mailbox.kind == LOST
-        if self.table.news and (cause := self.table.news.get(env)) is not None:
-            store_with_restart(self, cell, info, Restart(cause, mailbox.kind == LOST))
-        elif info.size:
-            store_info(self, cell, info)
+        store_numbers(&reply, cell, self.rewards, self.terminations, self.truncations)
+        cnp.PyArray_BYTES(self.lost)[cell] = reply.mailbox.kind == LOST
+        if self.table.news and (cause := self.table.news.get(row)) is not None:
+            store_with_restart(self, cell, reply.info, Restart(cause, reply.mailbox.kind == LOST))
+        elif reply.info.size:
+            store_info(self, cell, reply.info)
         done[0] += 1
     self.starts[row] = self.table.records[env].age == AT_START
     if done[0] < self.steps:
@@ -286,7 +277,7 @@ cdef int take_reply(RolloutRun self, ReplyReader reader, Py_ssize_t row, Py_ssiz
 cdef int store_info(RolloutRun self, Py_ssize_t cell, const Cell* info) except -1:
     cdef Py_ssize_t offset = self.infos_size, size = <char*>after(info) - <char*>info
     if offset + size > len(self.infos):
-        PyByteArray_Resize(self.infos, 2 * (offset + size))
+        PyByteArray_Resize(self.infos, 2 * offset + size)
     memcpy(PyByteArray_AS_STRING(self.infos) + offset, info, size)
     self.info_offsets[cell], self.infos_size = offset, offset + size
     return 0

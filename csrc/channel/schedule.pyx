@@ -29,6 +29,9 @@ cdef class Rows:
     def __init__(self, env_ids, steps, starts, trials=None):
         self.env_ids, self.steps, self.starts, self.trials = env_ids, steps, starts, trials
 
+    def __reduce__(self):
+        return Rows, (self.env_ids, self.steps, self.starts, self.trials)
+
     def __len__(self):
         return len(self.env_ids)
 

@@ -16,10 +16,10 @@ cdef object FIELDS = np.dtype(  # must match the struct EnvTotals
 
 @cython.final
 cdef class Totals:
-    def __init__(self, envs):
-        self.array = np.zeros(envs, FIELDS)
+    def __init__(self, envs, rows):
+        self.array = np.zeros((envs // rows, rows), FIELDS)
         self.envs = <EnvTotals*>cnp.PyArray_DATA(self.array)
 
     def columns(self):
-        """Returns {name: array by env} for each of the totals. The arrays are copies."""
-        return {name: self.array[name].copy() for name in FIELDS.names}
+        """Returns {name: array by row} for each of the totals. A row's two envs are added up."""
+        return {name: self.array[name].sum(0) for name in FIELDS.names}

@@ -26,14 +26,14 @@ cdef class Output:
     cdef dict areas       # the memory and codec of the latest few areas, by their header
     cdef Autoreset autoreset
     cdef Leaf reward  # None if rewards are scalars
-    cdef object failure_key  # None, or the key with which an info says that its result is no good
+    cdef bint has_spares  # after an episode's last step, the row's other env does the autoreset
     cdef bint eager  # publish each reply at once, not just the last in the queue
 
 
 cdef class EnvHolder:
     cdef public object env          # None until it is built, and once it is closed
     cdef public object observation  # the env's last observation, for REPEAT, as in a masked reset
-    cdef public object renderer     # the renderer of one of Gymnasium's MuJoCo envs, or None
+    cdef public object prepared     # what a spare's reset has returned or raised, or None
     cdef uint32_t* phase            # the worker's Phase; valid while the worker's loop lives
     cdef stopwatch_t steps, resets
 

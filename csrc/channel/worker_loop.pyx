@@ -13,8 +13,8 @@ from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport memcmp, memset
 
 from shmvec.native.codec cimport Codec
-from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, ENDING, ERROR, FLAGGED,
-                                          IN_AREA, LOST, NO_LEAD, NOT_CALLED, PLAN, RESET,
+from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, ENDING, ERROR, IN_AREA,
+                                          LOST, NO_LEAD, NOT_CALLED, PLAN, PREPARE, REPEAT, RESET,
                                           RESETTING, RESULT, STEP, STEPPING, WAITING, AreaHeader,
                                           ControlBlock, Mailbox, Phase, QueueCounters,
                                           begin_message, end_message, open_message,
@@ -54,9 +54,9 @@ cdef class Output:
     """
 
     def open(self, layout, bint stream, SlotRing ring, Autoreset autoreset, bint eager,
-             reward_shape, failure_key):
+             reward_shape, bint has_spares):
         self.reward = None if reward_shape is None else Leaf("reward", np.float32, reward_shape)
-        self.failure_key = failure_key
+        self.has_spares = has_spares
         self.codec = Codec(layout, stream)
         self.layout, self.areas = layout, {}
         self.ring = ring
@@ -171,8 +171,6 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     self.in_env = False
     mailbox.step_seconds = mailbox.reset_seconds = NOT_CALLED
     cdef const Cell* cell = open_message(self.block, mailbox, self.keep)
-    if holder.renderer is not None and len(self.holders) > 1:
-        make_context_current(holder.renderer)
     plan = None
     if mailbox.lead == PLAN:
         plan = unpack(cell)
@@ -187,25 +185,36 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     mailbox.kind = RESULT
     mailbox.reward = 0
     mailbox.terminated = mailbox.truncated = False
-    if mailbox.op == STEP and not (mailbox.ended and self.output.autoreset == NEXT_STEP):
+    if mailbox.op == STEP and not (mailbox.ended and is_only_a_reset(self, plan)):
         answer_step(self, holder, env, mailbox, argument, plan)
     elif mailbox.op == CALL:
         self.writer.put(call(self, argument, holder), "the result")
+    elif mailbox.op == PREPARE:
+        prepare(self, holder, mailbox, plan)
     else:
         answer_reset(self, holder, env, mailbox, argument, plan)
     return end_message(self.block, mailbox, self.writer)
+
+
+# Autoreset. What follows an episode's end is decided in the next two functions, for restarted envs
+# and for spares too: both get the episode's last step in their plan.
+
+cdef inline bint is_only_a_reset(WorkerLoop self, plan) except -1:
+    """Whether a step of an env whose episode has ended only starts the next episode."""
+    if self.output.autoreset == SAME_STEP:  # then the step that ended it has been dropped
+        return plan is None or plan.step is None
+    return self.output.autoreset == NEXT_STEP
 
 
 cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, action,
                      plan) except -1:
     cdef MessageWriter writer = self.writer
     cdef tuple result
+    cdef bint is_own = True  # whether this command has ended the episode, and not an earlier one
     if plan is None or plan.step is None:
         result = step(self, holder, mailbox, action)
     else:
-        result, mailbox.kind = plan.step, LOST if plan.lost else RESULT
-    if self.output.failure_key is not None and is_flagged(self, mailbox, result):
-        return 0
+        result, mailbox.kind, is_own = plan.step, LOST if plan.lost else RESULT, plan.is_stand_in
     holder.observation, reward, terminated, truncated, info = result
     mailbox.terminated = terminated is not False and TERMINATED.as_flag(terminated)
     mailbox.truncated = truncated is not False and TRUNCATED.as_flag(truncated)
@@ -222,6 +231,8 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
 
     # The step's results are checked and packed before the reset, which may reuse their memory.
     write_row(self, mailbox, holder.observation, [])
+    if is_own and self.output.has_spares:
+        return keep_ending(self, mailbox, holder.observation, rewards, info)
     if mailbox.step_seconds != NOT_CALLED:
         keep_ending(self, mailbox, holder.observation, rewards, info)
     opened = open_info(self, rewards)
@@ -229,34 +240,45 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
     writer.put(holder.observation, "observation")
     writer.put("final_info", "info")
     put_info(writer, info)
-    holder.observation, info = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
+    holder.observation, info = autoreset(self, holder, mailbox, plan)
     writer.put_entries(info, "info")
     return close_info(self, env, mailbox, opened, holder.observation)
 
 
 cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, keywords,
                       plan) except -1:
-    """Answers a RESET, a REPEAT, or a STEP that is a next-step autoreset."""
-    rewards = None
-    if mailbox.op == STEP:
-        result = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
+    """Answers a RESET, a REPEAT, or a STEP that is only a reset."""
+    if mailbox.op == REPEAT:
+        info = {}
     elif mailbox.op == RESET:
-        result = reset(self, holder, mailbox, RESETTING, keywords, plan)
-    elif keywords is None:
-        result = holder.observation, {}
+        holder.observation, info = reset(self, holder, mailbox, RESETTING, keywords, plan)
     else:
-        reward, mailbox.terminated, mailbox.truncated, info, lost = keywords
-        result, mailbox.kind = (holder.observation, info), LOST if lost else RESULT
-        if self.output.reward is not None:
-            rewards = reward
-        elif reward is not None:
-            mailbox.reward = reward
-    if self.output.failure_key is not None and is_flagged(self, mailbox, result):
-        return 0
-    holder.observation, info = result
-    opened = open_info(self, rewards)
+        holder.observation, info = autoreset(self, holder, mailbox, plan)
+    opened = open_info(self, None)
     self.writer.put_entries(info, "info")
     return close_info(self, env, mailbox, opened, holder.observation)
+
+
+cdef int prepare(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, plan) except -1:
+    """Does a spare's next autoreset now. An error is raised only when that autoreset is due."""
+    try:
+        holder.prepared = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
+    except Exception as error:
+        if is_stale(self):
+            raise
+        holder.prepared = error, self.in_env
+    return 0
+
+
+cdef tuple autoreset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, plan):
+    if holder.prepared is None:
+        return reset(self, holder, mailbox, AUTORESETTING, {}, plan)
+    result, holder.prepared = holder.prepared, None
+    if isinstance(result[0], Exception):
+        self.in_env = result[1]
+        raise result[0]
+    mailbox.ended = False
+    return result
 
 
 cdef inline tuple step(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, action):
@@ -274,6 +296,7 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
                  plan):
     if plan is not None and plan.seed is not None and keywords.get("seed") is None:
         keywords["seed"] = plan.seed
+    holder.prepared = None
     enter_env(self, phase)
     env = holder.built() if holder.env is None else holder.env
     stopwatch_start(&holder.resets)
@@ -282,19 +305,6 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
     mailbox.reset_seconds = stopwatch_stop(&holder.resets)
     mailbox.ended = False
     return checked(result, 2, "reset() must return (observation, info)")
-
-
-cdef bint is_flagged(WorkerLoop self, Mailbox* mailbox, tuple result) except -1:
-    """Whether the result's info has a true value for the failure key.
-
-    If it has, the whole result is written as the reply, unchecked: it need not fit the spaces.
-    """
-    info = result[len(result) - 1]
-    if not (isinstance(info, dict) and info.get(self.output.failure_key)):
-        return False
-    mailbox.kind = FLAGGED
-    self.writer.put(result, "the result")
-    return True
 
 
 cdef int keep_ending(WorkerLoop self, Mailbox* mailbox, observation, rewards, info) except -1:
@@ -325,17 +335,6 @@ cdef inline bint is_urgent(WorkerLoop self, const Mailbox* reply) noexcept:
     """
     return (reply.backup and reply.ended) or (
         reply.slot == IN_AREA and load_acquire(self.block.eager_in_area))
-
-
-cdef inline int make_context_current(renderer) except -1:
-    """Makes the OpenGL context of an env's renderer the current one.
-
-    Gymnasium's MuJoCo renderer draws into whichever context is current. In a worker with several
-    envs, that would be another env's context, or none once that env is closed.
-    """
-    if (viewer := getattr(renderer, "viewer", None)) is not None:
-        viewer.make_context_current()
-    return 0
 
 
 cdef call(WorkerLoop self, function, EnvHolder holder):
@@ -376,7 +375,8 @@ cdef int write_in_full(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, observ
             self.writer.put(leaf, path)
         self.writer.close(opened)
     if mailbox.backup:
-        codec.write_row(self.output.ring.address(mailbox.backup), env, observation, packed)
+        row = env % codec.n  # a row's two envs share its backups
+        codec.write_row(self.output.ring.address(mailbox.backup), row, observation, packed)
     return 0
 
 

@@ -51,3 +51,8 @@ cdef inline int open_bell(bell_t* bell, bell_words* words, pipes) except -1:
 
 cdef inline uint32_t seat_of(Py_ssize_t index) noexcept nogil:
     return (<uint32_t>1) << (index % BELL_SEATS)
+
+
+cdef inline int64_t in_ns(double seconds) noexcept:
+    """`seconds` in nanoseconds. Infinity becomes 30 years, which leaves room to add the time."""
+    return <int64_t>min(seconds * 1e9, 1e18)

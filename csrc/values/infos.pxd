@@ -3,4 +3,5 @@ from shmvec.native.message cimport Cell
 
 # Returns Gymnasium's batched infos, given each row's info as a cell of a message. `infos[row]` is
 # NULL for a row without an info. `envs` has each row's env. `envs` and `path` are for errors.
-cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* envs, str path)
+cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* envs, str path,
+                      bint thrifty)

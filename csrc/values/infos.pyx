@@ -21,6 +21,8 @@ cdef cnp.dtype BOOL = np.dtype(np.bool_)
 cdef enum:
     KEPT_KEYS = 256
     LONGEST_KEPT = 64
+    LARGE_VALUE = 1024  # bytes
+    SPARSE_ONE_IN = 4
 
 cdef list kept_texts = [b""] * KEPT_KEYS, kept_names = [("", "_")] * KEPT_KEYS
 
@@ -52,7 +54,7 @@ def merge_dicts(list infos):
         writer.close(opened)
     for row in range(count):
         cells[row] = after(cells[row - 1]) if row else <Cell*>writer.start
-    return merge_infos(cells, count, <Py_ssize_t*>cnp.PyArray_DATA(rows), "info")
+    return merge_infos(cells, count, <Py_ssize_t*>cnp.PyArray_DATA(rows), "info", False)
 
 
 def set_unless(list infos, key, value, cnp.ndarray skipped):
@@ -67,7 +69,12 @@ def set_unless(list infos, key, value, cnp.ndarray skipped):
     return rows
 
 
-cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* envs, str path):
+cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* envs, str path,
+                      bint thrifty):
+    """With `thrifty`, a large value that few rows have goes into an array of objects.
+
+    A numeric column would have room for it in every row.
+    """
     cdef dict merged = {}
     cdef Column column
     cdef cnp.ndarray mask
@@ -77,7 +84,7 @@ cdef dict merge_infos(const Cell** infos, Py_ssize_t count, const Py_ssize_t* en
         for row in range(count):
             cnp.PyArray_BYTES(mask)[row] = column.cells[row] != NULL
         del merged[column.key]  # the key is inserted anew, so that its mask comes right after it
-        merged[column.key] = merge_column(column, count, envs, path)
+        merged[column.key] = merge_column(column, count, envs, path, thrifty)
         merged[column.mask_key] = mask
     return merged
 
@@ -146,17 +153,19 @@ cdef inline bint equal(const Cell* a, const Cell* b, size_t body_bytes) noexcept
         body_bytes == 0 or memcmp(a + 1, b + 1, body_bytes) == 0)
 
 
-cdef merge_column(Column column, Py_ssize_t count, const Py_ssize_t* envs, str path):
+cdef merge_column(Column column, Py_ssize_t count, const Py_ssize_t* envs, str path, bint thrifty):
     cdef const Cell* first = column.first
-    cdef Py_ssize_t row, axes = first.ndim * sizeof(cnp.npy_intp)
+    cdef Py_ssize_t row, present = 0, axes = first.ndim * sizeof(cnp.npy_intp)
     cdef bint opaque = column.key == "final_obs"
     cdef bint dicts = True, alike = True
     for row in range(count):
         if column.cells[row] != NULL:
+            present += 1
             dicts &= column.cells[row].tag == DICT_OF
             alike &= equal(column.cells[row], first, axes)
     if dicts and not opaque:
-        return merge_infos(column.cells, count, envs, f"{path}[{column.key!r}]")
+        return merge_infos(column.cells, count, envs, f"{path}[{column.key!r}]", thrifty)
+    opaque |= thrifty and first.size >= LARGE_VALUE and present * SPARSE_ONE_IN < count
     if alike and not opaque and (first.tag == NUMBER or first.tag == NDARRAY or (
             first.tag == SCALAR and first.type_num != cnp.NPY_BOOL)):
         return stack_cells(column, count)

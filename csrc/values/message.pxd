@@ -75,5 +75,10 @@ cdef class MessageWriter:
     cdef int put_entries(self, info, str path) except -1
 
 
+cdef inline bytes copy_of(const Cell* cell):
+    """A copy of the cell, which `unpack` can read later."""
+    return (<char*>cell)[:<char*>after(cell) - <char*>cell]
+
+
 cdef cnp.dtype dtype_of(const Cell* cell)
 cdef unpack(const Cell* cell)

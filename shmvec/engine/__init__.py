@@ -4,10 +4,11 @@ A front may use the names that are imported here, and nothing else of this packa
 """
 
 from shmvec.engine.commands import REPEAT, Call, Make, Open, Reset, Step
-from shmvec.engine.engine import Batch, Engine, results_of_calls
+from shmvec.engine.engine import Batch, Engine
 from shmvec.engine.options import (
     NumWorkers,
     Options,
+    ResetAhead,
     Shape,
     check_count,
     check_seconds,
@@ -15,10 +16,9 @@ from shmvec.engine.options import (
     checked_shape,
 )
 from shmvec.engine.recovery import Retries
-from shmvec.engine.rollouts import Progress, Request, Rollout
+from shmvec.engine.rollouts import Progress, Rollout, RolloutRequest
 from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies
-from shmvec.engine.twins import open_engine
 from shmvec.native.control_block import Kind, Op
 from shmvec.native.pacer import Pacer
 from shmvec.native.replies import Outcome, Restart

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     # given the env that the user's factory returned, and not the adapter around that env.
     is_users: bool = False
     resets: bool = False  # the function resets the env, so `reset_timeout` applies
+    is_method: bool = False  # it calls a method of the user's choice, which may set something
 
 
 class Reset(NamedTuple):

@@ -1,17 +1,20 @@
 """The engine, whose methods (its verbs) are all that a front uses to run its envs."""
 
+import contextlib
 import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
 
 from shmvec.engine.commands import Call, Command, Make, Open, Reset
 from shmvec.engine.options import Options, checked_seed, checked_shape
 from shmvec.engine.recovery import Recovery, Retries
-from shmvec.engine.rollouts import Request, Rollout, Rollouts
+from shmvec.engine.rollouts import Rollout, RolloutRequest, Rollouts
 from shmvec.engine.setup import Setup, Vacancies, count_slots
+from shmvec.engine.spares import check_spares, spare_factories
 from shmvec.engine.workers import Workers
 from shmvec.errors import TransportError
 from shmvec.native.actions import ActionSplitter
@@ -32,10 +35,10 @@ AnyCommand = Command | Reset | Call | Make | Open
 
 
 class Engine:
-    """Builds envs in workers, sends them commands, and gives each command one outcome.
+    """Builds envs in workers, sends commands to their rows, and gives each command one outcome.
 
-    An env has one command at a time. Waiting never raises an env's error. Once `retries` are used
-    up, the error becomes the outcome of that env's own command. By default, `retries` follows the
+    A row has one command at a time. Waiting never raises an env's error. Once `retries` are used
+    up, the error becomes the outcome of that row's own command. By default, `retries` follows the
     option `max_restarts`.
 
     The constructor builds each env as `adapter(env_fn(), index)`. It then calls `set_up` with the
@@ -59,13 +62,15 @@ class Engine:
         seeds: dict[int, list[int]] | None = None,
     ) -> None:
         retries, env_fns = retries or Retries(options.max_restarts), list(env_fns)
-        envs = set_up.envs if isinstance(set_up, Vacancies) else len(env_fns)
+        self._rows = rows = set_up.envs if isinstance(set_up, Vacancies) else len(env_fns)
+        env_fns += spare_factories(env_fns, options.reset_ahead)
         with naming_limits("start the workers"):
-            self._workers = Workers(env_fns, envs, adapter, options, {} if seeds is None else seeds)
+            self._workers = Workers(env_fns, rows, adapter, options, {} if seeds is None else seeds)
         self._options = options
         self._table = table = self._workers.table
         self._recovery = table.recovery = Recovery(self._workers, options, retries)
         self._attach: Attach | None = None
+        self._calls: dict[int, Call] = {}  # with spares: the calls that were sent last, by row
         self._finalize = finalizer(self, self._workers.close, priority=10)
         self.processes = self._workers.handles
         self.stats = table.totals.columns
@@ -86,33 +91,80 @@ class Engine:
             self.close()
             raise
 
-    def send(self, commands: Mapping[int, AnyCommand], rows: list[int] | None = None) -> None:
-        """Sends each env its command. If this method raises, no command has been sent.
+    def send(self, commands: Mapping[int, AnyCommand]) -> None:
+        """Sends each row its command. If this method raises, no command has been sent.
 
-        `rows` gives the row that each env's observation goes into, as in `step`.
+        With spares, a reset starts both envs of its row anew, and if it has a seed, the row's first
+        env plays. A call that persists goes to both.
         """
-        # Keyed by the command's `id`, so that a call that goes to many envs is pickled only once.
+        table, rows, switched = self._table, self._rows, None
+        seeds = {row: each.seed for row, each in commands.items() if isinstance(each, Reset)}
+        if has_spares := self._options.has_spares:
+            switched = [row for row in seeds if seeds[row] is not None and table.env_of(row) != row]
+            calls = {r: c for r, c in commands.items() if isinstance(c, Call) and r < rows}
+            persisting = {
+                r + rows: call for r, call in calls.items() if call.replay_key is not None
+            }
+            commands = {**commands, **persisting}
+        # Keyed by the command's `id`, so that a call that goes to many rows is pickled only once.
         packed: dict[int, Command] = {}
-        for env, command in commands.items():
+        for row, command in commands.items():
             if id(command) not in packed:
-                packed[id(command)] = self._packed(env, command)
+                packed[id(command)] = self._packed(row, command)
             if isinstance(command, Call) and command.name == "render":
-                self._workers.warn_of_rendering(env)
-        self._table.send({env: packed[id(command)] for env, command in commands.items()}, rows)
-        for env, command in commands.items():
-            if isinstance(command, Reset):
-                self._recovery.note_seed(env, command.seed)
+                self._workers.warn_of_rendering(row)
+        table.send({row: packed[id(each)] for row, each in commands.items()}, None, switched)
+        for row, seed in seeds.items():
+            self._recovery.note_seed(table.env_of(row), seed)
+            if has_spares:
+                self._recovery.seed_spare(table.env_of(row + rows), seed)
+        if has_spares:
+            self._calls = calls
+            table.prepare([row + rows for row in seeds])
 
-    def rollout(self, request: Request) -> tuple[Rollout, Any]:
-        """Collects a rollout, in which each env takes its steps at its own pace.
+    def results(self, rows: list[int]) -> tuple[Any, ...]:
+        """Waits for the calls that `rows` have been sent, and returns the results in that order.
+
+        If a call fails, its error is raised, and the outcomes of the other calls are dropped. With
+        spares, a method that has returned None counts as a setter, and the spare gets it too.
+        """
+        calls, self._calls = self._calls, {}
+        awaited = rows + self.find("call", [row + self._rows for row in calls]) if calls else rows
+        self.wait(awaited)
+        self.take_each(outcomes := list[Outcome](), awaited)
+        if outcomes and outcomes[0].kind == Kind.ERROR:
+            self.cancel(awaited)
+            raise outcomes[0].value
+        results = {outcome.row: outcome.value for outcome in outcomes}
+        setters = [row for row, call in calls.items() if call.is_method and results[row] is None]
+        if setters:
+            self.call({row + self._rows: calls[row] for row in setters})
+        return tuple(results[row] for row in rows)
+
+    def call(self, calls: Mapping[int, Call | Make | Open]) -> tuple[Any, ...]:
+        """Sends the calls and returns their results. If it raises, it cancels what it has sent."""
+        rows = list(calls)
+        reached = list(range(2 * self._rows)) if self._options.has_spares else rows
+        were_idle = not self.find("pending", reached)
+        try:
+            self.send(calls)
+            return self.results(rows)
+        except BaseException:
+            with contextlib.suppress(ClosedEnvironmentError, AlreadyPendingCallError):
+                self.cancel(self.find("call", reached) if were_idle else [])
+            raise
+
+    def rollout(self, request: RolloutRequest) -> tuple[Rollout, Any]:
+        """Collects a rollout, in which each row takes its steps at its own pace.
 
         Returns the rollout, and its last observations as a batch.
         """
-        return self._rollouts.run(self, list(range(len(self._workers.worker_of))), request)
+        return self._rollouts.run(request)
 
     @property
     def worker_pids(self) -> tuple[int, ...]:
-        return tuple(map(self._workers.pid, self._workers.worker_of))
+        workers, envs = self._workers, map(self._table.env_of, range(self._rows))
+        return tuple(workers.pid(workers.worker_of[env]) for env in envs)
 
     def close(self, timeout: float | None = None) -> None:
         """Closes the envs and ends the workers.
@@ -128,17 +180,19 @@ class Engine:
         for env in envs:
             if workers.worker_of[env] in workers.processes.workers:
                 workers.take_snapshot(env, f"env {env}")
-        pickled = self._run({env: Make(env) for env in envs})
+        pickled = self.call({env: Make(env) for env in envs})
         if not self._recovery.retries.restarts:
             workers.snapshots.clear()
         took = time.monotonic() - started
         unique = {each: pickle.loads(each) for each in set(pickled)}
-        setup = set_up(descriptions := [unique[each] for each in pickled])
+        descriptions = [unique[each] for each in pickled]
+        setup = set_up(descriptions[: self._rows])
+        check_spares(descriptions, self._rows, setup.autoreset)
         for env, description in enumerate(descriptions):
             self._recovery.watchdog.limit_building(env, took)
             if description.render_mode and not setup.may_not_render:
                 workers.warn_of_rendering(env)
-        self._run(dict.fromkeys((share[0] for share in workers.shares), Open(setup)))
+        self.call(dict.fromkeys((share[0] for share in workers.shares), Open(setup)))
         self._recovery.attach, self._recovery.cut_short = self._attach, setup.cut_short
 
     def _allocate(self, setup: Setup) -> Attach:
@@ -146,7 +200,7 @@ class Engine:
 
         Returns the call that readies a worker for steps.
         """
-        envs, options = len(self._workers.worker_of), self._options
+        envs, options = self._rows, self._options
         layout = BatchLayout(setup.observations, envs, "observation", packed=True)
         actions = action_layout(setup.actions, envs, setup.keyless)
         stride = round_up(max(layout.nbytes, 1), PAGE_BYTES)
@@ -158,7 +212,8 @@ class Engine:
         slots = count_slots(stride, envs, backups, viewed)
         ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
         shape = checked_shape("reward_shape", options.reward_shape)
-        output = Autoreset[setup.autoreset.name], not setup.lockstep, shape, setup.failure_key
+        eager = options.has_spares or not setup.lockstep  # no reply must wait for a spare's reset
+        output = Autoreset[setup.autoreset.name], eager, shape, options.has_spares
         codec = Codec(layout, smallest_view=SMALLEST_VIEW)
         splitter = ActionSplitter(actions, setup.keyless)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
@@ -196,21 +251,3 @@ class Engine:
         if make.new_process:
             self._workers.renew(self._workers.worker_of[env])
         return Command(Op.CALL, Build(recipe), "the spaces")
-
-    def _run(self, calls: Mapping[int, Make | Open]) -> tuple[Any, ...]:
-        self.send(calls)
-        return results_of_calls(self, list(calls))
-
-
-def results_of_calls(engine: Engine, envs: list[int]) -> tuple[Any, ...]:
-    """Waits for the calls that `envs` have been sent, and returns the results in that order.
-
-    If a call fails, its error is raised, and the outcomes of the other calls are dropped.
-    """
-    engine.wait(envs)
-    engine.take_each(outcomes := list[Outcome](), envs)
-    if outcomes and outcomes[0].kind == Kind.ERROR:
-        engine.cancel(envs)
-        raise outcomes[0].value
-    results = {outcome.env: outcome.value for outcome in outcomes}
-    return tuple(results[env] for env in envs)

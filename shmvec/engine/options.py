@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import count, islice, pairwise
 from typing import Any, Literal
@@ -17,6 +17,7 @@ MAX_OBJECTIVES = 1 << 20
 # different workers' rows of a batch in separate cache lines.
 _MOST_ROUNDS = 32
 
+ResetAhead = bool | Sequence[Callable[[], Any]]
 Shape = int | Sequence[int] | None
 NumWorkers = int | Literal["auto"] | None
 
@@ -39,7 +40,7 @@ class Options:
     max_restarts: int = 0
     max_concurrency: int | None = None
     reward_shape: Shape = None
-    reset_ahead: bool = False
+    reset_ahead: ResetAhead = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **renamed: Any) -> "Options":
@@ -63,7 +64,7 @@ class Options:
         checked_shape("reward_shape", self.reward_shape)
         if self.num_workers == 0 and (self.step_timeout or self.reset_timeout):
             raise ValueError("timeouts need worker processes, and num_workers is 0")
-        if self.reset_ahead and self.has_caller:
+        if self.has_spares and self.has_caller:
             raise ValueError("reset_ahead needs all envs in workers, and some are in the caller")
 
     @property
@@ -72,20 +73,24 @@ class Options:
         return bool(self.caller_steps or self.num_workers == 0)
 
     @property
+    def has_spares(self) -> bool:
+        return bool(self.reset_ahead)
+
+    @property
     def _auto(self) -> bool:
         return isinstance(self.num_workers, str) and self.num_workers.lower() == "auto"
 
     def share_out(self, envs: int) -> tuple[list[list[int]], int]:
-        """Divides the envs among the workers.
+        """Divides that many envs, and their spares if they have any, among the workers.
 
         Returns each worker's envs (its share), and the number of workers that are processes. If
         there is one more share than that number, the last share is the caller's.
         """
         if not 1 <= envs <= MAX_ENVS:
             raise ValueError(f"the number of envs must be from 1 to {MAX_ENVS}, not {envs}")
-        if self.reset_ahead:  # the second half of the envs has workers of its own
-            shares, _ = replace(self, reset_ahead=False).share_out(envs // 2)
-            return shares + [[envs // 2 + env for env in each] for each in shares], 2 * len(shares)
+        if self.has_spares:  # those have workers of their own
+            shares, _ = replace(self, reset_ahead=False).share_out(envs)
+            return shares + [[envs + env for env in each] for each in shares], 2 * len(shares)
         local = self.has_caller
         if self.num_workers is None:
             workers = envs
@@ -103,9 +108,9 @@ def _deal(sizes: list[int], rounds: int) -> list[list[int]]:
     In each round, each worker gets a run of consecutive envs. Several rounds thus split up slow
     envs that are neighbours.
 
-    The digit sum of a round's number, in base `len(sizes)`, picks the worker that the round starts
-    at, as in the Thue-Morse sequence. If every round started at the first worker, and slow and fast
-    envs alternated, one worker would get all the slow ones.
+    If slow and fast envs alternate, dealing them out in turn gives one worker all the slow ones. So
+    each round starts at another worker, in an order that has no period: the sum of the digits of
+    the round's number, written in base `len(sizes)`.
     """
     shares: list[list[int]] = [[] for _ in sizes]
     envs, workers = count(), len(sizes)

@@ -15,10 +15,8 @@ from shmvec.engine.options import Options, derived_seed
 from shmvec.engine.supervisor import Failure, failures
 from shmvec.engine.watchdog import Watchdog
 from shmvec.engine.workers import Workers, list_envs
-from shmvec.errors import blame
-from shmvec.native.control_block import Kind, Op
-from shmvec.native.env_table import EnvStatus
-from shmvec.native.replies import Outcome
+from shmvec.errors import FinalError, blame
+from shmvec.native.control_block import Op
 from shmvec.worker.calls import Attach, Plan
 
 logger = logging.getLogger("shmvec")
@@ -44,11 +42,16 @@ class Retries(NamedTuple):
     def restarts(self) -> bool:
         return self.limit > 0 or self.revive
 
+    def allow(self, earlier: int) -> bool:
+        """Whether to try again after a failure, given the count of `earlier` ones."""
+        return earlier < self.limit
+
 
 class Verdict(NamedTuple):
     """What becomes of one env that a failure has hit. The env table carries the verdict out."""
 
-    outcome: Outcome  # the outcome of the env's command, unless the command is repeated
+    env: int
+    error: Exception  # the outcome of the env's command, unless the command is repeated
     repeated: bool
     stopped: bool  # the env has no retry left, and cannot step until it is reset
     cause: str | None  # why the env is restarted; None if it is not
@@ -91,47 +94,52 @@ class Recovery:
             if failure.culprit in (env, None)
             and (status.in_episode or status.op in (Op.STEP, Op.RESET) or not retries.in_a_row)
         }
-        stopped = {env for env in payers if _is_spent(statuses[env], failure, retries)}
-        cause, error, kind = None, failure.value, failure.kind
+        stopped = {env for env in payers if self._is_spent(env, failure, retries)}
+        cause, error = None, failure.error
         if failure.curable and (retries.revive or not stopped):
-            cause = f"{type(error).__name__}: {error}" if kind == Kind.ERROR else "a flagged result"
+            cause = f"{type(error).__name__}: {error}"
         died, verdicts = failure.dead_worker is not None, []
         for env in sorted(statuses, key=lambda env: env != failure.culprit):
             # A repeated step only ends the episode, with a stand-in result. An env without a backup
             # has no episode to end, so its step is not repeated.
-            op, _, has_backup, *_ = statuses[env]
+            op, _, has_backup, _ = statuses[env]
             repeatable = retries.repeat_calls if op == Op.CALL else op != Op.STEP or has_backup
             repeated = cause is not None and repeatable and env not in stopped
-            value = blame(copy.copy(error), env) if died else error
-            outcome = Outcome(env, Op.STEP if op is None else op, kind, value)
+            own = blame(copy.copy(error), env % self._workers.rows) if died else error
             fates = repeated, env in stopped and failure.curable, cause, env in payers
-            verdicts.append(Verdict(outcome, *fates, rebuilt=died or retries.renew))
+            verdicts.append(Verdict(env, own, *fates, rebuilt=died or retries.renew))
         self._table.settle(verdicts, retries.delay, failure.dead_worker, failure.overdue)
         if cause is not None and (resumed := [env for env in statuses if env not in stopped]):
             logger.warning("restarting %s after %s", list_envs(resumed), cause)
-        if kind == Kind.FLAGGED and stopped:  # no exception tells the user of this failure
-            logger.warning("%s has stopped after a flagged result", list_envs(failure.envs))
         if cause is not None and died:
             self._workers.processes.wake_keeper()
 
-    def plan(self, env: int) -> Plan:
-        """Returns the Plan that goes with the env's command.
+    def _is_spent(self, env: int, failure: Failure, retries: Retries) -> bool:
+        """Whether the env has no retry left after this failure.
 
-        The env table asks for a plan after a restart, and for a reset that has a seed waiting.
+        Whatever the limit, a step is not retried if it has raised before the env's first reset, or
+        if its error is a FinalError.
         """
+        status, history = self._table.status(env), self._table.histories[env]
+        raised_in_step = status.op == Op.STEP and failure.dead_worker is None
+        if raised_in_step and (isinstance(failure.error, FinalError) or not status.has_backup):
+            return True
+        in_a_row = history.failed_resets if status.op == Op.RESET else history.failed_steps
+        return not retries.allow(in_a_row if retries.in_a_row else history.charges)
+
+    def plan(self, env: int) -> Plan:
+        """Returns the Plan that goes with the env's command, for which the env table asks."""
         assert self.attach is not None
-        table, status = self._table, self._table.status(env)
-        plan = Plan(self._next_seed(env, status))
-        if status.needs_recipe:
-            replays = list(table.replays.get(env, {}).values())
+        table, status, history = self._table, self._table.status(env), self._table.histories[env]
+        plan = Plan(self._next_seed(env), step=history.last_step(), lost=history.is_ending_lost)
+        if history.needs_recipe:
+            replays = list(history.replays.values())
             plan.recipe, plan.attach = self._workers.recipe_for(env, env, replays), self.attach
-        if status.restarting and status.has_backup:
-            plan.observation = last = table.last_good(env)
-            plan.step = table.ending_of(env)
-            if plan.step is None:  # the failed step is never replayed
-                last = self.cut_short(last) if self.cut_short else last
-                reward = np.zeros(self.attach.reward_shape or ())
-                plan.step, plan.lost = (last, reward, False, True, {}), True
+        if plan.step is None and status.restarting and status.has_backup:
+            plan.observation = last = table.last_good(env)  # the failed step is never replayed
+            last = self.cut_short(last) if self.cut_short else last
+            plan.step = last, np.zeros(self.attach.reward_shape or ()), False, True, {}
+            plan.lost = plan.is_stand_in = True
         return plan
 
     def note_seed(self, env: int, seed: int | None) -> None:
@@ -142,21 +150,18 @@ class Recovery:
         if seed is not None or env in self._table.seeds:
             self._first_seeds.setdefault(env, self._table.seeds[env][0] if seed is None else seed)
 
-    def _next_seed(self, env: int, status: EnvStatus) -> int | None:
+    def seed_spare(self, spare: int, seed: int | None) -> None:
+        """Gives a spare the seed for its next reset, derived from the `seed` of its row's reset."""
+        self._table.seeds.pop(spare, None)
+        if seed is not None:
+            self._table.seeds[spare] = [derived_seed(seed, 0)]
+            self.note_seed(spare, None)
+
+    def _next_seed(self, env: int) -> int | None:
         """Returns the seed for the env's next reset, in case that reset is given none."""
+        history = self._table.histories[env]
         if env in self._table.seeds:
             return self._table.seeds[env][0]
-        if not (status.new_seed and env in self._first_seeds):
+        if not (history.needs_new_seed and env in self._first_seeds):
             return None
-        return derived_seed(self._first_seeds[env], status.new_seed)
-
-
-def _is_spent(status: EnvStatus, failure: Failure, retries: Retries) -> bool:
-    """Whether the env has no retry left after this failure.
-
-    Whatever the limit, a step is not retried if it has raised before the env's first reset, or if
-    its result is flagged.
-    """
-    final = status.op == Op.STEP and failure.dead_worker is None
-    final &= failure.kind == Kind.FLAGGED or not status.has_backup
-    return final or (status.in_a_row if retries.in_a_row else status.charges) >= retries.limit
+        return derived_seed(self._first_seeds[env], history.seeds_used)

@@ -37,7 +37,8 @@ class Rollout:
         terminations: As `step` gives them.
         truncations: As `step` gives them.
         infos: A column for each key, with Gymnasium's mask `_key`. A key that no step had is
-            missing.
+            missing. Arrays of 1 KiB or more that under a quarter of the steps have are kept in an
+            array of objects, which has None for the other steps.
         restarted: With `max_restarts`, True where the env failed and took no step. Such an entry
             only truncates the episode, so leave it out of training.
     """
@@ -52,7 +53,7 @@ class Rollout:
 
 
 @dataclass
-class Request:
+class RolloutRequest:
     """The arguments of one rollout, as a front hands them to the engine."""
 
     policy: Callable[..., Any]
@@ -110,20 +111,20 @@ class Rollouts:
         self._pacer: Pacer | None = None
         self._codecs: tuple[Codec, Codec] | None = None  # for the policy's batches, and the result
 
-    def run(self, engine: Any, playing: list[int], ask: Request) -> tuple[Rollout, Any]:
+    def run(self, ask: RolloutRequest) -> tuple[Rollout, Any]:
         """Returns the rollout, and its last observations as a batch. `RolloutRun` has the loop."""
-        envs, steps, listener = len(playing), ask.steps, ask.listener
+        envs, steps, listener = self._table.rows, ask.steps, ask.listener
         batches, whole = self._codecs_for((steps + 1) * envs)
         self._pacer = pacer = self._pacer or self._new_pacer(envs, cpus=usable_cpus())
         leaves, reward_shape = self._action_leaves, self._reward_shape
-        run = RolloutRun(engine, self._table, playing, batches, leaves, steps, reward_shape)
+        run = RolloutRun(self._table, batches, leaves, steps, reward_shape)
         progress, first = Progress(run, self._actions), dict.fromkeys(range(envs), REPEAT)
         report = None if listener is None else lambda run: listener(progress)
-        on_failure = ask.keep_steps and partial(raise_after_keeping, engine, ask.keep_steps)
+        on_failure = ask.keep_steps and partial(raise_after_keeping, self._table, ask.keep_steps)
         run.fill(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, report, on_failure)
         columns = run.rewards, run.terminations, run.truncations
         actions = _nest(self._actions.root, iter(run.actions))
-        infos = run.infos_at(np.arange(steps * envs))
+        infos = run.infos_at(np.arange(steps * envs), thrifty=True)
         fields = run.all_observations(whole), actions, *columns, infos, run.lost
         last = run.observations_at(np.arange(envs) + steps * envs)
         return Rollout(*_by_time(fields, envs)), last

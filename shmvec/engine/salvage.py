@@ -26,7 +26,7 @@ def raise_after_keeping(engine: Any, keep: KeepSteps) -> NoReturn:
             engine.wait(None, left)
             engine.take_each(outcomes)
     finally:
-        keep({each.env: step for each in outcomes if (step := _step_of(each))})
+        keep({each.row: step for each in outcomes if (step := _step_of(each))})
     raise outcomes[0].value
 
 

@@ -30,7 +30,6 @@ class Setup:
     # just in case.
     may_not_render: bool = False
     steps_on: bool = False  # without autoreset, an env may be stepped after its episode has ended
-    failure_key: str | None = None  # a result is FLAGGED if this key is true in its info
     # Makes the observation of a LOST step from the env's last good observation.
     cut_short: Callable[[Any], Any] | None = None
 

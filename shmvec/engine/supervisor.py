@@ -1,4 +1,4 @@
-"""Finds failures: envs that have raised or given a flagged result, and workers that have died.
+"""Finds failures: envs that have raised, and workers that have died.
 
 A worker that the watchdog has killed is found like any other dead worker.
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from shmvec.engine.watchdog import Watchdog
 from shmvec.engine.workers import Workers, list_envs
 from shmvec.errors import EnvTimeoutError, WorkerDiedError, blame
-from shmvec.native.control_block import Kind, Op, Phase
+from shmvec.native.control_block import Op, Phase
 from shmvec.worker.reports import for_caller
 
 logger = logging.getLogger("shmvec")
@@ -23,11 +23,10 @@ logger = logging.getLogger("shmvec")
 class Failure(NamedTuple):
     """One thing that has gone wrong, and the envs that it affects."""
 
-    value: Any  # the exception, or the result that was FLAGGED
+    error: Exception
     envs: list[int]  # the envs that the failure has hit
     culprit: int | None  # the env that was running; None if an idle worker died
     curable: bool = True  # whether restarting the env could help
-    kind: Kind = Kind.ERROR
     dead_worker: int | None = None
     overdue: int | None = None  # the env whose step has timed out
 
@@ -41,7 +40,7 @@ def failures(workers: Workers, watchdog: Watchdog) -> Iterator[Failure]:
     for worker in ended:
         if not workers.table.has_abandoned(worker):
             failure = _death(workers, watchdog, worker)
-            logger.warning("%s", failure.value)
+            logger.warning("%s", failure.error)
             yield failure
 
 
@@ -60,14 +59,12 @@ def _log_unheard(unheard: dict[int, Any]) -> None:
 
 
 def _exception(workers: Workers, env: int) -> Failure:
-    kind, report = workers.table.report_of(env)
-    if kind == Kind.FLAGGED:
-        return Failure(report, [env], env, kind=Kind.FLAGGED)
-    error, raised_by_env, phase = report
+    error, raised_by_env, phase = workers.table.report_of(env)
     unbuilt = phase == Phase.BUILDING
     curable = raised_by_env and (unbuilt or workers.table.status(env).op != Op.CALL)
     advice = workers.advice_on_sharing(env) if unbuilt else ""
-    return Failure(blame(for_caller(error, env, raised_by_env), env, advice), [env], env, curable)
+    error, on_spares = for_caller(error, env, raised_by_env), workers.advice_on_spares(env, unbuilt)
+    return Failure(blame(error, env % workers.rows, advice, on_spares), [env], env, curable)
 
 
 def _death(workers: Workers, watchdog: Watchdog, worker: int) -> Failure:

@@ -9,7 +9,7 @@ from shmvec.engine.options import Options
 from shmvec.engine.workers import Workers
 from shmvec.errors import EnvTimeoutError
 from shmvec.native.control_block import Op, Phase
-from shmvec.native.env_table import Activity
+from shmvec.native.failures import Activity
 
 logger = logging.getLogger("shmvec")
 

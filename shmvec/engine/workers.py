@@ -35,13 +35,13 @@ class Workers:
 
     The first workers are processes. If the caller holds envs too, it is the last worker.
 
-    The workers hold `envs` envs in all, and any of `env_fns` can build any of those envs.
+    The workers hold the envs of `rows` rows, and any of `env_fns` can build any of those envs.
     """
 
     def __init__(
         self,
         env_fns: list[EnvFn],
-        envs: int,
+        rows: int,
         adapter: Adapter,
         options: Options,
         seeds: dict[int, list[int]],
@@ -49,14 +49,14 @@ class Workers:
         for env, env_fn in enumerate(env_fns):
             if not callable(env_fn):
                 raise TypeError(f"env_fns[{env}] must be a function that makes an env: {env_fn!r}")
-        self.shares, count = options.share_out(envs)
+        self.shares, count = options.share_out(rows)
         owners = {env: worker for worker, share in enumerate(self.shares) for env in share}
+        self.rows, envs = rows, len(owners)
         self.worker_of = [owners[env] for env in range(envs)]
         self.slots = Segment.create()
         self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
         self._env_fns = env_fns
         self._adapter = adapter
-        self._rows = envs // 2 if options.reset_ahead else envs
         self._entropy = Entropy()
         self._caller = os.getpid()
         self._began = time.time()
@@ -80,7 +80,9 @@ class Workers:
         self.processes = KeptProcesses(process_table, count, options.context, program, self)
         self.handles = [WorkerProcess(self.processes, worker) for worker in range(count)]
         loop = self._local.loop if self._local else None
-        self.table = EnvTable(block, self.shares, loop, options.max_concurrency, self.dumps, seeds)
+        self.table = EnvTable(
+            block, self.shares, rows, loop, options.max_concurrency, self.dumps, seeds
+        )
         disowned_by_children.add(self)
 
     def pid(self, worker: int) -> int:
@@ -106,6 +108,21 @@ class Workers:
             f"Its process holds {count} envs. Some simulators allow only one in a process, and "
             "num_workers=None gives each env its own."
         )
+
+    def advice_on_spares(self, env: int, is_building: bool) -> str:
+        """Returns advice for the error of an env that `reset_ahead` may have caused to fail."""
+        if is_building and self.rows < len(self.worker_of):
+            return (
+                "With reset_ahead, each row has two envs. They cannot share a port, a lock or a "
+                "simulator, so choose those by shmvec.env_index(), or give reset_ahead a list of "
+                "factories."
+            )
+        if env >= self.rows and env in self.table.seeds:
+            return (
+                f"This is the second env of row {env - self.rows} under reset_ahead, which has "
+                f"derived the seed {self.table.seeds[env][0]} for it from the row's."
+            )
+        return ""
 
     def warn_of_rendering(self, env: int) -> None:
         """Warns if `env`, which renders, shares its process. An engine warns only once."""
@@ -137,7 +154,8 @@ class Workers:
         source: SentCopy | int = factory
         if self.worker_of[env] in self._distant:
             source = self.snapshots[id(self._env_fns[factory])].for_one_use()
-        again, second = replays is not None, env >= self._rows
+        again, made_by = replays is not None, self._env_fns
+        second = env >= self.rows and made_by[factory] is made_by[env - self.rows]
         return Recipe(source, self._adapter, replays or [], again, second, self._began)
 
     def renew(self, worker: int) -> None:
@@ -146,7 +164,7 @@ class Workers:
         None of the worker's envs may have an outcome due.
         """
         if worker in self.processes.workers:
-            self.table.await_cancelled(self.shares[worker])
+            self.table.await_unheard(self.shares[worker])
             self.processes.retire(worker)
             self.table.revive(worker, self.shares[worker])
 

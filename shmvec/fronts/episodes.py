@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from shmvec.engine import Engine, Kind, Op, Outcome, Reset
+from shmvec.fronts.abnormal import Abnormal
 
 logger = logging.getLogger("shmvec")
 
@@ -122,17 +123,19 @@ class Episodes:
             self.raise_error(envs)
 
     def _on_outcome(self, outcome: Outcome) -> None:
-        env, record, kind = outcome.env, self.records[outcome.env], outcome.kind
+        env, record, kind = outcome.row, self.records[outcome.row], outcome.kind
         if outcome.op == Op.CALL:  # the result of a call that Ctrl-C has interrupted
             return
-        if kind == Kind.ERROR:
+        if isinstance(outcome.value, Abnormal):  # no exception tells the user of this failure
+            logger.warning("env %d has stopped after an abnormal result", env)
+            if outcome.op == Op.STEP:
+                obs, reward, terminated, truncated, info = outcome.value.args[0]
+                flags = bool(terminated), bool(truncated), bool(terminated or truncated)
+                self.timesteps[env] = Timestep(obs, reward, *flags, info)
+        elif kind == Kind.ERROR:
             self.errors[env] = outcome.value
         elif outcome.op == Op.RESET:
             record.obs = outcome.value
-        elif kind == Kind.FLAGGED:
-            obs, reward, terminated, truncated, info = outcome.value
-            flags = bool(terminated), bool(truncated), bool(terminated or truncated)
-            self.timesteps[env] = Timestep(obs, reward, *flags, info)
         else:
             flags = outcome.terminated, outcome.truncated, outcome.terminated or outcome.truncated
             record.obs = outcome.value

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from gymnasium import Space
+from gymnasium.vector import VectorEnv
 
 from shmvec.engine import check_is_env
 
@@ -28,6 +29,17 @@ def single_agent(env: Any, index: int = 0) -> Any:
 def check_spaces(env: Any, are_optional: bool = False) -> None:
     """Raises TypeError unless `env` has Gymnasium's spaces or, if they `are_optional`, none."""
     name = type(env).__name__
+    if hasattr(env, "agent_iter"):
+        raise TypeError(
+            f"a {name} is a turn-based (AEC) env. For one in which all agents act in each cycle, "
+            "use pettingzoo.utils.aec_to_parallel(env) with shmvec.integrations.pettingzoo. For a "
+            "game with turns, use Tianshou's PettingZooEnv with ShmvecVectorEnv"
+        )
+    if isinstance(env, VectorEnv) or hasattr(type(env), "step_wait"):
+        raise TypeError(
+            f"a {name} is a vector env already. Have each factory return a single env, as "
+            "gymnasium.make does, or use that vector env by itself"
+        )
     if inspect.ismethod(getattr(env, "observation_space", None)):
         raise TypeError(
             f"a {name} has spaces for each agent, so it needs ParallelVectorEnv or "

@@ -1,4 +1,4 @@
-"""The methods that every front has: `apply`, `stats` and `worker_pids`."""
+"""The methods that every front has: `apply`, `stats`, `worker_pids` and `close`."""
 
 import contextlib
 import functools
@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from gymnasium.error import ClosedEnvironmentError
 
-from shmvec.engine import Call, Engine, results_of_calls
+from shmvec.engine import Call, Engine
 
 _Self = TypeVar("_Self")
 
@@ -75,26 +74,31 @@ class Front:
         """
         return self._engine.stats()
 
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Closes the envs and ends the workers. Results that are still to come are dropped.
+
+        It may be called again, and a `with` block calls it at its end.
+
+        Args:
+            timeout: Replaces `close_timeout`, and also bounds the whole call, to within 0.6 s.
+                After half of that time, a worker gives up on a slow env and closes its others.
+            terminate: Kills the workers at once, as Ctrl-C during `close()` does.
+        """
+        self._end(0 if terminate else timeout)
+
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self: Any, *exception: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _call(self, indices: Any, call: Call) -> Sequence[Any]:
-        """Runs `call` in the envs `indices`, and leaves the other envs' outcomes for later.
+        """Runs `call` in the envs `indices`, and leaves the other envs' outcomes for later."""
+        return self._engine.call(dict.fromkeys(chosen_envs(indices, len(self.env_fns)), call))
 
-        If this raises, it cancels the calls that it has sent.
-        """
-        engine, envs = self._engine, chosen_envs(indices, len(self.env_fns))
-        idle = not engine.find("pending", envs)
-        try:
-            engine.send(dict.fromkeys(envs, call))
-            return results_of_calls(engine, envs)
-        except BaseException:
-            with contextlib.suppress(ClosedEnvironmentError):
-                engine.cancel(engine.find("call", envs) if idle else [])
-            raise
+    def _end(self, timeout: float | None) -> None:
+        """Closes the engine. A front that has more to do at its end extends this."""
+        self._engine.close(timeout)
 
 
 @contextlib.contextmanager

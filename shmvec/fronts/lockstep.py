@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.error import ClosedEnvironmentError
 
-from shmvec.engine import REPEAT, Call, Restart, results_of_calls
+from shmvec.engine import REPEAT, Call, Restart
 from shmvec.fronts import conventions
 from shmvec.fronts.front import Front
 
@@ -25,16 +25,15 @@ class Lockstep(Front):
 
         If the attribute is not callable, its value is returned.
         """
-        self._send_call(name, args, kwargs)
-        return self._results()
+        return self._engine.call(self._calls(name, args, kwargs))
 
     def render(self) -> tuple[Any, ...]:
         """Calls each env's `render()`, and returns the results."""
-        return self.call("render")
+        return self.get_attr("render")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Returns each env's attribute, from whichever wrapper has it. A method is called."""
-        return self.call(name)
+        return self._engine.call(self._calls(name, (), {}, may_set=False))
 
     def set_attr(self, name: str, values: Any) -> None:
         """Sets an attribute of each env. A list or tuple holds one value for each.
@@ -48,23 +47,20 @@ class Lockstep(Front):
             Call(name, conventions.set_attr, (name, value), replay_key=name)
             for value in (values if each else [values])
         ]
-        self._engine.send(dict(enumerate(calls if each else calls * count)))
-        self._results()
+        self._engine.call(dict(enumerate(calls if each else calls * count)))
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Closes the envs and ends the workers. Call it as `close(timeout=None, terminate=False)`.
-
-        Args:
-            timeout: Replaces `close_timeout`, and also bounds the whole call, to within 0.6 s.
-                After half of that time, a worker gives up on a slow env and closes its others.
-            terminate: Kills the workers at once, as Ctrl-C during `close()` does.
-        """
+        """Does the work of `close`. As in Gymnasium, a subclass may extend it."""
         pending, self._observations, self.closed = [], None, True
         with contextlib.suppress(ClosedEnvironmentError):
             pending = list(filter(self._engine.find, _COMMANDS))
         self._engine.close(0 if terminate else timeout)
         for name in pending:
-            warnings.warn(f"close() was called while a call to {name} was pending", stacklevel=3)
+            warnings.warn(f"close() was called while a call to {name} was pending", stacklevel=4)
+
+    def _end(self, timeout: float | None) -> None:
+        if not self.closed:
+            self.close_extras() if timeout is None else self.close_extras(timeout=timeout)
 
     def _send_resets(self, seed: Any, options: conventions.ResetOptions) -> None:
         seeds = conventions.seeds(seed, range(len(self.env_fns)))
@@ -74,13 +70,11 @@ class Lockstep(Front):
             self._engine.cancel()
         self._engine.send({env: resets[env] if on else REPEAT for env, on in enumerate(mask)})
 
-    def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _calls(self, name: str, args: Any, kwargs: Any, may_set: bool = True) -> dict[int, Call]:
         conventions.check_callable_name(name)
-        call = Call(name, conventions.call, (name, args, kwargs))
-        self._engine.send(dict.fromkeys(range(len(self.env_fns)), call))
-
-    def _results(self) -> tuple[Any, ...]:
-        return results_of_calls(self._engine, list(range(len(self.env_fns))))
+        may_set &= name != "render"
+        call = Call(name, conventions.call, (name, args, kwargs), is_method=may_set)
+        return dict.fromkeys(range(len(self.env_fns)), call)
 
 
 def lost_rows(envs: Any) -> list[int]:

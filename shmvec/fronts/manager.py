@@ -25,8 +25,8 @@ from shmvec.engine import (
     checked_seed,
 )
 from shmvec.fronts import conventions
+from shmvec.fronts.abnormal import Abnormality
 from shmvec.fronts.episodes import EnvState, Episodes, Timestep
-from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import Front, chosen_envs, closing_on_error
 
 ResetParams = Mapping[int, Mapping[str, Any] | None]
@@ -114,12 +114,13 @@ class EnvManager(Front):
         """Builds and resets every env. `reset_param` is as in `reset`.
 
         `observation_space` and `action_space`, which are one env's, exist from here on. A
-        constructor that fails is not tried again, and any failure here closes the manager.
+        constructor that fails is not tried again, and any failure here closes the manager. After
+        `close`, it may be called again.
         """
         if not self.closed:
             raise RuntimeError("the manager is already launched")
         self._last_states = dict.fromkeys(range(self.env_num), EnvState.INIT)
-        rest = single_agent, self._set_up, self._retries, self._seeds
+        rest = Abnormality, self._set_up, self._retries, self._seeds
         engine = Engine(self.env_fns, self._options, *rest)
         with closing_on_error(self):
             self._launched = Episodes(engine, self.env_num, self._autoreset_limit)
@@ -127,7 +128,7 @@ class EnvManager(Front):
 
     def _set_up(self, descriptions: list[Description]) -> Setup:
         spaces = self.observation_space, self.action_space = conventions.single_spaces(descriptions)
-        return Setup(*spaces, AutoresetMode.DISABLED, failure_key="abnormal")
+        return Setup(*spaces, AutoresetMode.DISABLED)
 
     @property
     def _episodes(self) -> Episodes:
@@ -262,13 +263,12 @@ class EnvManager(Front):
             raise ValueError(f"there is no env {env}: the ids are 0 to {self.env_num - 1}")
         return env
 
-    def close(self) -> None:
-        """Closes the envs and ends the workers. `launch` may be called again."""
+    def _end(self, timeout: float | None) -> None:
         if (episodes := self._launched) is not None:
             with contextlib.suppress(ClosedEnvironmentError):
                 self._last_states = episodes.states()
             self._launched = None
-            episodes.engine.close()
+            episodes.engine.close(timeout)
 
 
 def _by_env(reset_param: Any) -> dict[int, Any]:

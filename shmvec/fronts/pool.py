@@ -147,10 +147,6 @@ class AsyncPool(Front):
         self._engine.wait(int(count), timeout)
         return self._engine.find("ready")
 
-    def close(self) -> None:
-        """Closes the envs and ends the workers. Results that are still to come are dropped."""
-        self._engine.close()
-
     def _checked_count(self, count: int | None) -> int:
         if count is None:
             count = self.batch_size

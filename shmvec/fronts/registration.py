@@ -66,8 +66,11 @@ def make_vec(
             f"vectorization_mode={mode!r} contradicts num_workers={options['num_workers']!r}"
         )
 
+    env_fns = [partial(_make, spec, kwargs, wrappers)] * num_envs
+    if options.get("reset_ahead") is True:  # which is safe for a single row too
+        options["reset_ahead"] = env_fns
     try:
-        envs = ShmVectorEnv([partial(_make, spec, kwargs, wrappers)] * num_envs, **options)
+        envs = ShmVectorEnv(env_fns, **options)
     except TypeError as error:
         for name in kwargs.keys() & inspect.signature(ShmVectorEnv).parameters:
             if f"unexpected keyword argument {name!r}" in str(error):

@@ -13,16 +13,17 @@ from gymnasium.vector.utils import batch_space, create_empty_array
 from shmvec.engine import (
     Batch,
     Description,
+    Engine,
     KeepSteps,
     NumWorkers,
     Options,
-    Request,
+    ResetAhead,
     Rollout,
+    RolloutRequest,
     Rows,
     Setup,
     Shape,
     check_count,
-    open_engine,
     raise_after_keeping,
 )
 from shmvec.fronts import conventions
@@ -31,13 +32,12 @@ from shmvec.fronts.front import closing_on_error
 from shmvec.fronts.lockstep import Lockstep
 
 
-class ShmVectorEnv(Lockstep, VectorEnv):
+class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names its keywords
     """A Gymnasium vector env that steps its envs in worker processes, through shared memory.
 
     It takes `AsyncVectorEnv`'s arguments and gives `SyncVectorEnv`'s results. What it returns never
     changes later. Use it from one thread at a time, and only in the process that made it: in a
-    forked child it raises `ClosedEnvironmentError`. End it with `close()`, whose arguments are
-    under `close_extras`, or with a `with` block.
+    forked child it raises `ClosedEnvironmentError`. End it with `close()` or a `with` block.
 
     Args:
         env_fns: For each env, a function that makes it.
@@ -62,8 +62,10 @@ class ShmVectorEnv(Lockstep, VectorEnv):
             as in MO-Gymnasium, and the vector env has the `reward_space` that its wrappers need.
             The shape is not read from the env, because `LinearReward` makes rewards scalars and
             leaves that space in place.
-        reset_ahead: Whether each row has two envs, so that one resets while the other plays. They
-            swap at an episode's end. It needs autoreset, and all envs in workers.
+        reset_ahead: Gives each row two envs, so that one resets while the other plays. They swap
+            at an episode's end. Pass a list with a factory for each row's second env, or True to
+            call the rows' own factories twice. True is a `ValueError` unless there are two or more
+            factories, all alike. It needs autoreset, and all envs in workers.
 
     Attributes:
         processes: A handle for each worker, with `pid`, `name`, `exitcode`, `is_alive`, `join`,
@@ -75,6 +77,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
     """
 
     _build_timeout: float | None = None  # the commands set this, to limit the first start
+    _is_rolling = False  # the pending steps are a rollout's, which the policy must not take
     _keep_steps: KeepSteps | None = None  # a Recorder sets this, for the time of one call
 
     def __init__(
@@ -96,7 +99,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         close_timeout: float = Options.close_timeout,
         max_restarts: int = Options.max_restarts,
         reward_shape: Shape = Options.reward_shape,
-        reset_ahead: bool = Options.reset_ahead,
+        reset_ahead: ResetAhead = Options.reset_ahead,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -117,7 +120,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         self.error_queue = None
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
-        self._engine = open_engine(self.env_fns, options, single_agent, self._set_up)
+        self._engine = Engine(self.env_fns, options, single_agent, self._set_up)
         self.processes = self._engine.processes
         self.closed = False
         if reward_shape is not None:
@@ -238,19 +241,24 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         if self.autoreset_mode == AutoresetMode.DISABLED:
             raise ValueError("a rollout goes on past an episode's end, and autoreset is disabled")
         hooks = listener, self._keep_steps
-        request = Request(policy, conventions.policy_actions, int(steps), batch_size, *hooks)
-        rollout, self._observations = self._engine.rollout(request)
+        request = RolloutRequest(policy, conventions.policy_actions, int(steps), batch_size, *hooks)
+        was_rolling = self._is_rolling
+        try:
+            self._is_rolling = True
+            rollout, self._observations = self._engine.rollout(request)
+        finally:
+            self._is_rolling = was_rolling
         return rollout
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Starts a `call`. Raises AlreadyPendingCallError if another call is pending."""
-        self._send_call(name, args, kwargs)
+        self._engine.send(self._calls(name, args, kwargs))
         self._announced = True
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Waits for `call_async`, and returns its result. `timeout` is as in `step_wait`."""
         self._wait("call", timeout)
-        return self._results()
+        return self._engine.results(list(range(self.num_envs)))
 
     def _set_up(self, descriptions: list[Description]) -> Setup:
         first = descriptions[0]
@@ -265,7 +273,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):
         return Setup(*spaces, self.autoreset_mode, lockstep=True)
 
     def _wait(self, name: Literal["step", "reset", "call"], timeout: float | None) -> None:
-        if not self._engine.find(name, 1):
+        if self._is_rolling or not self._engine.find(name, 1):
             raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
         self._announced = False
         if not self._engine.wait(timeout=timeout):

@@ -118,9 +118,9 @@ class ShmvecEnvManager(BaseEnvManager):
             raise RuntimeError(f"{key!r} is a method of the envs, and only attributes can be read")
         return [self._manager.call(env, "attribute", key) for env in range(self.env_num)]
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         self._closed = True
-        self._manager.close()
+        self._manager.close(timeout, terminate)
 
 
 @ENV_MANAGER_REGISTRY.register("shmvec_v2")

@@ -165,10 +165,9 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         """Calls each env's `render(**keywords)`, and returns the results."""
         return list(self._call(None, Call("render", _Carrier.render, (keywords,))))
 
-    def close(self) -> None:
-        """Closes the envs and ends the workers. It may be called again."""
+    def _end(self, timeout: float | None) -> None:
         self.is_closed = True
-        self._engine.close()
+        super()._end(timeout)
 
     def _set_up(self, descriptions: list[Description]) -> Setup:
         self._action_spaces = [copy.deepcopy(each.action_space) for each in descriptions]

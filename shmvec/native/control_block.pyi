@@ -9,6 +9,7 @@ class Op(IntEnum):
     RESET = 1
     REPEAT = 2
     CALL = 3
+    PREPARE = 4
 
 class Phase(IntEnum):
     BUILDING = 0
@@ -21,8 +22,7 @@ class Phase(IntEnum):
 class Kind(IntEnum):
     RESULT = 0
     LOST = 1
-    FLAGGED = 2
-    ERROR = 3
+    ERROR = 2
 
 class ControlBlock:
     envs: int

@@ -1,12 +1,12 @@
 from typing import Any, final
 
 from shmvec.native.codec import Codec
-from shmvec.native.control_block import ControlBlock
+from shmvec.native.records import EnvRecords
 from shmvec.native.slots import SlotRing
 
 @final
 class Outcome:
-    env: int
+    row: int
     op: int
     kind: int
     value: Any
@@ -16,7 +16,7 @@ class Outcome:
     info: dict[str, Any]
     restart: Restart | None
     ending: tuple[Any, ...] | None
-    def __init__(self, env: int, op: int, kind: int, value: Any) -> None: ...
+    def __init__(self, row: int, op: int, value: Any, kind: int = ...) -> None: ...
 
 @final
 class Restart:
@@ -29,7 +29,7 @@ class Restart:
 class ReplyReader:
     def __init__(
         self,
-        block: ControlBlock,
+        table: EnvRecords,
         codec: Codec,
         ring: SlotRing,
         merging: bool,

@@ -23,7 +23,7 @@ class Output:
         autoreset: Autoreset,
         eager: bool,
         reward_shape: tuple[int, ...] | None,
-        failure_key: str | None,
+        has_spares: bool,
     ) -> None: ...
     @property
     def is_open(self) -> bool: ...
@@ -31,7 +31,7 @@ class Output:
 class EnvHolder:
     env: Any
     observation: Any
-    renderer: Any
+    prepared: Any
     def enter(self, phase: Phase) -> Phase: ...
 
 @final

@@ -355,7 +355,7 @@ class Recorder(VectorWrapper):
             column[chunk.size, envs] = leaf[envs]
         chunk.size += 1
 
-    def close(self, **kwargs: Any) -> None:
+    def close(self, *arguments: Any, **keywords: Any) -> None:
         """Writes what is left, unfinished episodes included, and closes the envs.
 
         Ctrl-C takes effect once everything is written.
@@ -369,7 +369,7 @@ class Recorder(VectorWrapper):
                     self._writer.close()
                 self._finalize.cancel()
         finally:
-            self.env.close(**kwargs)
+            self.env.close(*arguments, **keywords)
         if is_open and (unseen := self._notes.unseen):
             warnings.warn(f"no recorded step had these infos: {unseen}", stacklevel=2)
 

@@ -55,16 +55,13 @@ class Attach:
     autoreset: Autoreset
     eager: bool  # whether each reply is handed back at once, without waiting for the others
     reward_shape: tuple[int, ...] | None
-    failure_key: str | None
+    has_spares: bool
 
     def __call__(self, hosted: HostedEnv) -> bytes:
         slots, output = hosted.host.slots, hosted.host.output
         ring = SlotRing(slots.map(self.stride * self.slots), self.stride)
-        stream, rest = (
-            self.layout.nbytes >= STREAMED_BATCH_BYTES,
-            (self.reward_shape, self.failure_key),
-        )
-        output.open(self.layout, stream, ring, self.autoreset, self.eager, *rest)
+        stream, rest = self.layout.nbytes >= STREAMED_BATCH_BYTES, (self.eager, self.reward_shape)
+        output.open(self.layout, stream, ring, self.autoreset, *rest, self.has_spares)
         return dumps_reply(None)
 
 
@@ -72,8 +69,8 @@ class Attach:
 class Plan:
     """Goes with a command, and prepares the env before that command runs.
 
-    Each command of a restarted env has a plan, until the env has been reset. A reset that has a
-    seed waiting has a plan too.
+    Each command of a restarted env has a plan, until the env has been reset. So does a reset that
+    has a seed waiting, and a step that a spare is to finish.
     """
 
     seed: int | None  # the seed for a reset that is given none
@@ -81,7 +78,8 @@ class Plan:
     attach: Attach | None = None  # sent with a recipe, in case the worker's process is new
     observation: Any = None  # the env's last good observation, which REPEAT gives
     step: tuple[Any, ...] | None = None  # the result to give in place of stepping the env
-    lost: bool = False  # `step` is a stand-in that ends an episode which a failure has cut short
+    lost: bool = False  # `step` ends an episode which a failure has cut short
+    is_stand_in: bool = False  # `step` is made up now. Otherwise an env has already given it
 
     def __call__(self, hosted: HostedEnv) -> None:
         if self.recipe and self.attach:
@@ -92,5 +90,5 @@ class Plan:
             # only when it is next needed.
             if self.attach.autoreset != Autoreset.DISABLED:
                 hosted.built()
-        if self.step is not None:
+        if self.is_stand_in:
             hosted.observation = self.observation

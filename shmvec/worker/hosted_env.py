@@ -1,9 +1,9 @@
 """One env in the process that holds it: building it, calling it, and replacing it."""
 
 import contextlib
+import copy
 import gc
 import pickle
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from shmvec.native.worker_loop import EnvHolder, Output
 from shmvec.processes.snapshot import SentCopy
 from shmvec.system.segment import Segment
 from shmvec.worker.index import running_as
+from shmvec.worker.mujoco import keep_own_context
 from shmvec.worker.outputs import keep_videos_apart, monitors_sharing
 from shmvec.worker.pickling import dumps_reply
 
@@ -50,6 +51,7 @@ class Apply:
 
     def __call__(self, hosted: "HostedEnv") -> bytes:
         env = hosted.built()
+        hosted.copy_results()
         if self.resets:
             hosted.enter(Phase.RESETTING)
         result = self.run(env, hosted.made)
@@ -68,7 +70,7 @@ class Recipe(NamedTuple):
     adapter: Adapter
     replays: list[Apply]  # the calls that persist, which are run on the new env
     again: bool  # the env takes the place of one that has failed
-    second: bool  # the env is the second one of its row, under `reset_ahead`
+    second: bool  # the factory also makes the row's first env, under `reset_ahead`
     began: float  # when the engine was made, by `time.time()`
 
 
@@ -81,6 +83,7 @@ class HostedEnv(EnvHolder):
         self.made: Any = None  # what the factory returned
         self._env_fn: Any = None
         self._innermost: Any = None
+        self._copies: tuple[Any, Any] = None, None
 
     def discard(self, recipe: Recipe) -> None:
         """Closes the present env, if any. `recipe` builds a new one when it is next needed."""
@@ -108,6 +111,7 @@ class HostedEnv(EnvHolder):
             with monitors_sharing(since, second):
                 made = self._env_fn()
             keep_videos_apart(made, since)
+            keep_own_context(made)
             self._check_unshared(innermost := getattr(made, "unwrapped", made))
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_close, self.index, made)
@@ -117,10 +121,22 @@ class HostedEnv(EnvHolder):
                 on_error.pop_all()
             self.host.owners[id(innermost)] = self.index
             self.made, self._innermost = made, innermost
-            self.renderer = _mujoco_renderer(innermost)
             self.env = env  # this is set last, so that Ctrl-C leaves no env half set up
             self.enter(phase)
         return self.env
+
+    def copy_results(self) -> None:
+        """Copies what the env has returned and the worker will read again, before a call.
+
+        An env may return its own buffer, which a call such as `render` then overwrites.
+        """
+        with contextlib.suppress(Exception):  # what cannot be copied cannot be sent either
+            if self.observation is not self._copies[0]:
+                self.observation = copy.deepcopy(self.observation)
+            if self.prepared is not None and self.prepared is not self._copies[1]:
+                is_error = isinstance(self.prepared[0], Exception)
+                self.prepared = self.prepared if is_error else copy.deepcopy(self.prepared)
+        self._copies = self.observation, self.prepared
 
     def _check_unshared(self, innermost: Any) -> None:
         if (other := self.host.owners.get(id(innermost), self.index)) != self.index:
@@ -139,19 +155,13 @@ class HostedEnv(EnvHolder):
         """Drops the remaining references to the env, if it has been closed."""
         if self.env is None:
             self.host.owners.pop(id(self._innermost), None)
-            self.made = self.observation = self.renderer = self._innermost = None
+            self.made = self.observation = self.prepared = self._innermost = None
+            self._copies = None, None
 
 
 def check_is_env(made: Any) -> None:
     if not all(hasattr(made, name) for name in ("observation_space", "reset", "step")):
         raise TypeError(f"the factory returned a {type(made).__name__}, not an env")
-
-
-def _mujoco_renderer(env: Any) -> Any:
-    """Returns the env's MujocoRenderer (Gymnasium's class), or None if it has none."""
-    module = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
-    renderer = module and getattr(env, "mujoco_renderer", None)
-    return renderer if module and isinstance(renderer, module.MujocoRenderer) else None
 
 
 def _close(index: int, env: Any) -> str | None:

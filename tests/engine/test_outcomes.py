@@ -291,12 +291,3 @@ def test_waiting_for_any_for_named_envs_and_for_whatever_is_ready(engine):
     engine.take_each(outcomes := [], [1, 2])
     assert [each.kind for each in outcomes] == [Kind.ERROR, Kind.RESULT]
     assert engine.wait(1) and engine.find("ready") == [0]
-
-
-def test_a_command_says_where_its_observation_goes(engine):
-    engine.step([0, 0, 0], None, [2, 0, 1])
-    engine.wait()
-    assert engine.take()[0][:, 0].tolist() == [1, 2, 0]
-    engine.send({0: Reset(7, {}), 1: Reset(8, {})}, [1, 2])
-    engine.wait()
-    assert engine.take([1, 0])[0][:, 0].tolist() == [8, 7]

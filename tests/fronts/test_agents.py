@@ -346,3 +346,12 @@ def test_docstrings_and_defaults(front):
     check_documented(front)
     check_defaults(front)
     assert "num_workers" in inspect.signature(front).parameters
+
+
+def test_a_turn_based_env_or_a_vector_env_is_named_with_what_to_use():
+    from mpe2 import simple_v3
+
+    with pytest.raises(TypeError, match=r"turn-based \(AEC\).*aec_to_parallel"):
+        shmvec.ShmVectorEnv([simple_v3.env])
+    with pytest.raises(TypeError, match="CartPoleVectorEnv is a vector env already"):
+        shmvec.ShmVectorEnv([lambda: gymnasium.make_vec("CartPole-v1", 2)])

@@ -1,13 +1,14 @@
 """Two envs behind each row, which take turns: beside two plain envs that do the same."""
 
 import os
+import socket
 import time
 from contextlib import closing
 from functools import partial
 
 import numpy as np
 import pytest
-from envs import SPACES, Counter, Sampler, action_for, counters
+from envs import SPACES, Counter, Sampler, action_for, counters, events
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from rolling import MODES, TakingTurns, Uneven, check_rollout, still
 from support import QUICKEST, assert_same, eventually, gone, interrupter, sigkill, vector
@@ -15,7 +16,9 @@ from support import QUICKEST, assert_same, eventually, gone, interrupter, sigkil
 import shmvec
 from shmvec.engine.options import derived_seed
 
-ahead = partial(vector, reset_ahead=True)
+
+def ahead(env_fns, **options):
+    return vector(env_fns, reset_ahead=env_fns, **options)
 
 
 @MODES
@@ -169,3 +172,150 @@ def test_settings_that_leave_nothing_to_do_ahead_are_refused(options):
 def test_make_vec_gives_each_of_the_envs_a_process():
     with shmvec.make_vec("CartPole-v1", 3, vector_kwargs={"reset_ahead": True}) as envs:
         assert len(envs.processes) == 6
+    with shmvec.make_vec("CartPole-v1", 1, vector_kwargs={"reset_ahead": True}) as envs:
+        assert len(envs.processes) == 2
+
+
+# Factories.
+
+
+def maker(index, folder):
+    return lambda: Counter(index, folder)
+
+
+class Factory:
+    def __init__(self, index, folder):
+        self.index, self.folder = index, folder
+
+    def __call__(self):
+        return Counter(self.index, self.folder)
+
+
+FACTORIES = {
+    "partial": lambda index, folder: partial(Counter, index, folder),
+    "closure": maker,
+    "default": lambda index, folder: lambda index=index: Counter(index, folder),
+    "nested": lambda index, folder: partial(lambda at: Counter(at["i"][0], folder), {"i": [index]}),
+    "object": Factory,
+    "method": lambda index, folder: Factory(index, folder).__call__,
+}
+
+
+@pytest.mark.parametrize("form", FACTORIES)
+@pytest.mark.parametrize("indices", [[0, 1], [0, 0, 1], [0]], ids=str)
+def test_true_is_refused_before_a_factory_that_may_differ_has_run(form, indices, tmp_path):
+    with pytest.raises(ValueError, match=r"reset_ahead=True calls.*reset_ahead=\[make"):
+        vector([FACTORIES[form](index, tmp_path) for index in indices], reset_ahead=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("form", ["partial", "closure", "default", "nested"])
+def test_true_takes_factories_that_are_alike(form, tmp_path):
+    with vector([FACTORIES[form](0, tmp_path) for _ in "ab"], reset_ahead=True):
+        assert events(tmp_path, 0).count("build") == 4
+
+
+def test_a_list_has_the_factory_of_each_second_env():
+    first, second = ([partial(Counter, length=n) for n in ns] for ns in [(1, 2), (3, 4)])
+    with vector(first, reset_ahead=iter(second), autoreset_mode="SameStep") as envs:
+        envs.reset()
+        assert envs.rollout(still, 7).rewards.T.tolist() == [
+            [1, 1, 2, 3, 1, 1, 2],
+            [1, 2, 1, 2, 3, 4, 1],
+        ]
+
+
+@pytest.mark.parametrize(
+    "second", [[Counter], [Counter, None], "yes", Counter, [partial(Sampler, SPACES["vector"])] * 2]
+)
+def test_a_list_that_does_not_fit_is_refused(second):
+    with pytest.raises(ValueError, match="reset_ahead"):
+        vector([Counter] * 2, reset_ahead=second)
+
+
+def test_a_port_that_two_envs_claim_names_the_option():
+    def make():
+        env = Counter()
+        env.server = socket.create_server(("127.0.0.1", port))
+        return env
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with pytest.raises(OSError) as caught:
+        ahead([make])
+    assert "With reset_ahead, each row has two envs" in "".join(caught.value.__notes__)
+
+
+def test_a_seed_that_is_too_large_for_the_env_names_the_option():
+    class Levels(Counter):
+        def reset(self, *, seed=None, options=None):
+            assert seed is None or seed < 100
+            return super().reset(seed=seed)
+
+    with ahead([partial(Levels, length=1)]) as envs:
+        envs.reset(seed=3), envs.step([0])
+        with pytest.raises(AssertionError) as caught:
+            envs.step([0])
+    assert f"reset_ahead, which has derived the seed {derived_seed(3, 0)}" in "".join(
+        caught.value.__notes__
+    )
+
+
+# The second env is an env like any other.
+
+
+class Curriculum(Counter):
+    level = 0
+
+    def set_level(self, level):
+        self.level = level
+
+    def count(self):
+        self.counted = getattr(self, "counted", 0) + 1
+        return self.counted
+
+    def reset(self, *, seed=None, options=None):
+        self.gain = self.level
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("in_two_calls", [False, True])
+def test_a_call_that_returns_none_is_a_setter_and_reaches_both(in_two_calls):
+    with ahead([partial(Curriculum, length=1)] * 2, autoreset_mode="SameStep") as envs:
+        envs.reset(seed=0)
+        if in_two_calls:
+            envs.call_async("set_level", 5)
+        assert (envs.call_wait() if in_two_calls else envs.call("set_level", 5)) == (None, None)
+        assert envs.call("count") == (1, 1)
+        assert envs.rollout(still, 5).rewards[:, 0].tolist() == [0, 0, 5, 5, 5]
+        assert envs.call("count") == (1, 1)
+
+
+class Slow(Counter):
+    """The second env's reset takes `seconds`."""
+
+    def __init__(self, folder, seconds):
+        super().__init__(shmvec.env_index(), folder, length=3)
+        self.seconds = seconds * shmvec.env_index()
+
+    def reset(self, *, seed=None, options=None):
+        self.note("begun")
+        time.sleep(self.seconds)
+        return super().reset(seed=seed)
+
+
+def test_a_spares_reset_has_its_timeout(tmp_path):
+    with ahead([partial(Slow, tmp_path, 1000)], step_timeout=0.3) as envs:
+        envs.reset(seed=0)
+        assert envs.get_attr("render_mode") == (None,)
+        with pytest.raises(shmvec.EnvTimeoutError) as caught:
+            for _ in range(4):
+                envs.step([0])
+    assert caught.value.env_id == 0
+
+
+def test_a_spare_that_is_resetting_is_closed(tmp_path):
+    with ahead([partial(Slow, tmp_path, 1)]) as envs:
+        envs.reset(seed=0)
+        eventually(lambda: "begun" in events(tmp_path, 1))
+    assert events(tmp_path, 1) == ["build", "begun", "reset", "close", "atexit"]

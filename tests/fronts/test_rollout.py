@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import time
 from contextlib import closing
 from functools import partial
@@ -11,7 +12,7 @@ import psutil
 import pytest
 from envs import SPACES, UNSIZED_SPACES, Counter, Sampler, action_for, counters, events
 from gymnasium import spaces
-from gymnasium.error import AlreadyPendingCallError, ResetNeeded
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from rolling import MODES, Uneven, check_rollout, still
 from support import QUICKEST, assert_same, interrupter, vector
@@ -219,11 +220,75 @@ def test_what_cannot_work_is_refused_before_any_step():
 @pytest.mark.parametrize("method", ["reset", "render", "step", "rollout"])
 def test_the_policy_cannot_call_the_envs(method, reset_ahead):
     arguments = {"step": [[0] * 4], "rollout": [still, 1]}.get(method, [])
-    with vector(counters(), reset_ahead=reset_ahead) as envs:
+    with vector([Counter] * 4, reset_ahead=reset_ahead) as envs:
         envs.reset()
         with pytest.raises(AlreadyPendingCallError, match="a rollout is under way"):
             envs.rollout(lambda *_: getattr(envs, method)(*arguments), 3)
         assert envs.step([0] * 4)[1].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("reset_ahead", [False, True])
+def test_a_policy_that_waits_for_a_step_and_catches_the_error(reset_ahead):
+    def policy(observations, rows):
+        with pytest.raises(NoAsyncCallError):
+            envs.step_wait()
+        return np.where(rows.env_ids == 0, SLOW, 0)
+
+    with vector([Counter] * 2, reset_ahead=reset_ahead) as envs:
+        envs.reset()
+        assert envs.rollout(policy, 2, batch_size=1).rewards.T.tolist() == [[1, 2]] * 2
+
+
+def test_the_rows_can_be_sent_to_a_policy_server():
+    def policy(observations, rows):
+        assert repr(pickle.loads(pickle.dumps(rows))) == repr(rows)
+        return still(observations, rows)
+
+    with vector(counters()) as envs:
+        envs.reset()
+        assert envs.rollout(policy, 2).rewards.sum() == 12
+
+
+class Painter(Counter):
+    """Returns its own buffer, and draws into that when it renders."""
+
+    frame = None
+
+    def observe(self):
+        self.frame = np.empty(256, int) if self.frame is None else self.frame
+        self.frame[:] = self.steps
+        return self.frame
+
+    def render(self):
+        self.frame[:] = 99
+
+
+@pytest.mark.parametrize("then", ["rollout", "masked reset", "swap"])
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_call_that_overwrites_the_envs_buffer_changes_no_observation(then, workers):
+    options = {"reset_ahead": then == "swap", "num_workers": workers}
+    with vector([partial(Painter, length=2)] * 2, **options) as envs:
+        envs.reset(), envs.step([0, 0])
+        envs.render(), envs.apply(Painter.render, persist=True)
+        if then == "masked reset":
+            assert envs.reset(options={"reset_mask": np.array([True, False])})[0][1, 1] == 1
+        else:
+            assert envs.rollout(still, 3).observations[:, 1, 1].tolist() == [1, 2, 0, 1]
+
+
+@pytest.mark.parametrize("size", [30_000, 20_000_000])
+def test_one_large_info_costs_only_its_own_memory(size):
+    class Reporter(Counter):
+        def step(self, action):
+            *result, info = super().step(action)
+            is_due = self.steps == 5 and shmvec.env_index() == 1
+            return *result, {"deep": {"map": np.ones(size, np.uint8)}} if is_due else info
+
+    with vector([Reporter] * 4, num_workers=1) as envs:
+        envs.reset()
+        infos = envs.rollout(still, 900).infos["deep"]
+    assert np.argwhere(infos["_map"]).tolist() == [[4, 1]] and infos["map"].nbytes == 8 * 3600
+    assert_same(infos["map"][4, 1], np.ones(size, np.uint8))
 
 
 def test_after_the_policy_has_raised_the_next_rollout_starts_where_each_env_is(tmp_path):

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.engine import Engine, Kind, Outcome, Pacer, Rows, Schedule, global_states
+from shmvec.engine import Engine, Kind, Outcome, Pacer, Retries, Rows, Schedule, global_states
 from shmvec.errors import EnvTimeoutError, ScoringError, WorkerDiedError, blame
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.evaluation import checks
@@ -147,8 +147,8 @@ class Run(Schedule):
             else:
                 self._finish(outcome)
         for outcome in failures:
-            if outcome.env in self._seats:
-                self._fail(outcome.env, outcome.value)
+            if outcome.row in self._seats:
+                self._fail(outcome.row, outcome.value)
         if len(self._assignment.free) > before:
             self._assign()
 
@@ -231,7 +231,7 @@ class Run(Schedule):
 
     def _finish(self, outcome: Outcome, may_ask: bool = True) -> None:
         """Enters a trial's score. Without `may_ask`, the policy is not called for its trace."""
-        seat, score = self._seats[env := outcome.env], Score(*outcome.info["score"])
+        seat, score = self._seats[env := outcome.row], Score(*outcome.info["score"])
         try:
             if trace := self._traces.get(env):
                 self._scripts.note_result(trace, outcome)
@@ -287,8 +287,8 @@ class Run(Schedule):
         seat, request = self._seats[env], self._request
         task, trial, check = seat.job.task, seat.trial, seat.checked is not None
         self._blamed(error, seat)
+        is_final = not Retries(request.options.max_restarts).allow(self._failures[trial, check])
         self._failures[trial, check] += 1
-        is_final = self._failures[trial, check] > request.options.max_restarts
         if is_final and task.stored:
             raise blame(error, env, checks.WHILE_RESUMING)
         if isinstance(error, ScoringError) or (is_final and not request.records_errors):

@@ -14,7 +14,7 @@ from shmvec.integrations.pettingzoo.roster import RowRoster
 from shmvec.native.infos import merge_dicts
 
 
-class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):
+class AgentVectorEnv(AgentFront[RowRoster], VectorEnv):  # type: ignore[misc]
     """A Gymnasium vector env of PettingZoo envs, with one row for each agent, for a shared policy.
 
     Agent a of env e has the row `e * len(possible_agents) + a`, and `num_envs` counts the rows.

@@ -41,11 +41,6 @@ class AgentFront(Lockstep, Generic[_Roster]):
         """Returns what each env's `state()` gives, stacked with one row for each env."""
         return _stacked(self.call("state"))
 
-    def close(self, **options: Any) -> None:
-        """Closes the envs and ends the workers. Takes ShmVectorEnv's `timeout` and `terminate`."""
-        if not self.closed:
-            self.close_extras(**options)
-
     def _set_up(self, descriptions: list[Description]) -> Setup:
         self.metadata = {**descriptions[0].metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = descriptions[0].render_mode

@@ -20,7 +20,17 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from shmvec.engine import Batch, Call, Description, NumWorkers, Options, Reset, Setup, open_engine
+from shmvec.engine import (
+    Batch,
+    Call,
+    Description,
+    Engine,
+    NumWorkers,
+    Options,
+    Reset,
+    ResetAhead,
+    Setup,
+)
 from shmvec.fronts import conventions
 from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import Front, closing_on_error
@@ -55,11 +65,13 @@ class ShmVecEnv(Front, VecEnv):
         reset_timeout: float | None = Options.reset_timeout,
         close_timeout: float = Options.close_timeout,
         max_restarts: int = Options.max_restarts,
-        reset_ahead: bool = Options.reset_ahead,
+        reset_ahead: ResetAhead = Options.reset_ahead,
     ) -> None:
-        options = Options.among(locals(), context=start_method)
         self.env_fns, self.closed = list(env_fns), False
-        self._engine = open_engine(self.env_fns, options, self._adapter, self._set_up)
+        if reset_ahead is True and all(map(_is_from_make_vec_env, self.env_fns)):
+            reset_ahead = self.env_fns
+        options = Options.among(locals(), context=start_method)
+        self._engine = Engine(self.env_fns, options, self._adapter, self._set_up)
         with closing_on_error(self):
             super().__init__(*self._shape)
         self.metadata = self._metadata
@@ -92,10 +104,9 @@ class ShmVecEnv(Front, VecEnv):
             info["terminal_observation"] = reset_info.pop("final_obs")
         return _ordered(observations), rewards.astype(np.float32), dones, infos
 
-    def close(self) -> None:
-        """Closes the envs and ends the workers."""
+    def _end(self, timeout: float | None) -> None:
         self.closed = True
-        self._engine.close()
+        super()._end(timeout)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         """Returns each env's frame, or warns and gives None if the mode is not rgb_array."""
@@ -127,7 +138,9 @@ class ShmVecEnv(Front, VecEnv):
     ) -> list[Any]:
         """Calls a method of each env, and returns the results."""
         arguments = method_name, method_args, method_kwargs
-        return self._call(indices, Call(method_name, _method, arguments))
+        return self._call(
+            indices, Call(method_name, _method, arguments, is_method=method_name != "render")
+        )
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
@@ -174,6 +187,12 @@ class ShmVecEnv(Front, VecEnv):
         if len(set(envs)) < len(envs):
             return [self._call([env], call)[0] for env in envs]
         return list(super()._call(envs, call))
+
+
+def _is_from_make_vec_env(env_fn: Any) -> bool:
+    """Such factories differ only in their Monitor's file and the seed of their action space."""
+    name = getattr(env_fn, "__module__", None), getattr(env_fn, "__qualname__", "").split(".")[0]
+    return name == ("stable_baselines3.common.env_util", "make_vec_env")
 
 
 def _ordered(observations: Any) -> Any:

@@ -1,0 +1,110 @@
+"""Which env each row points at, and what state each env is in. records.pxd has the states.
+
+The fronts know only *rows*: the rows of a batch. Workers, failures and timeouts know only *envs*.
+Usually row i points at env i. With `reset_ahead`, n rows have 2n envs: row i points at env i or at
+env n + i, whichever is playing, and the *spare row* n + i points at the other.
+"""
+from gymnasium.error import ClosedEnvironmentError
+
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport int32_t
+
+from shmvec.native.control_block cimport CALL, STEP
+
+
+cdef enum Condition:
+    IS_PENDING, IS_STEP, IS_RESET, IS_CALL, IS_READY, IS_ERROR, IS_ENDED, IS_BROKEN, IS_STEPPABLE
+
+cdef dict CONDITIONS = {
+    "pending": IS_PENDING, "step": IS_STEP, "reset": IS_RESET, "call": IS_CALL, "ready": IS_READY,
+    "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "steppable": IS_STEPPABLE}
+
+
+cdef class EnvRecords:
+    """The map from rows to envs, and each env's record. `shares` lists each worker's envs."""
+
+    def __init__(self, shares, Py_ssize_t rows):
+        cdef Py_ssize_t env
+        self.rows, self.errors = rows, {}
+        self.envs = self.counts[<int>IDLE] = sum(map(len, shares))
+        self.records = <EnvRecord*>PyMem_Calloc(self.envs + 1, sizeof(EnvRecord))
+        self.env_at = <int32_t*>PyMem_Calloc(self.envs, sizeof(int32_t))
+        if self.records == NULL or self.env_at == NULL:
+            raise MemoryError()
+        self.records[self.envs].previous = self.records[self.envs].next = self.envs
+        for worker, share in enumerate(shares):
+            for env in share:
+                self.records[env].worker = worker
+                self.records[env].row = self.env_at[env] = env
+
+    def __dealloc__(self):
+        PyMem_Free(self.records)
+        PyMem_Free(self.env_at)
+
+    @property
+    def closed(self):
+        return self.queues is None
+
+    def env_of(self, row):
+        return env_in(self, self.checked([row]), 0)
+
+    def find(self, str condition, which=None):
+        """Returns the rows whose env meets `condition`.
+
+        `which` is a number k for the first k such rows, a list to look only among those rows, or
+        None for all. The conditions are:
+
+        "pending": the env has a command whose outcome is still to be taken.
+        "step", "reset", "call": the env is pending, with that kind of command.
+        "ready": the env has an outcome. These rows come in the order of `take_each`.
+        "error": the env has an outcome whose kind is ERROR.
+        "ended": the env's episode is over.
+        "broken": a step or reset of the env has failed or was dropped, and no reset has followed.
+        "steppable": the env is idle in the middle of an episode.
+        """
+        cdef Condition wanted = CONDITIONS[condition]
+        cdef list found = [], among = self.checked(which) if type(which) is list else None
+        cdef Py_ssize_t most = self.envs if which is None or among is not None else which
+        cdef Py_ssize_t place, env
+        open_queues(self)
+        if wanted != IS_READY and wanted != IS_ERROR:
+            for place in range(count_of(self, among)):
+                env = env_in(self, among, place)
+                if len(found) < most and meets(self.records + env, wanted):
+                    found.append(self.records[env].row)
+            return found
+        for env in self.errors:
+            found.append(self.records[env].row)
+        env = self.records[self.envs].next if wanted == IS_READY else self.envs
+        while env != self.envs and len(found) < most:
+            found.append(self.records[env].row)
+            env = self.records[env].next
+        if among is None:
+            return found[:most]
+        chosen = set(among)
+        return [each for each in found if each in chosen]
+
+    cdef list checked(self, list rows):
+        cdef int overflow
+        for row in rows or ():
+            # On overflow, the conversion gives -1, which is out of range too.
+            if not 0 <= PyLong_AsLongLongAndOverflow(row, &overflow) < self.envs:
+                raise ValueError(f"there is no env {row}: the ids are 0 to {self.rows - 1}")
+        return rows
+
+    cdef int raise_closed(self) except -1:
+        raise ClosedEnvironmentError(self.closed_because)
+
+
+cdef inline bint meets(const EnvRecord* record, Condition condition) noexcept:
+    if condition == IS_ENDED:
+        return record.ended
+    if condition == IS_BROKEN:
+        return record.broken
+    if condition == IS_STEPPABLE:
+        return not (is_pending(record) or record.ended or record.broken)
+    return is_pending(record) and (
+        condition == IS_PENDING
+        or condition == (IS_STEP if record.op == STEP else IS_CALL if record.op == CALL
+                         else IS_RESET))

@@ -1,0 +1,23 @@
+from typing import Literal
+
+class EnvRecords:
+    rows: int
+    def __init__(self, shares: list[list[int]], rows: int) -> None: ...
+    @property
+    def closed(self) -> bool: ...
+    def env_of(self, row: int) -> int: ...
+    def find(
+        self,
+        condition: Literal[
+            "pending",
+            "step",
+            "reset",
+            "call",
+            "ready",
+            "error",
+            "ended",
+            "broken",
+            "steppable",
+        ],
+        which: int | list[int] | None = None,
+    ) -> list[int]: ...
