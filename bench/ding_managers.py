@@ -8,7 +8,7 @@ import gym
 import numpy as np
 from ding.envs import DingEnvWrapper, SyncSubprocessEnvManager
 
-from shmvec.cli.timing import Subject, compare
+from shmvec.diagnostics.timing import Subject, compare
 from shmvec.integrations.ding import ShmvecEnvManager
 
 MANAGERS = {

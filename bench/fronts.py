@@ -14,7 +14,7 @@ from suites import ENVS, Options, Results
 from workloads import WORKLOADS, LongTailed, Uneven
 
 from shmvec import AsyncPool, EnvManager, evaluate
-from shmvec.cli.timing import Subject, repeating, stepping
+from shmvec.diagnostics.timing import Subject, repeating, stepping
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "custom_manager.py"
 

@@ -12,7 +12,7 @@ from subjects import batches, plain_loops
 from suites import ENVS, Options, Results
 from workloads import EPISODE, floats
 
-from shmvec.cli.timing import Subject, repeating, stepping
+from shmvec.diagnostics.timing import Subject, repeating, stepping
 from shmvec.integrations.pettingzoo import AgentVectorEnv, ParallelVectorEnv
 from shmvec.system.resources import usable_cpus
 

@@ -12,7 +12,7 @@ import numpy as np
 import ray
 
 from shmvec import ShmVectorEnv
-from shmvec.cli.timing import compare, repeating
+from shmvec.diagnostics.timing import compare, repeating
 from shmvec.integrations.ray import collect
 from shmvec.system.resources import usable_cpus
 

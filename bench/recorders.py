@@ -14,7 +14,7 @@ from subjects import VECTOR_ENVS
 from suites import ENVS, Options, Results
 from workloads import WORKLOADS
 
-from shmvec.cli.timing import Subject, compare, repeating, stepping
+from shmvec.diagnostics.timing import Subject, compare, repeating, stepping
 
 # The writer works in the background, so a window must be long enough to include its backlog.
 _WINDOW = 2.0

@@ -15,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from workloads import Workload
 
 from shmvec import ShmVectorEnv
-from shmvec.cli.timing import Subject, repeating, stepping
+from shmvec.diagnostics.timing import Subject, repeating, stepping
 from shmvec.system.resources import usable_cpus
 
 Maker = Callable[[Workload, int], AbstractContextManager[Subject]]

@@ -18,7 +18,7 @@ from subjects import SUBJECTS, VECTOR_ENVS, busy_process, plain_loops
 from workloads import WORKLOADS, Busy
 
 from shmvec import AsyncPool, SharedBuffer, ShmVectorEnv
-from shmvec.cli.timing import WINDOW, Key, Subject, compare, repeating, stepping
+from shmvec.diagnostics.timing import WINDOW, Key, Subject, compare, repeating, stepping
 from shmvec.system.resources import usable_cpus
 
 ENVS = 16

@@ -17,7 +17,7 @@ from suites import ENVS, Options, Results
 from workloads import WORKLOADS, WRAPPED, clip_observation, floats, image, nested
 
 import shmvec
-from shmvec.cli.timing import Subject, repeating
+from shmvec.diagnostics.timing import Subject, repeating
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ppo_continuous.py"
 

@@ -1,11 +1,11 @@
 """Zero-copy shared-memory transport for reinforcement learning environments."""
 
 from shmvec import legacy, wrappers
+from shmvec.compat.adapting import adapt
 from shmvec.engine import Rollout, Rows, env_index
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
-from shmvec.fronts.adapting import adapt
+from shmvec.evaluation import Evaluation, SuiteEvaluation, Trial, evaluate, evaluate_suite
 from shmvec.fronts.episodes import EnvState, Timestep
-from shmvec.fronts.evaluation import Evaluation, SuiteEvaluation, Trial, evaluate, evaluate_suite
 from shmvec.fronts.manager import EnvManager
 from shmvec.fronts.pool import AsyncPool
 from shmvec.fronts.registration import make_vec

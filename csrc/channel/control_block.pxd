@@ -25,7 +25,7 @@ cpdef enum Phase:
     BUILDING, WAITING, STEPPING, RESETTING, AUTORESETTING, CALLING
 
 # How a command has ended.
-cpdef enum Kind:
+cpdef enum OutcomeKind:
     RESULT   # the reply has what the env returned
     LOST     # a failure has ended the episode, and this step stands in for the env's
     ERROR

@@ -59,7 +59,7 @@ cdef extern from *:
 
 cdef unsigned forks = 0   # how many forks lie between the first process and this one
 cdef Claim claims         # the head of the list of claims
-cdef list snapshots = []  # the memory, offset and contents of each claim, during a fork
+cdef list copies = []  # the memory, offset and contents of each claim, during a fork
 
 
 cdef const unsigned* process_stamp() noexcept:
@@ -87,13 +87,13 @@ cdef bint release_pages(Claim* claim) noexcept:
 cdef void before_fork() noexcept nogil:
     if forking_from_python:
         with gil:
-            take_snapshots()
+            take_copies()
 
 
 cdef void after_fork_in_parent() noexcept nogil:
     if forking_from_python:
         with gil:
-            snapshots.clear()
+            copies.clear()
 
 
 cdef void after_fork_in_child() noexcept nogil:
@@ -116,12 +116,12 @@ cdef void privatise_claims(int file) noexcept:
             claim.file = -1
 
 
-cdef int take_snapshots() except -1:
+cdef int take_copies() except -1:
     privatise_claims(-1)
     cdef Claim* claim = claims.next
     while claim != &claims:
         memory = <Memory>claim.memory
-        snapshots.append((memory, claim.start - memory.start, claim.start[:claim.size]))
+        copies.append((memory, claim.start - memory.start, claim.start[:claim.size]))
         claim = claim.next
     return 0
 
@@ -136,26 +136,26 @@ def forget_fork():
     forking_from_python = False
 
 
-def adopt_snapshots():
+def adopt_copies():
     """Runs in a forked child, and replaces each claimed range with a private copy.
 
     Private pages need no claim, so all the inherited claims leave the list.
     """
     cdef Memory memory
     cdef Py_ssize_t offset
-    cdef bytes snapshot
+    cdef bytes contents
     forget_fork()
     while claims.next != &claims:
         release_pages(claims.next)
-    while snapshots:
-        memory, offset, snapshot = snapshots.pop()
-        if not make_private(memory.start + offset, len(snapshot)):
+    while copies:
+        memory, offset, contents = copies.pop()
+        if not make_private(memory.start + offset, len(contents)):
             raise MemoryError("cannot give the forked process its own copy of a batch")
-        memcpy(memory.start + offset, <char*>snapshot, len(snapshot))
+        memcpy(memory.start + offset, <char*>contents, len(contents))
 
 
 claims.previous = claims.next = &claims
 around_forks(before_fork, after_fork_in_parent, after_fork_in_child)
 if hasattr(os, "fork"):
     os.register_at_fork(
-        before=expect_fork, after_in_parent=forget_fork, after_in_child=adopt_snapshots)
+        before=expect_fork, after_in_parent=forget_fork, after_in_child=adopt_copies)

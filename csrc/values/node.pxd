@@ -7,12 +7,12 @@ from shmvec.native.leaf cimport Leaf
 
 
 # The values of shmvec.spaces.layout.Kind.
-cdef enum Kind:
+cdef enum NodeKind:
     ARRAY, TUPLE, DICT, TEXT, ONE_OF, CUSTOM, PACKED
 
 
 cdef class CodecNode:
-    cdef Kind kind
+    cdef NodeKind kind
     cdef str path
     cdef tuple children
     cdef object key         # where the parent keeps this node: a Dict's key or a Tuple's position

@@ -9,10 +9,19 @@ from typing import IO, Any
 
 from rich.table import Table
 
-from shmvec.cli import common, layers
-from shmvec.cli.contenders import ASYNC, SYNC, Contender, Race, as_keywords, contenders_for, fastest
-from shmvec.cli.independence import Independence
+from shmvec.cli import common
 from shmvec.cli.keywords import as_arguments
+from shmvec.diagnostics import layers
+from shmvec.diagnostics.contenders import (
+    ASYNC,
+    SYNC,
+    Contender,
+    Race,
+    as_keywords,
+    contenders_for,
+    fastest,
+)
+from shmvec.diagnostics.independence import Independence
 from shmvec.system.resources import idle_cpus, usable_cpus
 from shmvec.wrappers import versions
 

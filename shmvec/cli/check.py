@@ -16,7 +16,7 @@ from gymnasium.vector import SyncVectorEnv
 from rich.table import Table
 
 from shmvec.cli import common
-from shmvec.cli.runs import Difference, OneProcess, Run
+from shmvec.diagnostics.runs import Difference, OneProcess, RandomRun
 from shmvec.engine import running_as
 from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
 from shmvec.fronts.vector import ShmVectorEnv
@@ -187,14 +187,14 @@ def _examine(target: common.Target, options: Any, findings: Findings, out: IO[st
         is_faulty(contextlib.closing(plain), _CORRECTED)
 
 
-def _first_run(envs: Any, steps: int | None) -> tuple[Run, Counter[str]]:
+def _first_run(envs: Any, steps: int | None) -> tuple[RandomRun, Counter[str]]:
     """Makes the run that the others are compared with.
 
     Also returns how many episodes were terminated, and how many truncated. An episode only counts
     if the run includes the reset after it.
     """
     deadline = time.monotonic() + _SECONDS_PER_RUN
-    run, ends = Run(envs), Counter[str]()
+    run, ends = RandomRun(envs), Counter[str]()
     while len(run.actions) < (steps or (_FEWEST_STEPS if ends.total() else _MOST_STEPS)):
         if not steps and len(run.actions) >= 3 and time.monotonic() > deadline:
             break

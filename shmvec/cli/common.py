@@ -20,9 +20,9 @@ from gymnasium.envs.registration import _find_spec
 from rich.console import Console
 
 from shmvec.cli.keywords import keywords
+from shmvec.compat.foreign import ForeignEnvError, single_agent
 from shmvec.engine import NumWorkers, running_as
 from shmvec.errors import RemoteTraceback, ShmvecError
-from shmvec.fronts.foreign import ForeignEnvError, single_agent
 from shmvec.fronts.registration import check_single
 from shmvec.fronts.sharing import default_workers
 

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from shmvec.cli import common
 from shmvec.engine import Rows
-from shmvec.fronts.evaluation import Trial, evaluate_suite
+from shmvec.evaluation import Trial, evaluate_suite
 
 _PASSED_ON = (
     *("num_envs", "max_steps", "chunk", "out", "videos", "on_error", "check_seeds"),

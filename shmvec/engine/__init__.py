@@ -19,7 +19,7 @@ from shmvec.engine.recovery import Retries
 from shmvec.engine.rollouts import Progress, Rollout, RolloutRequest
 from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies
-from shmvec.native.control_block import Kind, Op
+from shmvec.native.control_block import Op, OutcomeKind
 from shmvec.native.pacer import Pacer
 from shmvec.native.replies import Outcome, Restart
 from shmvec.native.schedule import Rows, Schedule
@@ -29,4 +29,3 @@ from shmvec.worker.calls import Description
 from shmvec.worker.generators import global_states, restore_globals, seed_globals
 from shmvec.worker.hosted_env import check_is_env
 from shmvec.worker.index import env_index, is_alone, running_as
-from shmvec.worker.outputs import layers_of

@@ -19,7 +19,7 @@ from shmvec.engine.workers import Workers
 from shmvec.errors import TransportError
 from shmvec.native.actions import ActionSplitter
 from shmvec.native.codec import Codec
-from shmvec.native.control_block import Kind, Op
+from shmvec.native.control_block import Op, OutcomeKind
 from shmvec.native.replies import Outcome
 from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset
@@ -84,7 +84,7 @@ class Engine:
                 self._workers.processes.start()
             if isinstance(set_up, Vacancies):
                 for factory, name in enumerate(set_up.names):
-                    self._workers.take_snapshot(factory, name)
+                    self._workers.pickle_factory(factory, name)
             else:
                 self._build_all(set_up, started)
         except BaseException:
@@ -132,7 +132,7 @@ class Engine:
         awaited = rows + self.find("call", [row + self._rows for row in calls]) if calls else rows
         self.wait(awaited)
         self.take_each(outcomes := list[Outcome](), awaited)
-        if outcomes and outcomes[0].kind == Kind.ERROR:
+        if outcomes and outcomes[0].kind == OutcomeKind.ERROR:
             self.cancel(awaited)
             raise outcomes[0].value
         results = {outcome.row: outcome.value for outcome in outcomes}
@@ -179,10 +179,10 @@ class Engine:
         workers, envs = self._workers, range(len(self._workers.worker_of))
         for env in envs:
             if workers.worker_of[env] in workers.processes.workers:
-                workers.take_snapshot(env, f"env {env}")
+                workers.pickle_factory(env, f"env {env}")
         pickled = self.call({env: Make(env) for env in envs})
         if not self._recovery.retries.restarts:
-            workers.snapshots.clear()
+            workers.pickled_factories.clear()
         took = time.monotonic() - started
         unique = {each: pickle.loads(each) for each in set(pickled)}
         descriptions = [unique[each] for each in pickled]

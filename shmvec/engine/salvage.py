@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from shmvec.native.control_block import Kind
+from shmvec.native.control_block import OutcomeKind
 from shmvec.native.replies import Outcome
 
 # Is given the five results of each env's step, by env.
@@ -31,7 +31,7 @@ def raise_after_keeping(engine: Any, keep: KeepSteps) -> NoReturn:
 
 
 def _step_of(outcome: Outcome) -> tuple[Any, ...] | None:
-    if outcome.kind == Kind.RESULT:
+    if outcome.kind == OutcomeKind.RESULT:
         return outcome.value, outcome.reward, outcome.terminated, outcome.truncated, outcome.info
     if outcome.ending is None:
         return None

@@ -29,7 +29,7 @@ _KILL_GRACE = 2.0
 
 
 @dataclass
-class Watch:
+class WatchedCall:
     """One activity of a worker's process, and the time on both clocks when it was first seen."""
 
     restarts: int
@@ -55,7 +55,7 @@ class Watchdog:
         self._workers = workers
         self._processes = workers.processes
         self._options = options
-        self._watches: dict[int, Watch] = {}  # by worker
+        self._watches: dict[int, WatchedCall] = {}  # by worker
         # The seconds of the longest stall that has been reported, by env and kind of activity.
         self._slowest: dict[tuple[int, str], float] = {}
         self._watched = 0.0
@@ -99,8 +99,8 @@ class Watchdog:
                 may_reset = activity.phase == Phase.STEPPING and self._options.reset_timeout
                 self._processes.limit_call(worker, max(limit, may_reset or 0))
 
-    def timeout_of(self, worker: int) -> Watch | None:
-        """Returns the worker's Watch if its present process has timed out, and otherwise None."""
+    def timeout_of(self, worker: int) -> WatchedCall | None:
+        """Returns the worker's WatchedCall if its present process has timed out, and otherwise None."""
         watch = self._watches.get(worker)
         if watch and watch.timeout and watch.restarts == self._processes.status(worker).restarts:
             return watch
@@ -110,14 +110,14 @@ class Watchdog:
         restarts, _, exit_code = self._processes.status(worker)
         watch, uptime = self._watches.get(worker), self._processes.uptime()
         if not watch or (watch.restarts, watch.activity) != (restarts, activity):
-            self._watches[worker] = Watch(restarts, activity, self._watched, uptime)
+            self._watches[worker] = WatchedCall(restarts, activity, self._watched, uptime)
         elif exit_code is not None or self._processes.is_paused(worker):
             watch.watched, watch.uptime = self._watched, uptime
         else:
             seconds = max(self._watched - watch.watched, uptime - watch.uptime - _UPTIME_LAG)
             self._judge(worker, watch, seconds)
 
-    def _judge(self, worker: int, watch: Watch, seconds: float) -> None:
+    def _judge(self, worker: int, watch: WatchedCall, seconds: float) -> None:
         env, (what, limit) = watch.activity.env, self._limit(watch.activity)
         slowest = self._slowest.get((env, what), 0)
         if limit is not None and seconds > limit:
@@ -134,7 +134,7 @@ class Watchdog:
             who, evidence = self._workers.name_part(env), self._evidence(env)
             logger.warning("%s: %s has taken %.0f s so far. %s", who, what, seconds, evidence)
 
-    def _time_out(self, worker: int, watch: Watch, cause: str) -> None:
+    def _time_out(self, worker: int, watch: WatchedCall, cause: str) -> None:
         env = watch.activity.env
         message = f"env {env}: {cause}, so {self._workers.name(worker)} was killed."
         watch.timeout, watch.watched = message, self._watched

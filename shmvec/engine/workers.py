@@ -14,7 +14,7 @@ from shmvec.native.env_table import EnvTable
 from shmvec.native.process_table import ProcessTable
 from shmvec.processes.handle import WorkerProcess
 from shmvec.processes.kept import KeptProcesses
-from shmvec.processes.snapshot import SentCopy, Snapshot
+from shmvec.processes.pickled import PickledValue, SentCopy
 from shmvec.processes.starting import disowned_by_children, inherits
 from shmvec.system.interrupts import Interrupts
 from shmvec.system.segment import Segment, bell_pipes, sparse_file
@@ -54,7 +54,7 @@ class Workers:
         self.rows, envs = rows, len(owners)
         self.worker_of = [owners[env] for env in range(envs)]
         self.slots = Segment.create()
-        self.snapshots: dict[int, Snapshot] = {}  # by the id of the factory
+        self.pickled_factories: dict[int, PickledValue] = {}  # by the id of the factory
         self._env_fns = env_fns
         self._adapter = adapter
         self._entropy = Entropy()
@@ -134,14 +134,14 @@ class Workers:
                 env,
             )
 
-    def take_snapshot(self, factory: int, name: str) -> None:
+    def pickle_factory(self, factory: int, name: str) -> None:
         """Pickles the factory as it is now, if the workers cannot inherit it.
 
         `name` is what an error message calls the factory.
         """
-        if self._distant and id(env_fn := self._env_fns[factory]) not in self.snapshots:
+        if self._distant and id(env_fn := self._env_fns[factory]) not in self.pickled_factories:
             try:
-                self.snapshots[id(env_fn)] = Snapshot(env_fn)
+                self.pickled_factories[id(env_fn)] = PickledValue(env_fn)
             except Exception as error:
                 raise TransportError(f"{name}: its factory cannot be pickled: {error}") from error
 
@@ -153,7 +153,7 @@ class Workers:
         """
         source: SentCopy | int = factory
         if self.worker_of[env] in self._distant:
-            source = self.snapshots[id(self._env_fns[factory])].for_one_use()
+            source = self.pickled_factories[id(self._env_fns[factory])].for_one_use()
         again, made_by = replays is not None, self._env_fns
         second = env >= self.rows and made_by[factory] is made_by[env - self.rows]
         return Recipe(source, self._adapter, replays or [], again, second, self._began)
@@ -204,6 +204,6 @@ class Workers:
         # The segment is dropped but not closed. This process may be the guard, which has its own
         # reference to the segment and passes it on to the workers.
         self.slots = Segment(-1)
-        self.snapshots.clear()
+        self.pickled_factories.clear()
         self._entropy.release()
         self.processes.disown()

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from shmvec.engine import Engine, Kind, Op, Outcome, Reset
-from shmvec.fronts.abnormal import Abnormal
+from shmvec.compat.abnormal import Abnormal
+from shmvec.engine import Engine, Op, Outcome, OutcomeKind, Reset
 
 logger = logging.getLogger("shmvec")
 
@@ -132,7 +132,7 @@ class Episodes:
                 obs, reward, terminated, truncated, info = outcome.value.args[0]
                 flags = bool(terminated), bool(truncated), bool(terminated or truncated)
                 self.timesteps[env] = Timestep(obs, reward, *flags, info)
-        elif kind == Kind.ERROR:
+        elif kind == OutcomeKind.ERROR:
             self.errors[env] = outcome.value
         elif outcome.op == Op.RESET:
             record.obs = outcome.value

@@ -11,6 +11,7 @@ from gymnasium import Env, Space
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
+from shmvec.compat.abnormal import Abnormality
 from shmvec.engine import (
     Call,
     Description,
@@ -25,7 +26,6 @@ from shmvec.engine import (
     checked_seed,
 )
 from shmvec.fronts import conventions
-from shmvec.fronts.abnormal import Abnormality
 from shmvec.fronts.episodes import EnvState, Episodes, Timestep
 from shmvec.fronts.front import Front, chosen_envs, closing_on_error
 

@@ -10,9 +10,9 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
+from shmvec.compat.foreign import single_agent
 from shmvec.engine import Batch, Description, Engine, NumWorkers, Options, Setup, Shape, check_count
 from shmvec.fronts import conventions
-from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import Front
 
 

@@ -10,6 +10,7 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
+from shmvec.compat.foreign import single_agent
 from shmvec.engine import (
     Batch,
     Description,
@@ -27,7 +28,6 @@ from shmvec.engine import (
     raise_after_keeping,
 )
 from shmvec.fronts import conventions
-from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import closing_on_error
 from shmvec.fronts.lockstep import Lockstep
 

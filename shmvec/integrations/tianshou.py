@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Tuple
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 
+from shmvec.compat import foreign
 from shmvec.engine import (
     Batch,
     Call,
@@ -23,7 +24,7 @@ from shmvec.engine import (
     check_seconds,
 )
 from shmvec.errors import needs_extra
-from shmvec.fronts import conventions, foreign
+from shmvec.fronts import conventions
 from shmvec.fronts.front import Front, chosen_envs, closing_on_error
 from shmvec.spaces.inference import ANYTHING
 from shmvec.spaces.tree import ARRAY_SPACES

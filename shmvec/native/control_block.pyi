@@ -19,7 +19,7 @@ class Phase(IntEnum):
     AUTORESETTING = 4
     CALLING = 5
 
-class Kind(IntEnum):
+class OutcomeKind(IntEnum):
     RESULT = 0
     LOST = 1
     ERROR = 2

@@ -3,8 +3,8 @@
 import sys
 
 if sys.platform == "win32":
-    from shmvec.processes.windows.helpers import Helpers
+    from shmvec.processes.windows.helpers import WindowsHelpers as Helpers
 else:
-    from shmvec.processes.posix.helpers import Helpers
+    from shmvec.processes.posix.helpers import PosixHelpers as Helpers
 
 __all__ = ["Helpers"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shmvec.recording.header import Header, RecordingError
 from shmvec.recording.pieces import Span
-from shmvec.recording.runs import OnDamage, Run, opened
+from shmvec.recording.runs import OnDamage, StoredRun, opened
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class Entry:
         return last[-3:] if last.terminated or last.truncated else (False, True, True)
 
 
-def entries_of(run: Run, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[Entry]:
+def entries_of(run: StoredRun, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[Entry]:
     """Yields each whole episode of the run as it ends, and at last those that never ended.
 
     An episode that lacks steps is left out, and reported to `on_damage` unless a gap that has been

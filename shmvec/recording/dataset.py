@@ -11,7 +11,7 @@ import numpy as np
 from shmvec.recording.catalogue import Entry, entries_of
 from shmvec.recording.header import RecordingError
 from shmvec.recording.reader import Episode, read, readable
-from shmvec.recording.runs import Run, Source, damage_handler
+from shmvec.recording.runs import Source, StoredRun, damage_handler
 
 
 class Dataset:
@@ -110,7 +110,7 @@ class Dataset:
             yield from entries_of(run, self._on_damage, self._is_folder)
 
 
-def describe(run: Run) -> dict[str, Any]:
+def describe(run: StoredRun) -> dict[str, Any]:
     header = run.header
     facts = {"id": header.run, "path": run.folder, "env_id": header.env_id}
     facts |= {"format": header.format, "layout": header.layout, "infos": header.infos}

@@ -27,7 +27,7 @@ def damage_handler(skip: bool) -> OnDamage:
 
 
 @dataclass
-class Run:
+class StoredRun:
     """The files that one recorder has written, as found on disk."""
 
     header: Header
@@ -115,7 +115,7 @@ class Source:
             if isinstance(status, Status) and not (status.parts or status.closed)
         ]
 
-    def runs(self, on_damage: OnDamage) -> list[Run]:
+    def runs(self, on_damage: OnDamage) -> list[StoredRun]:
         """Sorts the files into runs, reading only their footers.
 
         A part that is there twice, as a link or a copy, counts once.
@@ -123,7 +123,7 @@ class Source:
         for link in filter(Path.is_symlink, self.dangling):
             is_ours = link.name.startswith("run-") or link.suffix == ".parquet" or not self.files
             (on_damage if is_ours else _warn)(RecordingError(f"the link {link} leads nowhere"))
-        runs: dict[str, Run] = {}
+        runs: dict[str, StoredRun] = {}
         unreadable = set()
         for file in self.files:
             try:
@@ -159,7 +159,7 @@ def opened(file: Path) -> Iterator[pq.ParquetFile]:
             raise RecordingError(f"cannot read {file}: {problem}") from error
 
 
-def _add(file: Path, runs: dict[str, Run]) -> None:
+def _add(file: Path, runs: dict[str, StoredRun]) -> None:
     with opened(file) as parquet:
         if HEADER_KEY not in (footer := parquet.metadata.metadata or {}):
             raise ValueError(
@@ -171,7 +171,7 @@ def _add(file: Path, runs: dict[str, Run]) -> None:
         if type(part := data["part"]) is not int or part < 0:
             raise ValueError(f"its part is {part!r}")
         if (run := runs.get(data["run"])) is None:
-            run = runs[data["run"]] = Run(Header.from_json(data))
+            run = runs[data["run"]] = StoredRun(Header.from_json(data))
         twin = run.files.setdefault(part, file)
         # A file is never compared with itself: a recorder may replace it between the two looks.
         if twin != file and twin.stat().st_size != file.stat().st_size:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from shmvec.compat.mujoco import keep_own_context
+from shmvec.compat.outputs import keep_videos_apart, monitors_sharing
 from shmvec.errors import TransportError
 from shmvec.native.control_block import Phase
 from shmvec.native.worker_loop import EnvHolder, Output
-from shmvec.processes.snapshot import SentCopy
+from shmvec.processes.pickled import SentCopy
 from shmvec.system.segment import Segment
 from shmvec.worker.index import running_as
-from shmvec.worker.mujoco import keep_own_context
-from shmvec.worker.outputs import keep_videos_apart, monitors_sharing
 from shmvec.worker.pickling import dumps_reply
 
 EnvFn = Callable[[], Any]

@@ -13,8 +13,9 @@ import pytest
 from support import assert_same
 
 import shmvec
-from shmvec.cli import bench, check, independence, layers, main
+from shmvec.cli import bench, check, main
 from shmvec.cli.keywords import as_arguments, keywords
+from shmvec.diagnostics import independence, layers
 
 
 def shmvec_command(*arguments):

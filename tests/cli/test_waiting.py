@@ -9,7 +9,8 @@ from envs import Counter
 from gymnasium import spaces
 from support import vector
 
-from shmvec.cli import main, waiting
+from shmvec.cli import main
+from shmvec.diagnostics import waiting
 
 
 class Paced(Counter):

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 from support import eventually, gone, sigkill, vector
 
 import shmvec
-from shmvec.engine import Engine, Kind, Options, Reset, Setup, Step
+from shmvec.engine import Engine, Options, OutcomeKind, Reset, Setup, Step
 
 RAISE, EXIT, SLOW = (action_for(fault, 0, 1)[0] for fault in ("raise", "exit", "slow"))
 
@@ -289,5 +289,5 @@ def test_waiting_for_any_for_named_envs_and_for_whatever_is_ready(engine):
     assert engine.wait([2]) and engine.wait([1]) and engine.wait(0)
     assert not engine.wait([0], 0.01) and engine.find("ready") == [1, 2]
     engine.take_each(outcomes := [], [1, 2])
-    assert [each.kind for each in outcomes] == [Kind.ERROR, Kind.RESULT]
+    assert [each.kind for each in outcomes] == [OutcomeKind.ERROR, OutcomeKind.RESULT]
     assert engine.wait(1) and engine.find("ready") == [0]

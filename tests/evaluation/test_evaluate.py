@@ -192,7 +192,7 @@ def test_an_episode_that_never_ends_is_reported_once(max_steps, monkeypatch, cap
         return idle(observations)
 
     calls = itertools.count()
-    monkeypatch.setattr("shmvec.fronts.evaluation.run.LONG_EPISODE_SECONDS", 0.1)
+    monkeypatch.setattr("shmvec.evaluation.run.LONG_EPISODE_SECONDS", 0.1)
     with pytest.raises(KeyboardInterrupt):
         shmvec.evaluate(Steady, policy, [7, 8], max_steps=max_steps)
     reports = re.findall("seed [78] has not ended after .* pass max_steps", caplog.text)

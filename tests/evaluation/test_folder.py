@@ -25,8 +25,8 @@ from support import assert_same, eventually, run_script, start_script
 
 import shmvec
 from shmvec import Trial
-from shmvec.fronts.evaluation.checksums import Checksummer
-from shmvec.fronts.evaluation.tagged import from_json, to_json
+from shmvec.evaluation.checksums import Checksummer
+from shmvec.evaluation.tagged import from_json, to_json
 
 
 def unbuildable(event, env):

@@ -32,7 +32,7 @@ from support import assert_same, eventually
 
 import shmvec
 from shmvec import Trial
-from shmvec.fronts.evaluation.results import student_t, wilson_interval
+from shmvec.evaluation.results import student_t, wilson_interval
 
 
 @pytest.mark.parametrize("chunk", [None, 1, 8])

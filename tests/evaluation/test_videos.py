@@ -9,7 +9,7 @@ import pytest
 from suites_of_tasks import TRIALS, Reach, check_equal, in_chunks, suite, tasks
 from support import run_script
 
-from shmvec.fronts.evaluation.video import Video
+from shmvec.evaluation.video import Video
 
 
 def frames(path):

@@ -16,7 +16,7 @@ from support import assert_same, vector
 
 import shmvec
 from shmvec.cli import main
-from shmvec.fronts.comparing import digest
+from shmvec.diagnostics.comparing import digest
 from shmvec.fronts.sharing import INDEPENDENT
 from shmvec.recording import Dataset
 from shmvec.system.resources import usable_cpus

@@ -52,7 +52,7 @@ class Fragment:
 
 
 @dataclass
-class Plan:
+class ActorSettings:
     env_fn: Callable[[], gymnasium.Env]
     policy_fn: Callable[[], Callable[[Any], Any]] | None
     envs: int
@@ -64,9 +64,9 @@ class Plan:
 
 
 class Actor:
-    def __init__(self, index: int, plan: Plan) -> None:
+    def __init__(self, index: int, settings: ActorSettings) -> None:
         self._index = index
-        self._plan = plan
+        self._settings = settings
         self._version = 0
         self._envs: Any = None
 
@@ -74,22 +74,22 @@ class Actor:
         """Builds the envs. An env's exception in the constructor would kill the actor."""
         if self._envs is not None:
             return
-        plan = self._plan
-        options: dict[str, Any] = {"context": CONTEXT, **plan.vector_kwargs}
+        settings = self._settings
+        options: dict[str, Any] = {"context": CONTEXT, **settings.vector_kwargs}
         options["autoreset_mode"] = AutoresetMode.SAME_STEP
         if str(options.get("num_workers")).lower() == "auto":  # the node's other CPUs are not ours
-            options["num_workers"] = plan.cpus - bool(options.get("caller_steps"))
-        self._envs = ShmVectorEnv([plan.env_fn] * plan.envs, **options)
-        if plan.record_to is not None:
+            options["num_workers"] = settings.cpus - bool(options.get("caller_steps"))
+        self._envs = ShmVectorEnv([settings.env_fn] * settings.envs, **options)
+        if settings.record_to is not None:
             from shmvec.recording.recorder import LimitedRecorder
 
-            self._envs = LimitedRecorder(self._envs, plan.record_to, **plan.record_options)
-        if plan.seed is None or ray.get_runtime_context().was_current_actor_reconstructed:
+            self._envs = LimitedRecorder(self._envs, settings.record_to, **settings.record_options)
+        if settings.seed is None or ray.get_runtime_context().was_current_actor_reconstructed:
             seed = secrets.randbits(30)  # the old seeds would repeat the old fragments
         else:
-            seed = plan.seed + self._index * plan.envs
+            seed = settings.seed + self._index * settings.envs
         self._envs.action_space.seed(seed)
-        self._policy = plan.policy_fn() if plan.policy_fn else self._random_policy
+        self._policy = settings.policy_fn() if settings.policy_fn else self._random_policy
         self._envs.reset(seed=seed)
 
     def _random_policy(self, observations: Any) -> Any:
@@ -108,7 +108,7 @@ class Actor:
                 raise TypeError("to take weights, the policy needs set_weights or load_state_dict")
             load(copy.deepcopy(ray.get(weights[0])))  # Ray's arrays are read-only
             self._version = version
-        envs, recording = self._envs, self._plan.record_to is not None
+        envs, recording = self._envs, self._settings.record_to is not None
         length = -(-steps // envs.num_envs)
         if recording:
             envs.steps_left = steps

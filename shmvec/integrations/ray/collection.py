@@ -17,7 +17,7 @@ from ray import exceptions
 
 from shmvec.engine import check_count
 from shmvec.errors import WorkerDiedError
-from shmvec.integrations.ray.actor import Actor, Fragment, Plan
+from shmvec.integrations.ray.actor import Actor, ActorSettings, Fragment
 from shmvec.system.paths import local_path
 from shmvec.system.stdlib import finalizer
 
@@ -87,7 +87,7 @@ def collect(
     for name, value in {"total_steps": total_steps, "seed": seed}.items():
         if value is not None:
             check_count(name, value, 0, " or None")
-    plan = Plan(
+    settings = ActorSettings(
         env_fn=env_fn,
         policy_fn=policy_fn,
         envs=envs_per_actor,
@@ -97,7 +97,7 @@ def collect(
         record_to=None if record_to is None else local_path(record_to),
         record_options=record_options or {},
     )
-    return Collection(plan, num_actors, fragment_length * envs_per_actor, total_steps)
+    return Collection(settings, num_actors, fragment_length * envs_per_actor, total_steps)
 
 
 @dataclass
@@ -123,10 +123,12 @@ class Collection:
 
     _users_of_own_cluster = 0
 
-    def __init__(self, plan: Plan, actors: int, fragment_steps: int, total: int | None) -> None:
+    def __init__(
+        self, settings: ActorSettings, actors: int, fragment_steps: int, total: int | None
+    ) -> None:
         self.policy_version = 0
         self._weights: list[Any] = []
-        self._cpus = plan.cpus
+        self._cpus = settings.cpus
         self._fragment_steps = fragment_steps
         self._unassigned: Any = math.inf if total is None else total
         self._posts: deque[_Post] = deque()
@@ -139,14 +141,14 @@ class Collection:
         try:
             if (room := self._room()) < actors:
                 raise ValueError(
-                    f"the cluster can hold {room} actors of {plan.cpus} CPUs, not {actors}"
+                    f"the cluster can hold {room} actors of {settings.cpus} CPUs, not {actors}"
                 )
             remote: Any = ray.remote(Actor)
             remote = remote.options(
-                num_cpus=plan.cpus, max_restarts=_ACTOR_RESTARTS, scheduling_strategy="SPREAD"
+                num_cpus=settings.cpus, max_restarts=_ACTOR_RESTARTS, scheduling_strategy="SPREAD"
             )
             for index in range(actors):
-                self._posts.append(_Post(index, remote.remote(index, plan)))
+                self._posts.append(_Post(index, remote.remote(index, settings)))
                 self._posts[-1].start()
         except BaseException:
             self.close()

@@ -9,9 +9,9 @@ from gymnasium.spaces import MultiBinary, flatdim
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
+from shmvec.diagnostics.comparing import difference
 from shmvec.engine import Batch, Call, Description, Reset, Setup
 from shmvec.fronts import conventions
-from shmvec.fronts.comparing import difference
 from shmvec.fronts.front import Front
 from shmvec.integrations.pettingzoo.adapters import RowsEnv
 from shmvec.integrations.pettingzoo.roster import RowRoster

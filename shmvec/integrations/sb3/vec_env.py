@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
+from shmvec.compat.foreign import single_agent
 from shmvec.engine import (
     Batch,
     Call,
@@ -32,7 +33,6 @@ from shmvec.engine import (
     Setup,
 )
 from shmvec.fronts import conventions
-from shmvec.fronts.foreign import single_agent
 from shmvec.fronts.front import Front, closing_on_error
 from shmvec.native.infos import set_unless
 

@@ -25,7 +25,7 @@ from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib_posix import own_temporary_folder, start_unmanaged
 
 
-class Helpers:
+class PosixHelpers:
     """The guard and the keeper, which look after the first `count` workers in `table`.
 
     `method` is one of multiprocessing's start methods.

@@ -49,7 +49,7 @@ def guard(config: ProcessConfig, listener: Descriptor) -> NoReturn:
         allow_forking()  # importing the user's script here may have started threads
         keeper = os.fork()
         if keeper == 0:
-            _Keeper(config, listener, own_pid).run(config.threads)
+            _PosixKeeper(config, listener, own_pid).run(config.threads)
             os._exit(0)
     except BaseException as error:
         table.write_note(table.workers, cause_of_failure(error))
@@ -62,7 +62,7 @@ def guard(config: ProcessConfig, listener: Descriptor) -> NoReturn:
     os._exit(0)
 
 
-class _Keeper(Keeper):
+class _PosixKeeper(Keeper):
     def __init__(self, config: ProcessConfig, listener: Descriptor, guard_pid: int) -> None:
         super().__init__(config.table, config.count)
         self._listener = listener

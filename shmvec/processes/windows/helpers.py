@@ -1,6 +1,6 @@
 """How the caller starts and controls its keeper, on Windows.
 
-`Helpers` has the same methods as the class in posix/helpers.py, which describes them.
+`WindowsHelpers` has the same methods as the class in posix/helpers.py, which describes them.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ _EXCEPTIONS = {
 }
 
 
-class Helpers:
+class WindowsHelpers:
     def __init__(self, table: ProcessTable, count: int, method: str) -> None:
         self._table = table
         self._count = count

@@ -16,7 +16,7 @@ _ACCOUNTING_BYTES, _ACTIVE_AT = 48, 40
 _GIVE_UP = 0.5  # a process that waits for a driver outlasts being ended
 
 
-class Job(Descriptor):
+class JobObject(Descriptor):
     """A job object that holds the process `pid`, and every process that it starts from now on."""
 
     def __init__(self, pid: int) -> None:

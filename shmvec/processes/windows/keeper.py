@@ -24,7 +24,7 @@ from typing import IO, NamedTuple
 from shmvec.native.process_table import ProcessTable
 from shmvec.processes.keeping import Keeper
 from shmvec.processes.windows.child import is_crash, run_worker
-from shmvec.processes.windows.jobs import Job
+from shmvec.processes.windows.jobs import JobObject
 from shmvec.processes.windows.parcel import Parcel, command_for, start
 from shmvec.system import kernel32, windows
 from shmvec.system.segment import Descriptor
@@ -46,18 +46,18 @@ def keep(parcel: int, caller: int, alarm: int) -> None:
     opened = Parcel.open(parcel)
     table, count, threads = pickle.loads(opened.for_keeper)
     table.record_start(table.workers, os.getpid())
-    Job(os.getpid()).number = -1  # the Job forgets its handle, which stays open until the end
-    _Keeper(table, count, [parcel, *opened.handles], caller, alarm).run(threads)
+    JobObject(os.getpid()).number = -1  # so that the handle stays open until the end
+    _WindowsKeeper(table, count, [parcel, *opened.handles], caller, alarm).run(threads)
     os._exit(0)
 
 
 class _Process(NamedTuple):
     popen: "subprocess.Popen[bytes]"
-    job: Job
+    job: JobObject
     stacks: IO[bytes]  # the file that the worker's faulthandler writes to
 
 
-class _Keeper(Keeper):
+class _WindowsKeeper(Keeper):
     """The keeper on Windows. Each worker inherits `handles`, of which the first is the Parcel's."""
 
     def __init__(
@@ -80,7 +80,7 @@ class _Keeper(Keeper):
             handles = [*self._handles, shared.number]
             popen = start(command, handles, env=environment)
         try:
-            self._processes[popen.pid] = _Process(popen, Job(popen.pid), stacks)
+            self._processes[popen.pid] = _Process(popen, JobObject(popen.pid), stacks)
         except OSError:
             popen.kill()  # or it would wait for its start to be recorded
             raise

@@ -15,25 +15,34 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.engine import Engine, Kind, Outcome, Pacer, Retries, Rows, Schedule, global_states
+from shmvec.engine import (
+    Engine,
+    Outcome,
+    OutcomeKind,
+    Pacer,
+    Retries,
+    Rows,
+    Schedule,
+    global_states,
+)
 from shmvec.errors import EnvTimeoutError, ScoringError, WorkerDiedError, blame
+from shmvec.evaluation import checks
+from shmvec.evaluation.assignment import Assignment, Job
+from shmvec.evaluation.checks import Changed, SeedCheck, Unrepeatable
+from shmvec.evaluation.ledger import Ledger
+from shmvec.evaluation.player import Score
+from shmvec.evaluation.request import Request
+from shmvec.evaluation.scripts import Script, Scripts, Seat
+from shmvec.evaluation.traces import Trace
+from shmvec.evaluation.trials import Name
 from shmvec.fronts.conventions import policy_actions
-from shmvec.fronts.evaluation import checks
-from shmvec.fronts.evaluation.assignment import Assignment, Job
-from shmvec.fronts.evaluation.checks import Changed, SeedCheck, Unrepeatable
-from shmvec.fronts.evaluation.ledger import Ledger
-from shmvec.fronts.evaluation.player import Score
-from shmvec.fronts.evaluation.request import Request
-from shmvec.fronts.evaluation.scripts import Script, Scripts, Seat
-from shmvec.fronts.evaluation.traces import Trace
-from shmvec.fronts.evaluation.trials import Name
 
 logger = logging.getLogger("shmvec")
 
 LONG_EPISODE_SECONDS = 45.0  # without `max_steps`, the first episode that lasts so long is reported
 
 
-class Run(Schedule):
+class EvaluationRun(Schedule):
     """One evaluation under way. `report` is called with the number of trials that have finished."""
 
     def __init__(
@@ -121,7 +130,7 @@ class Run(Schedule):
             self.engine.wait(0, 0)
             ended = self.engine.find("ended", self.engine.find("step", self.engine.find("ready")))
             for env in {*ended} - self._running.keys():
-                if (outcome := self._take(env)).kind == Kind.RESULT:
+                if (outcome := self._take(env)).kind == OutcomeKind.RESULT:
                     self._finish(outcome, may_ask=False)
 
     def _has_trial(self, env: int) -> bool:
@@ -140,7 +149,7 @@ class Run(Schedule):
         self.queue.extend(sorted(ready - special))
         failures = [self._take(env) for env in errors]  # the env that has caused a crash is first
         for env in sorted(special.difference(errors)):
-            if (outcome := self._take(env)).kind == Kind.ERROR:  # its reply was unreadable
+            if (outcome := self._take(env)).kind == OutcomeKind.ERROR:  # its reply was unreadable
                 failures.append(outcome)
             elif env in self._running:
                 self._advance(env, outcome)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shmvec.fronts.evaluation.traces import Trace
+from shmvec.evaluation.traces import Trace
 
 MAX_STEPS = 1000  # the most steps of an episode that the seed check repeats
 

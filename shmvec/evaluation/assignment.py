@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shmvec.fronts.evaluation.checks import SeedCheck
-from shmvec.fronts.evaluation.traces import Trace
-from shmvec.fronts.evaluation.trials import Name
+from shmvec.evaluation.checks import SeedCheck
+from shmvec.evaluation.traces import Trace
+from shmvec.evaluation.trials import Name
 
 
 @dataclass(eq=False)

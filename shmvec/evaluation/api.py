@@ -1,4 +1,4 @@
-"""`evaluate` and `evaluate_suite`. Both check their arguments, and then start a `Run`."""
+"""`evaluate` and `evaluate_suite`. Both check their arguments, and then start a `EvaluationRun`."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 from gymnasium import Env
 
+from shmvec.compat.foreign import single_agent
 from shmvec.engine import (
     Engine,
     Options,
@@ -20,24 +21,23 @@ from shmvec.engine import (
     check_workers_can_render,
     checked_shape,
 )
-from shmvec.fronts import conventions
-from shmvec.fronts.evaluation.assignment import Assignment, Task
-from shmvec.fronts.evaluation.folder import Folder
-from shmvec.fronts.evaluation.ledger import Ledger
-from shmvec.fronts.evaluation.player import Player, Rules
-from shmvec.fronts.evaluation.request import Request
-from shmvec.fronts.evaluation.results import Evaluation, SuiteEvaluation
-from shmvec.fronts.evaluation.run import Run
-from shmvec.fronts.evaluation.traces import Trace
-from shmvec.fronts.evaluation.trials import (
+from shmvec.evaluation.assignment import Assignment, Task
+from shmvec.evaluation.folder import Folder
+from shmvec.evaluation.ledger import Ledger
+from shmvec.evaluation.player import Player, Rules
+from shmvec.evaluation.request import Request
+from shmvec.evaluation.results import Evaluation, SuiteEvaluation
+from shmvec.evaluation.run import EvaluationRun
+from shmvec.evaluation.traces import Trace
+from shmvec.evaluation.trials import (
     Name,
     Trial,
     checked_tasks,
     checked_trials,
     trials_of_seeds,
 )
-from shmvec.fronts.evaluation.video import encoder_library
-from shmvec.fronts.foreign import single_agent
+from shmvec.evaluation.video import encoder_library
+from shmvec.fronts import conventions
 from shmvec.progress import progress_bar
 from shmvec.system.resources import usable_cpus
 
@@ -232,7 +232,7 @@ def _run(request: Request, ledger: Ledger) -> None:
         contextlib.closing(Engine(players, options, single_agent, room, Retries(0))) as engine,
         progress_bar("evaluating", len(request.trials)) as report,
     ):
-        Run(engine, request, assignment, ledger, report).complete(pacer)
+        EvaluationRun(engine, request, assignment, ledger, report).complete(pacer)
 
 
 def _tasks_with_work(request: Request, ledger: Ledger) -> list[Task]:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shmvec.fronts.comparing import FIELDS, differences, digest
+from shmvec.diagnostics.comparing import FIELDS, differences, digest
 from shmvec.fronts.vector import ShmVectorEnv
 
 
@@ -34,7 +34,7 @@ class Difference(NamedTuple):
         return f"{self.path} differs at step {self.step}"
 
 
-class Run:
+class RandomRun:
     """Resets a vector env with the seed 0, and keeps the actions and results from there on."""
 
     def __init__(self, envs: Any) -> None:

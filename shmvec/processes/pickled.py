@@ -12,10 +12,10 @@ from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib import as_if_starting_a_process, duplicate_for_pickle, reducer_for
 
 
-class Snapshot:
+class PickledValue:
     """A value that is pickled in the caller now, to be sent to workers later.
 
-    Later changes to the value, or to the variables that it uses, do not affect the snapshot.
+    Later changes to the value, or to the variables that it uses, do not affect this copy.
     """
 
     def __init__(self, value: Any) -> None:
@@ -31,7 +31,7 @@ class Snapshot:
 
 
 class SentCopy(NamedTuple):
-    """A copy of a Snapshot, in the form in which it is sent to a worker.
+    """A copy of a PickledValue, in the form in which it is sent to a worker.
 
     Each ticket gives the worker one of the value's descriptors. A ticket can be used only once, so
     the copy can be loaded only once.

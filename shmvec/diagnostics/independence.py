@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.cli import common
-from shmvec.cli.runs import Difference, OneProcess, Run
+from shmvec.diagnostics.runs import Difference, OneProcess, RandomRun
 from shmvec.fronts.vector import ShmVectorEnv
 
 _ENVS = 2
@@ -15,12 +15,12 @@ _FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS = 3, 300, 5000
 _LEAST_TIMEOUT = 3.0
 
 
-def record_run(envs: Any, seconds: float) -> Run:
+def record_run(envs: Any, seconds: float) -> RandomRun:
     """Makes a run of the usual number of steps, or longer if no second episode has begun by then.
 
     The run stops early once `seconds` have passed.
     """
-    run, deadline = Run(envs), time.monotonic() + seconds
+    run, deadline = RandomRun(envs), time.monotonic() + seconds
     while len(run.actions) < (_USUAL_STEPS if run.has_second_episode else _MOST_STEPS):
         if len(run.actions) >= _FEWEST_STEPS and time.monotonic() > deadline:
             break
@@ -75,7 +75,7 @@ class Independence:
         unseen = ". No episode ended in those steps, so raise --seconds before you share"
         return seen if self._saw_an_end else seen + unseen
 
-    def change(self, run: Run, envs: Any) -> str | None:
+    def change(self, run: RandomRun, envs: Any) -> str | None:
         """Says where the results of `envs` first differ from `run`, made by separate processes.
 
         Returns None if only infos differ, or if the env's results cannot be compared.

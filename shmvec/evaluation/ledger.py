@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from shmvec.errors import EnvError
-from shmvec.fronts.evaluation.folder import Folder
-from shmvec.fronts.evaluation.player import Rules, Score
-from shmvec.fronts.evaluation.results import SuiteEvaluation
-from shmvec.fronts.evaluation.traces import Ending, Trace
-from shmvec.fronts.evaluation.trials import Name, Trial
+from shmvec.evaluation.folder import Folder
+from shmvec.evaluation.player import Rules, Score
+from shmvec.evaluation.results import SuiteEvaluation
+from shmvec.evaluation.traces import Ending, Trace
+from shmvec.evaluation.trials import Name, Trial
 
 logger = logging.getLogger("shmvec")
 

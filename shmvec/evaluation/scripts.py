@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 
 from shmvec.engine import Call, Make, Open, Outcome, Reset, Step, global_states
-from shmvec.fronts.evaluation.assignment import Group, Job
-from shmvec.fronts.evaluation.checks import MAX_STEPS, Changed, EnvChanged, SeedCheck, Unrepeatable
-from shmvec.fronts.evaluation.ledger import Ledger
-from shmvec.fronts.evaluation.player import Player, Score
-from shmvec.fronts.evaluation.questions import ROUNDING, Questioner
-from shmvec.fronts.evaluation.request import Request
-from shmvec.fronts.evaluation.spaces import SharedSpaces
-from shmvec.fronts.evaluation.traces import Ending, Trace
+from shmvec.evaluation.assignment import Group, Job
+from shmvec.evaluation.checks import MAX_STEPS, Changed, EnvChanged, SeedCheck, Unrepeatable
+from shmvec.evaluation.ledger import Ledger
+from shmvec.evaluation.player import Player, Score
+from shmvec.evaluation.questions import ROUNDING, Questioner
+from shmvec.evaluation.request import Request
+from shmvec.evaluation.spaces import SharedSpaces
+from shmvec.evaluation.traces import Ending, Trace
 
 logger = logging.getLogger("shmvec")
 

@@ -9,8 +9,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from shmvec.engine import Setup
-from shmvec.fronts.evaluation.checksums import Checksummer
-from shmvec.fronts.evaluation.trials import Name
+from shmvec.evaluation.checksums import Checksummer
+from shmvec.evaluation.trials import Name
 from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
 
 

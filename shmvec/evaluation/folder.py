@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.fronts.evaluation.checksums import Checksummer
-from shmvec.fronts.evaluation.player import Rules, Score
-from shmvec.fronts.evaluation.tagged import from_json, to_json
-from shmvec.fronts.evaluation.traces import Trace
-from shmvec.fronts.evaluation.trials import Name, Trial
-from shmvec.fronts.evaluation.video import UNFINISHED
+from shmvec.evaluation.checksums import Checksummer
+from shmvec.evaluation.player import Rules, Score
+from shmvec.evaluation.tagged import from_json, to_json
+from shmvec.evaluation.traces import Trace
+from shmvec.evaluation.trials import Name, Trial
+from shmvec.evaluation.video import UNFINISHED
 from shmvec.system.paths import append_whole, local_path, locked, replace_whole
 
 logger = logging.getLogger("shmvec")

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec.fronts.evaluation.checksums import Checksummer
-from shmvec.fronts.evaluation.player import Score
-from shmvec.fronts.evaluation.tagged import from_json, to_json
+from shmvec.evaluation.checksums import Checksummer
+from shmvec.evaluation.player import Score
+from shmvec.evaluation.tagged import from_json, to_json
 
 _MOST_ACTIONS = 100_000  # a trace of a longer trial has only its beginning
 # A trace keeps some observations themselves. It has the first ones without a gap, and others from

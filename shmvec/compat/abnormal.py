@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from shmvec.compat.foreign import single_agent
 from shmvec.errors import FinalError
-from shmvec.fronts.foreign import single_agent
 
 
 class Abnormal(FinalError):

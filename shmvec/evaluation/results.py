@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.fronts.evaluation.trials import Name
+from shmvec.evaluation.trials import Name
 
 _Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 _FEW_DEGREES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)  # Student's factor for 1 to 5 degrees

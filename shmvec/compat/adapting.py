@@ -11,8 +11,9 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from shmvec.engine import global_states, is_alone, layers_of, restore_globals
-from shmvec.fronts.foreign import has_steps, refuse_dm_env, takes_keyword
+from shmvec.compat.foreign import has_steps, refuse_dm_env, takes_keyword
+from shmvec.compat.outputs import layers_of
+from shmvec.engine import global_states, is_alone, restore_globals
 from shmvec.spaces.inference import from_gym, space_of
 
 _MISSING = object()

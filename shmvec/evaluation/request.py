@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shmvec.engine import Options, Rows
-from shmvec.fronts.evaluation.player import Rules
-from shmvec.fronts.evaluation.trials import Name, Trial
+from shmvec.evaluation.player import Rules
+from shmvec.evaluation.trials import Name, Trial
 
 
 @dataclass(frozen=True)

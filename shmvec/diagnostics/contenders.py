@@ -13,8 +13,9 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from shmvec.cli import common, timing, waiting
-from shmvec.cli.independence import Independence, record_run
+from shmvec.cli import common
+from shmvec.diagnostics import timing, waiting
+from shmvec.diagnostics.independence import Independence, record_run
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
 from shmvec.system.resources import usable_cpus

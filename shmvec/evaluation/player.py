@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space, iterate
 
+from shmvec.compat.foreign import single_agent
 from shmvec.engine import as_reward, seed_globals
 from shmvec.errors import OLD_STYLE, ScoringError
-from shmvec.fronts.evaluation.video import Video
-from shmvec.fronts.foreign import single_agent
+from shmvec.evaluation.video import Video
 from shmvec.native.leaf import Leaf
 from shmvec.spaces.inference import space_of
 from shmvec.wrappers.chunks import Observe, run_chunk

@@ -6,9 +6,9 @@ the episode. What has finished goes into a `ledger`, and from there into the `fo
 The `checks` of the seeds and of stored trials replay `traces`, and put `questions` to the policy.
 """
 
-from shmvec.fronts.evaluation.api import evaluate, evaluate_suite
-from shmvec.fronts.evaluation.results import Evaluation, SuiteEvaluation
-from shmvec.fronts.evaluation.trials import Trial
+from shmvec.evaluation.api import evaluate, evaluate_suite
+from shmvec.evaluation.results import Evaluation, SuiteEvaluation
+from shmvec.evaluation.trials import Trial
 
 __all__ = ["Evaluation", "SuiteEvaluation", "Trial", "evaluate", "evaluate_suite"]
 

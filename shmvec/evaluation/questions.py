@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from shmvec.engine import Rows, global_states, restore_globals, seed_globals
+from shmvec.evaluation.checks import PolicyChanged
+from shmvec.evaluation.spaces import SharedSpaces
+from shmvec.evaluation.traces import Trace, copied
 from shmvec.fronts.conventions import policy_actions
-from shmvec.fronts.evaluation.checks import PolicyChanged
-from shmvec.fronts.evaluation.spaces import SharedSpaces
-from shmvec.fronts.evaluation.traces import Trace, copied
 
 # A network rounds differently for another batch size or on another machine. So two actions are
 # alike if they differ by at most this share of the largest value that the entry has in the trial.

@@ -1,0 +1,1 @@
+"""What `shmvec bench` and `shmvec check` measure. The commands only parse and print."""
