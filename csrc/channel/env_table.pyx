@@ -87,8 +87,8 @@ cdef class EnvTable(EnvHistories):
             self.areas.close()
             self.queues = self.reader = self.local = self.recovery = None
 
-    # `step` and `send` send to all the given rows, or to none if they raise. If the env of one of
-    # those rows is still running a command whose outcome nobody takes, they first wait for that.
+    # `step` and `send` send to all the given, distinct rows, or to none if they raise. If one of
+    # their envs is still running a command whose outcome nobody takes, they first wait for that.
 
     def step(self, actions, list rows=None, list targets=None):
         """Sends each of `rows` its part of the batch `actions`. Returns the leaves of `actions`.
@@ -295,8 +295,7 @@ cdef int await_idle(EnvTable self, ControlBlock block, list rows, list targets) 
         raise AlreadyPendingCallError(
             f"a call to {name} is still pending. After Ctrl-C, reset() drops it. A signal "
             "handler runs in the middle of it, and should only set a flag", name)
-    if rows is not None and not ascend(self.checked(rows)) and len(set(rows)) != len(rows):
-        raise ValueError(f"env {next(row for row in rows if rows.count(row) > 1)} is named twice")
+    self.checked(rows)
     for place in range(count_of(self, rows) if outstanding(self) else 0):
         if is_pending(self.records + (env := env_in(self, rows, place))):
             row = self.records[env].row
@@ -320,16 +319,6 @@ cdef int check_may_step_ended(EnvTable self, Py_ssize_t env) except -1:
     if not (self.steps_on or self.records[env].restarting or self.rows < self.envs):
         raise ResetNeeded(f"env {env} has ended, and its autoreset has failed: reset it")
     return 0
-
-
-cdef bint ascend(list rows) except -1:
-    """Whether `rows` strictly ascend, which shows without hashing that none is named twice."""
-    cdef Py_ssize_t row, last = -1
-    for row in rows:
-        if row <= last:
-            return False
-        last = row
-    return True
 
 
 cdef inline int begin_command(EnvTable self, Py_ssize_t env, Mailbox* mailbox, Op op,

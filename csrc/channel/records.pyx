@@ -4,9 +4,11 @@ The fronts know only *rows*: the rows of a batch. Workers, failures and timeouts
 Usually row i points at env i. With `reset_ahead`, n rows have 2n envs: row i points at env i or at
 env n + i, whichever is playing, and the *spare row* n + i points at the other.
 """
+import operator
+from collections import Counter
+
 from gymnasium.error import ClosedEnvironmentError
 
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int32_t
 
@@ -19,6 +21,32 @@ cdef enum Condition:
 cdef dict CONDITIONS = {
     "pending": IS_PENDING, "step": IS_STEP, "reset": IS_RESET, "call": IS_CALL, "ready": IS_READY,
     "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "steppable": IS_STEPPABLE}
+
+
+def chosen_rows(indices, Py_ssize_t count):
+    """Returns the rows that a user's `indices` name, among `count`: None for all, one, or several.
+
+    Raises ValueError for a row that is unknown or named twice, and for anything but integers.
+    """
+    if indices is None:
+        return list(range(count))
+    given = indices.tolist() if hasattr(indices, "tolist") else indices
+    cdef list rows = list(given) if hasattr(given, "__iter__") else [given]
+    cdef bint ascend = True  # which shows without hashing that no row is named twice
+    cdef Py_ssize_t place
+    for place, row in enumerate(rows):
+        if type(row) is not int:
+            row = row.tolist() if hasattr(row, "tolist") else row
+            if type(row) is bool or not hasattr(row, "__index__"):
+                raise ValueError(f"envs are named by integers, not by {indices!r}. For a mask, "
+                                 "use np.flatnonzero")
+            rows[place] = row = operator.index(row)
+        if not 0 <= row < count:
+            raise ValueError(f"there is no env {row}: the ids are 0 to {count - 1}")
+        ascend &= place == 0 or rows[place - 1] < row
+    if not ascend and len(set(rows)) < len(rows):
+        raise ValueError(f"env {Counter(rows).most_common(1)[0][0]} is named twice")
+    return rows
 
 
 cdef class EnvRecords:
@@ -86,11 +114,10 @@ cdef class EnvRecords:
         return [each for each in found if each in chosen]
 
     cdef list checked(self, list rows):
-        cdef int overflow
+        """Guards the table's memory. What users have named has already passed `chosen_rows`."""
         for row in rows or ():
-            # On overflow, the conversion gives -1, which is out of range too.
-            if not 0 <= PyLong_AsLongLongAndOverflow(row, &overflow) < self.envs:
-                raise ValueError(f"there is no env {row}: the ids are 0 to {self.rows - 1}")
+            if not 0 <= <Py_ssize_t>row < self.envs:
+                raise IndexError(row)
         return rows
 
     cdef int raise_closed(self) except -1:

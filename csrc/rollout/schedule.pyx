@@ -15,7 +15,7 @@ cdef double FOREVER = 1e9
 
 @cython.final
 cdef class Rows:
-    """What `rollout` and `evaluate_suite` tell the policy about the rows of a batch.
+    """What a policy is told about the rows of its batch, as in `policy(observations, rows)`.
 
     `len(rows)` is the number of rows, and each attribute is an array with an entry for each.
 
@@ -23,7 +23,7 @@ cdef class Rows:
         env_ids: The row's env. They are in ascending order.
         steps: The step that its action is for, from 0 at the start of the rollout or the trial.
         starts: Whether its observation is the first of an episode.
-        trials: The index of its trial. In a rollout this attribute is None.
+        trials: In an evaluation, the index of its trial or seed. Elsewhere it is None.
     """
 
     def __init__(self, env_ids, steps, starts, trials=None):

@@ -21,8 +21,9 @@ from rich.console import Console
 
 from shmvec.cli.keywords import keywords
 from shmvec.compat.foreign import ForeignEnvError, single_agent
-from shmvec.engine import NumWorkers, running_as
+from shmvec.engine import NumWorkers, Rows, running_as
 from shmvec.errors import RemoteTraceback, ShmvecError
+from shmvec.fronts.conventions import Policy, with_rows
 from shmvec.fronts.registration import check_single
 from shmvec.fronts.sharing import default_workers
 
@@ -128,9 +129,13 @@ def find_callable(name: str) -> Callable[..., Any]:
     return found
 
 
-def call_policy(policy: Callable[..., Any], *arguments: Any) -> Any:
+def find_policy(name: str) -> Policy:
+    return functools.partial(_call_policy, with_rows(find_callable(name)))
+
+
+def _call_policy(policy: Policy, observations: Any, rows: Rows) -> Any:
     try:
-        return policy(*arguments)
+        return policy(observations, rows)
     except Exception as error:
         raise blaming_user_code("the policy raised an exception", error) from None
 

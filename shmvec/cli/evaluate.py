@@ -1,14 +1,9 @@
 """Evaluate a policy on one env or several, and print a table by task."""
 
 import argparse
-import contextlib
-import inspect
-from collections.abc import Callable
-from functools import partial
-from typing import IO, Any
+from typing import IO
 
 from shmvec.cli import common
-from shmvec.engine import Rows
 from shmvec.evaluation import Trial, evaluate_suite
 
 _PASSED_ON = (
@@ -66,7 +61,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     try:
         result = evaluate_suite(
             tasks,
-            _with_rows(common.find_callable(arguments.policy)),
+            common.find_policy(arguments.policy),
             (Trial(task, seed) for task in tasks for seed in seeds),
             success=success,
             observe=arguments.observe and common.find_callable(arguments.observe),
@@ -91,18 +86,3 @@ def _find(name: str, arguments: argparse.Namespace) -> common.Target:
     if arguments.videos and target.env_id:
         return common.find_env(name, [{"render_mode": "rgb_array"}, *arguments.env_kwargs])
     return target
-
-
-def _with_rows(policy: Callable[..., Any]) -> Callable[[Any, Rows], Any]:
-    """Adapts the user's policy to the call `policy(observations, rows)`.
-
-    The policy only gets the rows if its second parameter is required, or is named `rows`.
-    """
-    with contextlib.suppress(ValueError):  # some compiled functions have no signature
-        for second in list(inspect.signature(policy).parameters.values())[1:2]:
-            is_needed = second.default is second.empty and second.kind < second.VAR_POSITIONAL
-            if second.name == "rows" and second.kind == second.KEYWORD_ONLY:
-                return lambda batch, rows: common.call_policy(partial(policy, rows=rows), batch)
-            if is_needed or second.name == "rows":
-                return partial(common.call_policy, policy)
-    return lambda observations, rows: common.call_policy(policy, observations)

@@ -11,6 +11,7 @@ import numpy as np
 from rich import filesize
 
 from shmvec.cli import common
+from shmvec.engine import Rows
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
@@ -32,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--policy",
         metavar="MODULE:CALLABLE",
-        help="maps a batch of observations to a batch of actions; default: random actions",
+        help="a function of (observations, rows), or of the observations; default: random actions",
     )
     parser.add_argument("--num-envs", type=count, default=16, help="default: 16")
     parser.add_argument(
@@ -60,9 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     target = common.find_env(arguments.env, arguments.env_kwargs)
     target.num_workers = getattr(arguments, "num_workers", target.num_workers)
-    policy = arguments.policy and partial(
-        common.call_policy, common.find_callable(arguments.policy)
-    )
+    policy = arguments.policy and common.find_policy(arguments.policy)
     if arguments.ray_actors and arguments.episodes:
         raise common.UsageError("--ray-actors works with --steps, not --episodes")
     options = {"layout": arguments.layout, "compression": arguments.compression}
@@ -100,9 +99,15 @@ def _record_here(
             recorder.episodes_left = (arguments.episodes + np.arange(n)) // n
         envs.action_space.seed(arguments.seed)
         observations = None if stop.requested else recorder.reset(seed=arguments.seed)[0]
+        step, starts, ended = 0, np.ones(n, bool), np.zeros(n, bool)
         while not stop.requested and recorder.steps_left and recorder.episodes_left.any():
-            actions = policy_actions(policy(observations)) if policy else envs.action_space.sample()
-            observations = recorder.step(actions)[0]
+            if policy:
+                rows = Rows(np.arange(n), np.full(n, step), starts)
+                actions = policy_actions(policy(observations, rows))
+            else:
+                actions = envs.action_space.sample()
+            observations, _, terminated, truncated, _ = recorder.step(actions)
+            step, starts, ended = step + 1, ended, terminated | truncated
             report(recorder.steps if arguments.steps else recorder.episodes)
     files = list(recorder.run_path.glob("*.parquet"))
     size = filesize.decimal(sum(file.stat().st_size for file in files))

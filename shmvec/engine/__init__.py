@@ -21,6 +21,7 @@ from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies
 from shmvec.native.control_block import Op, OutcomeKind
 from shmvec.native.pacer import Pacer
+from shmvec.native.records import chosen_rows
 from shmvec.native.replies import Outcome, Restart
 from shmvec.native.schedule import Rows, Schedule
 from shmvec.native.worker_loop import as_reward

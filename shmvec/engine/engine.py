@@ -28,7 +28,7 @@ from shmvec.system.limits import naming_limits
 from shmvec.system.segment import PAGE_BYTES
 from shmvec.system.stdlib import finalizer
 from shmvec.worker.calls import Attach, Build, Description
-from shmvec.worker.hosted_env import Adapter, Apply, EnvFn
+from shmvec.worker.hosted_env import Apply, EnvBuilder, EnvFn
 
 Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 AnyCommand = Command | Reset | Call | Make | Open
@@ -41,7 +41,7 @@ class Engine:
     up, the error becomes the outcome of that row's own command. By default, `retries` follows the
     option `max_restarts`.
 
-    The constructor builds each env as `adapter(env_fn(), index)`. It then calls `set_up` with the
+    The constructor has `builder` build each env. It then calls `set_up` with the
     descriptions of all envs, and the Setup that this returns decides the layouts. If the
     constructor fails, it closes the envs.
 
@@ -56,7 +56,7 @@ class Engine:
         self,
         env_fns: Iterable[EnvFn],
         options: Options,
-        adapter: Adapter,
+        builder: EnvBuilder,
         set_up: Callable[[list[Description]], Setup] | Vacancies,
         retries: Retries | None = None,
         seeds: dict[int, list[int]] | None = None,
@@ -65,7 +65,7 @@ class Engine:
         self._rows = rows = set_up.envs if isinstance(set_up, Vacancies) else len(env_fns)
         env_fns += spare_factories(env_fns, options.reset_ahead)
         with naming_limits("start the workers"):
-            self._workers = Workers(env_fns, rows, adapter, options, {} if seeds is None else seeds)
+            self._workers = Workers(env_fns, rows, builder, options, {} if seeds is None else seeds)
         self._options = options
         self._table = table = self._workers.table
         self._recovery = table.recovery = Recovery(self._workers, options, retries)

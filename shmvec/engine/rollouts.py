@@ -1,6 +1,6 @@
 """`Rollout`, and the state that an engine keeps from one rollout to the next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,10 +14,12 @@ from shmvec.native.env_table import EnvTable
 from shmvec.native.pacer import Pacer
 from shmvec.native.rollout import RolloutRun
 from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, Kind, LayoutNode
+from shmvec.spaces.tree import Part, SpaceTree, map_leaves
 from shmvec.system.resources import usable_cpus
 from shmvec.system.segment import check_memory
 
 MAX_CELLS = 1 << 31
+_CONTAINERS: dict[Kind, Any] = {Kind.DICT: dict, Kind.TUPLE: lambda inner: tuple(inner.values())}
 _BYTES_PER_CELL = 32  # for the reward, the flags and the place of the info
 
 
@@ -71,16 +73,15 @@ class Progress:
     A cell is one step of one env, with the number `step * envs + env`.
     """
 
-    def __init__(self, run: RolloutRun, actions: BatchLayout) -> None:
+    def __init__(self, run: RolloutRun, actions: "ActionTree") -> None:
         self.done, self.sent = run.done, run.sent  # each env's count of steps, kept up to date
-        self._run, self._layout = run, actions
+        self._run, self._actions = run, actions
 
     def actions_at(self, cells: np.ndarray) -> Any:
-        pairs = zip(_leaves(self._layout.root), self._run.actions, strict=True)
-        taken = (
-            each[cells] if node.dtype else node.stack(list(each[cells])) for node, each in pairs
+        pairs = zip(self._actions.nodes, self._run.actions, strict=True)
+        return self._actions.of(
+            [each[cells] if node.dtype else node.stack(list(each[cells])) for node, each in pairs]
         )
-        return _nest(self._layout.root, taken)
 
     def results_at(self, cells: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
         """Returns the five results of `cells`, and a mask of those that a restart has lost."""
@@ -104,8 +105,7 @@ class Rollouts:
     ) -> None:
         self._table = table
         self._observations = observations
-        self._actions = actions
-        self._action_leaves = list(_leaves(actions.root))
+        self._actions = ActionTree(actions)
         self._reward_shape = rewards
         self._new_pacer = partial(Pacer, workers=workers, may_split=not caller_steps)
         self._pacer: Pacer | None = None
@@ -116,52 +116,41 @@ class Rollouts:
         envs, steps, listener = self._table.rows, ask.steps, ask.listener
         batches, whole = self._codecs_for((steps + 1) * envs)
         self._pacer = pacer = self._pacer or self._new_pacer(envs, cpus=usable_cpus())
-        leaves, reward_shape = self._action_leaves, self._reward_shape
+        leaves, reward_shape = self._actions.nodes, self._reward_shape
         run = RolloutRun(self._table, batches, leaves, steps, reward_shape)
         progress, first = Progress(run, self._actions), dict.fromkeys(range(envs), REPEAT)
         report = None if listener is None else lambda run: listener(progress)
         on_failure = ask.keep_steps and partial(raise_after_keeping, self._table, ask.keep_steps)
         run.fill(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, report, on_failure)
         columns = run.rewards, run.terminations, run.truncations
-        actions = _nest(self._actions.root, iter(run.actions))
+        actions = self._actions.of(run.actions)
         infos = run.infos_at(np.arange(steps * envs), thrifty=True)
         fields = run.all_observations(whole), actions, *columns, infos, run.lost
         last = run.observations_at(np.arange(envs) + steps * envs)
-        return Rollout(*_by_time(fields, envs)), last
+        by_time = map_leaves(lambda x: x.reshape(len(x) // envs, envs, *x.shape[1:]), fields)
+        return Rollout(*by_time), last
 
     def _codecs_for(self, rows: int) -> tuple[Codec, Codec]:
         if rows > MAX_CELLS:
             raise ValueError(f"a rollout may have at most {MAX_CELLS} observations, not {rows}")
         if self._codecs is None or self._codecs[0].n != rows:
             layout = self._observations.resized(rows)
-            others = _BYTES_PER_CELL + sum(node.row_nbytes for node in self._action_leaves)
+            others = _BYTES_PER_CELL + sum(node.row_nbytes for node in self._actions.nodes)
             check_memory(layout.nbytes + rows * others, "the rollout")
             whole = self._observations.resized(rows, stack=lambda rows: np.fromiter(rows, object))
             self._codecs = Codec(layout), Codec(whole, smallest_view=SMALLEST_VIEW)
         return self._codecs
 
 
-def _leaves(node: LayoutNode) -> Iterator[LayoutNode]:
-    """Yields the leaves of a layout, in the order in which the env table splits up actions."""
-    if node.kind in (Kind.DICT, Kind.TUPLE):
-        for child in node.children.values():
-            yield from _leaves(child)
-    else:
-        yield node
+class ActionTree(SpaceTree):
+    """The tree of a layout of actions, whose leaves are in the order of the env table's columns."""
 
+    def __init__(self, layout: BatchLayout) -> None:
+        def split(part: Part) -> Any:
+            return part.space.children.items() if part.space.kind in _CONTAINERS else None
 
-def _nest(node: LayoutNode, columns: Iterator[Any]) -> Any:
-    if node.kind == Kind.DICT:
-        return {key: _nest(child, columns) for key, child in node.children.items()}
-    if node.kind == Kind.TUPLE:
-        return tuple([_nest(child, columns) for child in node.children.values()])
-    return next(columns)
+        super().__init__(layout.root, "actions", split)
+        self.nodes: list[LayoutNode] = [leaf.space for leaf in self.leaves]
 
-
-def _by_time(value: Any, envs: int) -> Any:
-    """Splits the first axis of every array in a nested value."""
-    if isinstance(value, dict):
-        return {key: _by_time(each, envs) for key, each in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_by_time(each, envs) for each in value)
-    return value.reshape(len(value) // envs, envs, *value.shape[1:])
+    def of(self, columns: Sequence[Any]) -> Any:
+        return self.nest(columns, lambda part, inner: _CONTAINERS[part.space.kind](inner))

@@ -100,7 +100,7 @@ class Watchdog:
                 self._processes.limit_call(worker, max(limit, may_reset or 0))
 
     def timeout_of(self, worker: int) -> WatchedCall | None:
-        """Returns the worker's WatchedCall if its present process has timed out, and otherwise None."""
+        """Returns the call in which the worker's present process has timed out, if it has."""
         watch = self._watches.get(worker)
         if watch and watch.timeout and watch.restarts == self._processes.status(worker).restarts:
             return watch

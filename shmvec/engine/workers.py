@@ -19,7 +19,7 @@ from shmvec.processes.starting import disowned_by_children, inherits
 from shmvec.system.interrupts import Interrupts
 from shmvec.system.segment import Segment, bell_pipes, sparse_file
 from shmvec.worker.generators import Entropy
-from shmvec.worker.hosted_env import Adapter, Apply, EnvFn, Recipe
+from shmvec.worker.hosted_env import Apply, EnvBuilder, EnvFn, Recipe
 from shmvec.worker.pickling import caller_dumps
 from shmvec.worker.program import WorkerConfig, WorkerProgram, in_new_process, pickled_registry
 
@@ -42,7 +42,7 @@ class Workers:
         self,
         env_fns: list[EnvFn],
         rows: int,
-        adapter: Adapter,
+        builder: EnvBuilder,
         options: Options,
         seeds: dict[int, list[int]],
     ) -> None:
@@ -56,7 +56,7 @@ class Workers:
         self.slots = Segment.create()
         self.pickled_factories: dict[int, PickledValue] = {}  # by the id of the factory
         self._env_fns = env_fns
-        self._adapter = adapter
+        self._builder = builder
         self._entropy = Entropy()
         self._caller = os.getpid()
         self._began = time.time()
@@ -156,7 +156,7 @@ class Workers:
             source = self.pickled_factories[id(self._env_fns[factory])].for_one_use()
         again, made_by = replays is not None, self._env_fns
         second = env >= self.rows and made_by[factory] is made_by[env - self.rows]
-        return Recipe(source, self._adapter, replays or [], again, second, self._began)
+        return Recipe(source, self._builder, replays or [], again, second, self._began)
 
     def renew(self, worker: int) -> None:
         """Gives the worker a new process, whether or not its last process is alive.

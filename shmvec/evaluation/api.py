@@ -9,7 +9,7 @@ from typing import Any
 
 from gymnasium import Env
 
-from shmvec.compat.foreign import single_agent
+from shmvec.compat.building import Builder
 from shmvec.engine import (
     Engine,
     Options,
@@ -66,14 +66,14 @@ def evaluate(
 
     Args:
         env_fn: Makes an env.
-        policy: Maps a batch of observations to a batch of actions, as arrays or tensors. The
-            batch's size varies.
+        policy: Is called as `policy(observations, rows)`, and returns an action for each row, as
+            arrays or tensors. The batch's size varies. `rows` is a `Rows`, and a policy without a
+            required second parameter, or one named `rows`, gets only the observations.
         seeds: Up to a million integers from 0 up, one for each episode.
         num_envs: How many episodes may run at once.
         max_steps: Where to cut an episode that has not ended. Without it, a warning names the first
             episode that lasts for 45 s.
-        recurrent: Calls `policy(observations, env_ids, starts)`. `env_ids` has each row's env,
-            below `num_envs`, and `starts` says whether the row is the first of an episode.
+        recurrent: Calls `policy(observations, rows.env_ids, rows.starts)` instead.
         check_seeds: Whether to check that an episode depends on its seed alone. Every new env is
             reset with the first seed, and one of them twice. Later, a used env repeats up to 1,000
             actions of that first episode, unseen by the policy but not by wrappers such as
@@ -87,10 +87,8 @@ def evaluate(
     note.
     """
 
-    def with_rows(observations: Any, rows: Rows) -> Any:
-        return (
-            policy(observations, rows.env_ids, rows.starts) if recurrent else policy(observations)
-        )
+    def recurrently(observations: Any, rows: Rows) -> Any:
+        return policy(observations, rows.env_ids, rows.starts)
 
     if not callable(policy):
         raise TypeError(f"policy must be a function of a batch of observations, not {policy!r}")
@@ -99,7 +97,8 @@ def evaluate(
     chosen = _checked_options("evaluate", options, num_envs=num_envs, max_steps=max_steps)
     rules = Rules(max_steps, reward_shape=checked_shape("reward_shape", chosen.reward_shape))
     trials = trials_of_seeds(seeds, 0)
-    request = Request({0: env_fn}, with_rows, trials, rules, chosen, num_envs, check_seeds, False)
+    asked = recurrently if recurrent else conventions.with_rows(policy)
+    request = Request({0: env_fn}, asked, trials, rules, chosen, num_envs, check_seeds, False)
     _run(request, ledger := Ledger(trials, rules, None, False, False))
     got = ledger.result()
     return Evaluation(got.seeds, got.returns, got.lengths, got.terminated, got.final_infos)
@@ -229,7 +228,7 @@ def _run(request: Request, ledger: Ledger) -> None:
     players = [partial(Player, request.tasks[task.name], rules, os.getpid()) for task in tasks]
     room = Vacancies(envs, [f"task {t.name!r}" if request.is_suite else "env_fn" for t in tasks])
     with (
-        contextlib.closing(Engine(players, options, single_agent, room, Retries(0))) as engine,
+        contextlib.closing(Engine(players, options, Builder(), room, Retries(0))) as engine,
         progress_bar("evaluating", len(request.trials)) as report,
     ):
         EvaluationRun(engine, request, assignment, ledger, report).complete(pacer)

@@ -1,6 +1,7 @@
 """Gymnasium's rules for a vector env's arguments, spaces and attributes, shared by the fronts."""
 
 import contextlib
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +14,9 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from shmvec.engine import Description, Reset
+from shmvec.engine import Description, Reset, Rows
 
+Policy = Callable[[Any, Rows], Any]
 ObservationMode = str | tuple[Space, Space]
 ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
@@ -127,6 +129,33 @@ def check_call(caller: str, name: str, function: Any, *arguments: str) -> None:
             inspect.signature(function).bind(*arguments)
     except TypeError as error:
         raise TypeError(f"{caller} calls {name}({', '.join(arguments)}), but: {error}") from None
+
+
+def with_rows(policy: Callable[..., Any]) -> Policy:
+    """Returns the policy as `policy(observations, rows)`, where it may also take no rows.
+
+    It gets the rows if its second parameter is required, or is named `rows`. So the `training` of
+    `policy(observations, training=False)` keeps its default. A torch module goes by its `forward`.
+    """
+    with contextlib.suppress(ValueError):  # some compiled functions have no signature
+        parameters = inspect.signature(policy).parameters
+        if list(parameters) == ["args", "kwargs"] and hasattr(policy, "forward"):
+            parameters = inspect.signature(policy.forward).parameters
+        for second in list(parameters.values())[1:2]:
+            is_needed = second.default is second.empty and second.kind < second.VAR_POSITIONAL
+            if second.name == "rows" and second.kind == second.KEYWORD_ONLY:
+                return functools.partial(_rows_by_keyword, policy)
+            if is_needed or second.name == "rows":
+                return policy
+    return functools.partial(_without_rows, policy)
+
+
+def _rows_by_keyword(policy: Callable[..., Any], observations: Any, rows: Rows) -> Any:
+    return policy(observations, rows=rows)
+
+
+def _without_rows(policy: Callable[..., Any], observations: Any, rows: Rows) -> Any:
+    return policy(observations)
 
 
 def policy_actions(result: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shmvec.engine import Call, Engine
+from shmvec.engine import Call, Engine, chosen_rows
 
 _Self = TypeVar("_Self")
 
@@ -94,7 +94,7 @@ class Front:
 
     def _call(self, indices: Any, call: Call) -> Sequence[Any]:
         """Runs `call` in the envs `indices`, and leaves the other envs' outcomes for later."""
-        return self._engine.call(dict.fromkeys(chosen_envs(indices, len(self.env_fns)), call))
+        return self._engine.call(dict.fromkeys(chosen_rows(indices, len(self.env_fns)), call))
 
     def _end(self, timeout: float | None) -> None:
         """Closes the engine. A front that has more to do at its end extends this."""
@@ -108,20 +108,6 @@ def closing_on_error(front: Any) -> Iterator[None]:
     except BaseException:
         front.close()
         raise
-
-
-def chosen_envs(indices: Any, count: int) -> list[int]:
-    """Returns the envs that `indices` names: None for all, one number, or several."""
-    if indices is None:
-        return list(range(count))
-    ids = np.atleast_1d(list(indices) if np.iterable(indices) else indices)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise ValueError(f"indices must be integers, not {indices!r}; for a mask, use flatnonzero")
-    for env in ids[(ids < 0) | (ids >= count)]:
-        raise ValueError(f"there is no env {env}: the ids are 0 to {count - 1}")
-    for env in np.flatnonzero(np.bincount(ids.astype(np.intp)) > 1):
-        raise ValueError(f"env {env} is named twice")
-    return ids.tolist()
 
 
 def _setting(fn: Any, args: Sequence[Any]) -> Hashable:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 from shmvec.compat.abnormal import Abnormality
+from shmvec.compat.building import Builder
 from shmvec.engine import (
     Call,
     Description,
@@ -24,10 +24,11 @@ from shmvec.engine import (
     check_count,
     check_seconds,
     checked_seed,
+    chosen_rows,
 )
 from shmvec.fronts import conventions
 from shmvec.fronts.episodes import EnvState, Episodes, Timestep
-from shmvec.fronts.front import Front, chosen_envs, closing_on_error
+from shmvec.fronts.front import Front, closing_on_error
 
 ResetParams = Mapping[int, Mapping[str, Any] | None]
 
@@ -120,7 +121,7 @@ class EnvManager(Front):
         if not self.closed:
             raise RuntimeError("the manager is already launched")
         self._last_states = dict.fromkeys(range(self.env_num), EnvState.INIT)
-        rest = Abnormality, self._set_up, self._retries, self._seeds
+        rest = Builder(Abnormality), self._set_up, self._retries, self._seeds
         engine = Engine(self.env_fns, self._options, *rest)
         with closing_on_error(self):
             self._launched = Episodes(engine, self.env_num, self._autoreset_limit)
@@ -252,16 +253,14 @@ class EnvManager(Front):
 
     def _call(self, indices: Any, call: Call) -> Sequence[Any]:
         """Runs `call` once the envs are idle. A user's `apply` refuses a stepping env."""
-        envs, episodes = chosen_envs(indices, self.env_num), self._episodes
+        envs, episodes = chosen_rows(indices, self.env_num), self._episodes
         episodes.refuse_stepping(envs if call.is_users else [])
         while busy := episodes.engine.find("pending", envs):
             episodes.pump(busy)
         return super()._call(envs, call)
 
     def _id(self, env_id: Any) -> int:
-        if not 0 <= (env := operator.index(env_id)) < self.env_num:
-            raise ValueError(f"there is no env {env}: the ids are 0 to {self.env_num - 1}")
-        return env
+        return chosen_rows([env_id], self.env_num)[0]
 
     def _end(self, timeout: float | None) -> None:
         if (episodes := self._launched) is not None:

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import numbers
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,18 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from shmvec.compat.foreign import single_agent
-from shmvec.engine import Batch, Description, Engine, NumWorkers, Options, Setup, Shape, check_count
+from shmvec.compat.building import Builder
+from shmvec.engine import (
+    Batch,
+    Description,
+    Engine,
+    NumWorkers,
+    Options,
+    Setup,
+    Shape,
+    check_count,
+    chosen_rows,
+)
 from shmvec.fronts import conventions
 from shmvec.fronts.front import Front
 
@@ -65,7 +75,7 @@ class AsyncPool(Front):
         if self.batch_size > self.num_envs:
             raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs")
         options = Options.among(locals())
-        self._engine = Engine(self.env_fns, options, single_agent, self._set_up)
+        self._engine = Engine(self.env_fns, options, Builder(), self._set_up)
 
     @property
     def pending(self) -> int:
@@ -83,7 +93,7 @@ class AsyncPool(Front):
             options: A dict for all of those envs, or a list with a dict or None for each.
             env_ids: Idle envs to reset. By default all reset, and pending results are dropped.
         """
-        envs = list(range(self.num_envs)) if env_ids is None else _distinct(_ids(env_ids))
+        envs = chosen_rows(env_ids, self.num_envs)
         resets = conventions.resets(conventions.seeds(seed, envs), options)
         if env_ids is None:
             self._engine.cancel()
@@ -94,7 +104,7 @@ class AsyncPool(Front):
 
         A busy, unknown or repeated id is a ValueError, and nothing is sent.
         """
-        self._engine.step(actions, _ids(env_ids))
+        self._engine.step(actions, chosen_rows(env_ids, self.num_envs))
 
     def recv(
         self, timeout: float | None = None, *, count: int | None = None, env_ids: Any = None
@@ -118,7 +128,7 @@ class AsyncPool(Front):
         elif count is not None:
             raise ValueError("recv() takes count or env_ids, not both")
         else:
-            awaited = _distinct(_ids(env_ids))
+            awaited = chosen_rows(env_ids, self.num_envs)
             for env in {*awaited}.difference(engine.find("pending", awaited)):
                 raise RuntimeError(
                     f"recv() would wait forever: env {env} has not been sent an action or a reset"
@@ -165,16 +175,3 @@ class AsyncPool(Front):
         self.observation_space = batch_space(spaces[0], self.batch_size)
         self.action_space = batch_space(spaces[1], self.batch_size)
         return Setup(*spaces, self.autoreset_mode, merge_infos=self.merge_infos)
-
-
-def _ids(env_ids: Any) -> list[int]:
-    ids = np.asarray(list(env_ids) if isinstance(env_ids, Set) else env_ids)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise ValueError(f"env_ids must be a sequence of integers, not {env_ids!r}")
-    return ids.tolist()
-
-
-def _distinct(envs: list[int]) -> list[int]:
-    if len(set(envs)) < len(envs):
-        raise ValueError(f"an env is named twice in {envs}")
-    return envs

@@ -10,7 +10,7 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from shmvec.compat.foreign import single_agent
+from shmvec.compat.building import Builder
 from shmvec.engine import (
     Batch,
     Description,
@@ -120,7 +120,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         self.error_queue = None
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
-        self._engine = Engine(self.env_fns, options, single_agent, self._set_up)
+        self._engine = Engine(self.env_fns, options, Builder(), self._set_up)
         self.processes = self._engine.processes
         self.closed = False
         if reward_shape is not None:

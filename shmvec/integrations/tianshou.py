@@ -12,6 +12,7 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 
 from shmvec.compat import foreign
+from shmvec.compat.building import Builder
 from shmvec.engine import (
     Batch,
     Call,
@@ -22,10 +23,11 @@ from shmvec.engine import (
     Setup,
     check_count,
     check_seconds,
+    chosen_rows,
 )
 from shmvec.errors import needs_extra
 from shmvec.fronts import conventions
-from shmvec.fronts.front import Front, chosen_envs, closing_on_error
+from shmvec.fronts.front import Front, closing_on_error
 from shmvec.spaces.inference import ANYTHING
 from shmvec.spaces.tree import ARRAY_SPACES
 
@@ -84,7 +86,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
             options.pop(name, None)
         for name in options.keys() - (vars(Options()).keys() - {"reset_ahead"}):
             raise TypeError(f"ShmvecVectorEnv has no option {name!r}")
-        self._engine = Engine(self.env_fns, Options(**options), _Carrier, self._set_up)
+        self._engine = Engine(self.env_fns, Options(**options), Builder(_Carrier), self._set_up)
         self.is_closed = False
         if not self._has_column:
             with closing_on_error(self):
@@ -115,7 +117,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
 
         The result of a step that one of them has not yet returned is dropped.
         """
-        envs = self._ids(env_id)
+        envs = chosen_rows(env_id, self.env_num)
         self._engine.cancel(envs)
         return self._reset(dict.fromkeys(envs, Reset(keywords.pop("seed", None), keywords)))
 
@@ -125,7 +127,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         With `wait_num` or `timeout`, these are of whichever envs are ready, and `action` may be
         None to only wait. Each info has its env as "env_id".
         """
-        engine, envs = self._engine, self._ids(id)
+        engine, envs = self._engine, chosen_rows(id, self.env_num)
         if action is not None:
             engine.step(self._as_batch(action), envs)
         elif not self.is_async:
@@ -156,11 +158,11 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
 
     def get_env_attr(self, key: str, id: Any = None) -> list[Any]:
         """Returns each env's attribute from the outermost wrapper that has it, or None."""
-        return list(self._call(self._ids(id), Call(key, _Carrier.attribute, (key,))))
+        return list(self._call(id, Call(key, _Carrier.attribute, (key,))))
 
     def set_env_attr(self, key: str, value: Any, id: Any = None) -> None:
         """Sets the attribute on each env's `unwrapped`, and again after a restart."""
-        self._call(self._ids(id), Call(key, _Carrier.set_attribute, (key, value), replay_key=key))
+        self._call(id, Call(key, _Carrier.set_attribute, (key, value), replay_key=key))
 
     def render(self, **keywords: Any) -> list[Any]:
         """Calls each env's `render(**keywords)`, and returns the results."""
@@ -184,12 +186,6 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         return Setup(
             *spaces, AutoresetMode.DISABLED, merge_infos=False, may_not_render=True, steps_on=True
         )
-
-    def _ids(self, id: Any) -> list[int]:
-        """Returns `id` as a list. An array is not checked here, since the engine does that."""
-        if type(id) is np.ndarray and id.ndim == 1 and id.dtype.kind in "iu":
-            return id.tolist()
-        return chosen_envs(id, self.env_num)
 
     def _reset(self, resets: dict[int, Reset]) -> tuple[np.ndarray, np.ndarray]:
         self._engine.send(resets)

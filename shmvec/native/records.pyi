@@ -1,4 +1,4 @@
-from typing import Literal
+from typing import Any, Literal
 
 class EnvRecords:
     rows: int
@@ -21,3 +21,5 @@ class EnvRecords:
         ],
         which: int | list[int] | None = None,
     ) -> list[int]: ...
+
+def chosen_rows(indices: Any, count: int) -> list[int]: ...

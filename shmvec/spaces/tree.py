@@ -113,3 +113,12 @@ def contain(part: Part, children: dict[Any, Any]) -> Any:
 def _child(parent: Part, key: Any, space: Any) -> Part:
     path = parent.path if key is STAND_IN else f"{parent.path}[{key!r}]"
     return Part(space, path, parent, (*parent.keys, key))
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to all that is in a value of nested dicts and tuples."""
+    if isinstance(value, dict):
+        return {key: map_leaves(function, each) for key, each in value.items()}
+    if type(value) is tuple:
+        return tuple([map_leaves(function, each) for each in value])
+    return function(value)

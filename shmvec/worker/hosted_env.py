@@ -7,10 +7,8 @@ import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from shmvec.compat.mujoco import keep_own_context
-from shmvec.compat.outputs import keep_videos_apart, monitors_sharing
 from shmvec.errors import TransportError
 from shmvec.native.control_block import Phase
 from shmvec.native.worker_loop import EnvHolder, Output
@@ -20,8 +18,19 @@ from shmvec.worker.index import running_as
 from shmvec.worker.pickling import dumps_reply
 
 EnvFn = Callable[[], Any]
-# An adapter takes what a factory returned and the env's index, and returns the env to step.
-Adapter = Callable[[Any, int], Any]
+
+
+class EnvBuilder(Protocol):
+    """A front's way to turn a factory into the env that a worker steps."""
+
+    def make(self, env_fn: EnvFn, since: float, second: bool) -> Any:
+        """Runs the factory. Files that were begun after the time `since` belong to other envs.
+
+        With `second`, the same factory also makes the row's first env, under `reset_ahead`.
+        """
+
+    def adapt(self, made: Any, index: int, /) -> Any:
+        """Returns the env to step: what the factory has `made`, or an adapter around that."""
 
 
 class Host(NamedTuple):
@@ -67,10 +76,10 @@ class Recipe(NamedTuple):
 
     # A pickled factory, or the index of an inherited one. None once the pickled one is loaded.
     factory: SentCopy | int | None
-    adapter: Adapter
+    builder: EnvBuilder
     replays: list[Apply]  # the calls that persist, which are run on the new env
     again: bool  # the env takes the place of one that has failed
-    second: bool  # the factory also makes the row's first env, under `reset_ahead`
+    second: bool  # see EnvBuilder.make
     began: float  # when the engine was made, by `time.time()`
 
 
@@ -102,20 +111,17 @@ class HostedEnv(EnvHolder):
         """Returns the env, after building it if there is none."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
-            factory, adapter, replays, again, second, began = self._recipe
+            factory, builder, replays, again, second, began = self._recipe
             if isinstance(factory, int):
                 self._env_fn = self.host.env_fns[factory]
             elif factory is not None:  # a SentCopy can be loaded only once
                 self._env_fn, self._recipe = factory.load(), self._recipe._replace(factory=None)
-            since = 0 if again else began  # for a restart, any file may be its predecessor's
-            with monitors_sharing(since, second):
-                made = self._env_fn()
-            keep_videos_apart(made, since)
-            keep_own_context(made)
+            # After a restart, any file may be the predecessor's.
+            made = builder.make(self._env_fn, 0 if again else began, second)
             self._check_unshared(innermost := getattr(made, "unwrapped", made))
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_close, self.index, made)
-                check_is_env(env := adapter(made, self.index))
+                check_is_env(env := builder.adapt(made, self.index))
                 for replay in replays:
                     replay.run(env, made)
                 on_error.pop_all()

@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 from support import eventually, gone, sigkill, vector
 
 import shmvec
+from shmvec.compat.building import Builder
 from shmvec.engine import Engine, Options, OutcomeKind, Reset, Setup, Step
 
 RAISE, EXIT, SLOW = (action_for(fault, 0, 1)[0] for fault in ("raise", "exit", "slow"))
@@ -270,7 +271,7 @@ def test_a_managers_retry_waits_and_holds_up_nobody():
 @pytest.fixture
 def engine():
     setup = Setup(Counter.observation_space, spaces.Discrete(99), AutoresetMode.NEXT_STEP)
-    with closing(Engine(counters(3), Options(), lambda env, _: env, lambda _: setup)) as engine:
+    with closing(Engine(counters(3), Options(), Builder(), lambda _: setup)) as engine:
         engine.send({env: Reset(env, {}) for env in range(3)})
         engine.wait()
         engine.take()

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from shmvec.compat.building import Builder
 from shmvec.engine import Description, Engine, NumWorkers, Options, Setup
 from shmvec.fronts import conventions
 from shmvec.fronts.lockstep import Lockstep
@@ -34,7 +35,9 @@ class AgentFront(Lockstep, Generic[_Roster]):
     ) -> None:
         self.env_fns = list(env_fns)
         self.autoreset_mode = conventions.autoreset_mode(autoreset_mode)
-        self._engine = Engine(self.env_fns, Options.among(locals()), self._adapter, self._set_up)
+        self._engine = Engine(
+            self.env_fns, Options.among(locals()), Builder(self._adapter), self._set_up
+        )
         self.closed = False
 
     def state(self) -> Any:

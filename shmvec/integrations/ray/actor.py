@@ -13,6 +13,7 @@ import ray
 from gymnasium.vector import AutoresetMode
 
 from shmvec.engine import WithoutMain
+from shmvec.fronts.conventions import with_rows
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.spaces.tree import SpaceTree
 
@@ -54,7 +55,7 @@ class Fragment:
 @dataclass
 class ActorSettings:
     env_fn: Callable[[], gymnasium.Env]
-    policy_fn: Callable[[], Callable[[Any], Any]] | None
+    policy_fn: Callable[[], Callable[..., Any]] | None
     envs: int
     cpus: int
     seed: int | None
@@ -90,6 +91,7 @@ class Actor:
             seed = settings.seed + self._index * settings.envs
         self._envs.action_space.seed(seed)
         self._policy = settings.policy_fn() if settings.policy_fn else self._random_policy
+        self._ask = with_rows(self._policy)
         self._envs.reset(seed=seed)
 
     def _random_policy(self, observations: Any) -> Any:
@@ -117,7 +119,7 @@ class Actor:
         def policy(observations: Any, rows: Any) -> Any:
             if context.is_canceled():  # close() is waiting, and has little time to save a recording
                 raise ray.exceptions.TaskCancelledError
-            return self._policy(observations)
+            return self._ask(observations, rows)
 
         done = envs.rollout(policy, length, batch_size=envs.num_envs)
         columns = done.actions, done.rewards, done.terminations, done.truncations, done.restarted

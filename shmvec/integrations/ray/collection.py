@@ -39,7 +39,7 @@ _LOSSES = (
 
 def collect(
     env_fn: Callable[[], gymnasium.Env],
-    policy_fn: Callable[[], Callable[[Any], Any]] | None,
+    policy_fn: Callable[[], Callable[..., Any]] | None,
     *,
     num_actors: int = 1,
     envs_per_actor: int = 16,
@@ -59,8 +59,8 @@ def collect(
 
     Args:
         env_fn: Makes an env.
-        policy_fn: Runs in each actor and returns the policy, which maps a batch of observations to
-            a batch of actions. None means random actions.
+        policy_fn: Runs in each actor and returns the policy, which is called as in `evaluate`:
+            `policy(observations, rows)`, or `policy(observations)`. None means random actions.
         num_actors: How many actors to start.
         envs_per_actor: The size of each actor's `ShmVectorEnv`.
         fragment_length: The steps of each env in a fragment. The last fragment may be shorter.

@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
 )
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
+from shmvec.compat.building import Builder
 from shmvec.compat.foreign import single_agent
 from shmvec.engine import (
     Batch,
@@ -71,7 +72,7 @@ class ShmVecEnv(Front, VecEnv):
         if reset_ahead is True and all(map(_is_from_make_vec_env, self.env_fns)):
             reset_ahead = self.env_fns
         options = Options.among(locals(), context=start_method)
-        self._engine = Engine(self.env_fns, options, self._adapter, self._set_up)
+        self._engine = Engine(self.env_fns, options, Builder(self._adapter), self._set_up)
         with closing_on_error(self):
             super().__init__(*self._shape)
         self.metadata = self._metadata
