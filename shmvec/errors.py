@@ -51,6 +51,18 @@ class ScoringError(ValueError):
     """A trial's success cannot be read, or its video cannot be made. This is always raised."""
 
 
+class UsageError(Exception):
+    """A mistake in the command, or a missing package. Shown without a traceback of shmvec's."""
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def raised_by_env(error: BaseException) -> bool:
+    return any(note.startswith("in env") for note in getattr(error, "__notes__", []))
+
+
 def blame(error: Exception, env: int, *notes: str) -> Exception:
     """Gives `error` its `env_id` and notes, also if its class forbids setting attributes."""
     vars(error)["env_id"] = env

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import time
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from gymnasium import spaces
 from support import eventually, gone, sigkill
 
 import shmvec
+from shmvec.engine.options import derived_seed
 
 ENVS = 4
 SEED, EPISODE, STEPS, TOTAL, GAIN, LIFETIME = range(6)
@@ -257,7 +259,7 @@ def ctrl_c_after(lines):
 
     def trace(frame, event, argument):
         nonlocal lines
-        if not (
+        if os.getpid() != caller or not (
             frame.f_globals.get("__name__", "").startswith("shmvec")
             or "Ledger" in str(type(frame.f_locals.get("self")))
         ):
@@ -266,6 +268,7 @@ def ctrl_c_after(lines):
             raise KeyboardInterrupt
         return trace
 
+    caller = os.getpid()  # a forked worker inherits the trace function
     sys.settrace(trace)
     try:
         yield
@@ -503,6 +506,58 @@ class Walk:
         self.maybe_lost.clear()
 
 
+@dataclass
+class Spare:
+    """What is known of the env of a row that is not playing."""
+
+    twin: Ledger = field(default_factory=Ledger)
+    is_first: bool = False
+    seed: int | None = None  # of the reset that it has done ahead
+    gain: int = 1  # at that reset
+    may_be_new: bool = True
+    unknown_steps: int = 0
+
+
+class WalkWithSpares(Walk):
+    """For `reset_ahead`. A row's twin changes places with a Spare wherever its env does."""
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.spares = [Spare() for _ in range(ENVS)]
+
+    def see_reset(self, env, observation, seed=None, unknown_steps=0):
+        spare, gain = self.spares[env], self.twins[env].gain
+        spare.unknown_steps += unknown_steps
+        if seed is None or spare.is_first:
+            may_be_new = env in self.new | self.lost | self.maybe_lost
+            for marks in (self.new, self.lost, self.maybe_lost):
+                marks.discard(env)
+            self.new |= {env} if spare.may_be_new else set()
+            old, self.twins[env] = self.twins[env], spare.twin
+            self.spares[env] = Spare(old, not spare.is_first, None, gain, may_be_new, unknown_steps)
+            unknown_steps = spare.unknown_steps
+        if seed is None:
+            is_new = spare.may_be_new and observation[LIFETIME] == 0
+            spare.twin.gain = observation[GAIN] if is_new else spare.gain
+            super().see_reset(env, observation, None if is_new else spare.seed, unknown_steps)
+        else:
+            self.twins[env].gain = gain
+            super().see_reset(env, observation, seed, unknown_steps)
+            self.spares[env].seed, self.spares[env].gain = derived_seed(seed, 0), gain
+        self.twins[env].gain = gain
+
+    def kill(self):
+        env = self.random.randrange(ENVS)
+        if not self.restarts or self.random.random() < 0.5:
+            return super().kill()
+        pid = self.front.envs.processes[env + ENVS * (not self.spares[env].is_first)].pid
+        if pid and not gone(pid):
+            sigkill(pid)
+            eventually(lambda: gone(pid))
+            self.spares[env].may_be_new = True
+
+
 def walk(front, request, restarts, **options):
     with contextlib.closing((opened := front(restarts, **options)).envs):
-        Walk(opened, restarts, seed=request.node.name).run(request.config.getoption("walk"))
+        kind = WalkWithSpares if options.get("reset_ahead") else Walk
+        kind(opened, restarts, seed=request.node.name).run(request.config.getoption("walk"))

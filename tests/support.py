@@ -1,7 +1,6 @@
 """Strict comparison, and running a vector env beside SyncVectorEnv."""
 
 import copy
-import dataclasses
 import gc
 import inspect
 import os
@@ -21,7 +20,6 @@ import psutil
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import shmvec
-from shmvec.engine import Options
 from shmvec.system.host import host
 
 ROOT = Path(__file__).parents[1]
@@ -106,9 +104,14 @@ def check_documented(public):
 
 
 def check_defaults(front):
-    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
-    taken = [p for p in inspect.signature(front).parameters.values() if p.name in defaults]
-    assert len(taken) > 4 and all(p.default == defaults[p.name] for p in taken)
+    """Each front has the defaults that the manual gives for ShmVectorEnv's options."""
+    defaults = dict.fromkeys(["num_workers", "context", "step_timeout", "reset_timeout"])
+    defaults |= {"close_timeout": 60, "max_restarts": 0, "caller_steps": False}
+    defaults |= {"max_concurrency": None, "reward_shape": None, "reset_ahead": False}
+    taken = {p.name: p.default for p in inspect.signature(front).parameters.values()}
+    assert len(shared := taken.keys() & defaults.keys()) > 4
+    assert {name: taken[name] for name in shared} == {name: defaults[name] for name in shared}
+    assert str(inspect.signature(front.close)) == str(inspect.signature(shmvec.AsyncPool.close))
 
 
 def eventually(condition, seconds=10):

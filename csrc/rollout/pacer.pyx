@@ -7,10 +7,12 @@ Together. The pacer waits for all the envs that the last call served, but not mu
 usually take. An env that is resetting then misses some calls, and joins in again when it is back.
 
 Overlapping. The policy is called once half of the envs are ready, and the other half steps
-meanwhile. Each round of steps then needs a second call. So the pacer overlaps only if that call
-costs less than the envs take for a round. If the policy keeps a CPU busy and there are workers for
-all CPUs, the call must also cost well below the time for which the other CPUs would otherwise idle.
-With only one other CPU, such a policy lost as often as it gained, so there it never overlaps.
+meanwhile. Each round of steps then needs two calls. That pays if the second call costs less than
+the envs take for a round.
+
+There is an exception for a policy that computes on a CPU, while there are workers for all CPUs. Its
+second call then takes a CPU from the envs, so it must cost well below the time for which the other
+CPUs would idle. With only two CPUs, that lost as often as it gained, so there it is never tried.
 
 In a rollout every env takes the same number of steps, so a fast env loses nothing by waiting for a
 slow one. In an evaluation the work is `uneven`: a fast env goes on to the next trial. There, an env
@@ -46,6 +48,11 @@ cdef class Pacer:
             self.calls[i] = self.extras[i] = self.rounds[i] = UNKNOWN
 
     cdef void begin(self) noexcept:
+        """Starts to choose the pace. The next `probes` calls go together, and are timed.
+
+        If `will_split`, the call after those gets half of the ready envs, which shows what a second
+        call costs.
+        """
         self.overlaps, self.probes = False, SAMPLES
         self.will_split = self.may_split and self.envs > 1
 
@@ -108,7 +115,7 @@ cdef class Pacer:
 cdef bint overlapping_pays(Pacer self, double half) noexcept:
     """Whether to overlap, given that the policy has just taken `half` seconds on half a batch."""
     cdef double whole = max(usual(self.calls), 1e-9)
-    cdef double* extras = self.extras
+    cdef double* extras = self.extras  # what two half calls cost beyond a whole one, as its share
     note(extras, 2 * half / whole - 1)
     if extras[1] == UNKNOWN:
         extras[1] = extras[2] = extras[0]

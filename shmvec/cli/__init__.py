@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import IO, NoReturn
 
 from shmvec.cli import bench, check, evaluate, inspect, record
-from shmvec.cli.common import UsageError
+from shmvec.errors import UsageError
 from shmvec.system.streams import take_standard_output
 
 _COMMANDS = {

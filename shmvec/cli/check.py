@@ -1,65 +1,14 @@
 """Tell whether an env is fit to vectorise, and exit with 1 if it has a fault."""
 
 import argparse
-import contextlib
-import os
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import IO, Any
-from unittest import mock
+from typing import IO
 
 import gymnasium
-import numpy as np
-from gymnasium.vector import SyncVectorEnv
 from rich.table import Table
 
 from shmvec.cli import common
-from shmvec.diagnostics.runs import Difference, OneProcess, RandomRun
-from shmvec.engine import running_as
-from shmvec.errors import EnvTimeoutError, TransportError, WorkerDiedError
-from shmvec.fronts.vector import ShmVectorEnv
-from shmvec.native.leaf import Leaf
-from shmvec.native.message import needs_pickle
+from shmvec.diagnostics.check import check
 from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, Kind
-from shmvec.spaces.tree import ARRAY_SPACES, SpaceTree
-
-_ENVS = 2
-_SECONDS_PER_RUN = 1.5
-# A run takes the fewest steps if an episode has ended by then. Otherwise it goes on until one ends,
-# up to the most steps.
-_FEWEST_STEPS, _MOST_STEPS = 300, 5000
-# One hash seed is not enough to show that an env depends on hash order. A set of two items keeps
-# its order under n other hash seeds with a chance of 1 in 2**n.
-_FEWEST_HASH_SEEDS, _MOST_HASH_SEEDS, _SECONDS_FOR_HASH_SEEDS = 4, 12, 4
-_OTHER_SEED = 1000
-
-# What the user is told when a run differs from the first. Most of these texts continue a sentence
-# such as "reward differs at step 3".
-_UNSEEDED = (
-    "from a second run with the same seeds. The env has unseeded randomness: draw from "
-    "self.np_random, after super().reset(seed=seed). For the frames of MuJoCo's free camera, "
-    'give default_camera_config a "lookat"'
-)
-_IGNORES_SEED = (
-    "when a used env is reset with the same seeds, and other seeds change nothing. The env ignores "
-    "its seed, so evaluate() refuses it: have reset() start anew, and choose from the seed"
-)
-_REMEMBERS = (
-    "when a used env is reset with the same seeds. An episode depends on more than its seed, as "
-    "under EpisodicLifeEnv or a normaliser that still learns. That will do for training, but "
-    "evaluate() refuses it unless check_seeds=False"
-)
-_ALONE = "The env needs a process of its own, as it has by default: leave num_workers at None"
-_HASHED = (
-    "in a new interpreter with PYTHONHASHSEED={}. The env depends on hash order, or on a draw at "
-    "import: sort a set before you loop over it or choose from it, and do not use hash()"
-)
-_CORRECTED = "from SyncVectorEnv's. See the corrections in docs/reference/differences.md"
-
-# By the subject of a finding: whether the finding is a fault, and its message.
-Findings = dict[str, tuple[bool, str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         type=common.positive(int),
-        help=f"default: {_FEWEST_STEPS} and on to an episode's end, for up to {_SECONDS_PER_RUN} s",
+        help="default: 300 and on to an episode's end, for up to 1.5 s",
     )
     parser.add_argument(
         "--timeout",
@@ -79,17 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     target = common.find_env(arguments.env, arguments.env_kwargs)
-    findings: Findings = {}
-    try:
-        _examine(target, arguments, findings, out)
-    except common.UsageError:
-        raise
-    except Exception as error:
-        if not common.raised_by_env(error):
-            _check_host()
-        where = f"\n{error.__cause__}" if common.raised_by_env(error) else ""
-        message = f"{type(error).__name__}: {str(error).rstrip()}{where}".rstrip()
-        findings["error"] = True, f"{message}\n{_advice(error)}".rstrip()
+    findings = (checked := check(target.make, arguments.steps, arguments.timeout)).findings
+    if checked.space is not None:
+        _show_layout(checked.space, out)
     for is_fault, message in findings.values():
         print(f"{'FAULT' if is_fault else 'note'}: {message}", file=out)
     faults = sum(is_fault for is_fault, _ in findings.values())
@@ -99,186 +40,13 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     return int(faults > 0)
 
 
-def _advice(error: Exception) -> str:
-    if isinstance(error, EnvTimeoutError):
-        return "Find what it waits for, or raise --timeout."
-    if isinstance(error, WorkerDiedError):
-        return "The env ended its process; num_workers=0 runs it under a debugger."
-    if isinstance(error, TransportError):
-        return "Leave that value out, or return a plain one."
-    if common.raised_by_env(error):
-        return "Fix the env, or the arguments that it gets."
-    if isinstance(error, OSError | MemoryError):  # the message itself names the limit
-        return ""
-    return "Make the env return what its spaces declare, or correct the spaces."
-
-
-def _check_host() -> None:
-    """Raises UsageError if even CartPole cannot start here. The user's env is then not to blame."""
-    try:
-        for context in (None, "spawn"):
-            ShmVectorEnv([partial(gymnasium.make, "CartPole-v1")] * _ENVS, context=context).close()
-    except (OSError, WorkerDiedError) as error:
-        raise common.UsageError(f"no env can be checked on this host: {error}") from None
-
-
-def _examine(target: common.Target, options: Any, findings: Findings, out: IO[str]) -> None:
-    def vector(make: Callable[[], Any], seed: int, **more: Any) -> Any:
-        np.random.seed(seed)  # so that each run's workers get other global generators
-        timeouts = dict.fromkeys(
-            ("step_timeout", "reset_timeout", "close_timeout"), options.timeout
-        )
-        return contextlib.closing(ShmVectorEnv([make] * _ENVS, **timeouts, **more))
-
-    def first_difference(envs: Any, cause: str) -> Difference | None:
-        """Repeats the first run on `envs`, and returns the first difference outside the infos.
-
-        A difference in an info only adds a note to the findings.
-        """
-        for found in first.repeat(envs):
-            if not found.in_info:
-                return found
-            findings.setdefault(f"differs {found.path}", (False, f"{found} {cause}."))
-        return None
-
-    def is_faulty(rival: Any, cause: str) -> bool:
-        with rival as envs:
-            if found := first_difference(envs, cause):
-                findings["differs"] = True, f"{found} {cause}."
-        return found is not None
-
-    began = time.monotonic()
-    with vector(partial(_Probe, target.make), 0) as envs:
-        patience = options.timeout + 3 * (time.monotonic() - began)
-        _show_layout(envs.single_observation_space, out)
-        first, ends = _first_run(envs, options.steps)
-        remembered = next((found for found in first.repeat(envs) if not found.in_info), None)
-        for each in envs.get_attr("findings"):
-            findings |= each
-    findings |= _unseen(len(first.actions), ends)
-    if is_faulty(vector(target.make, 1), _UNSEEDED):
-        return
-
-    if remembered:
-        with vector(target.make, 1) as envs:
-            ignored = all(found.in_info for found in first.repeat(envs, _OTHER_SEED))
-        findings["remembers"] = ignored, f"{remembered} {_IGNORES_SEED if ignored else _REMEMBERS}."
-
-    shared = "when the envs share a process"
-    try:
-        with common.quiet_logger(), OneProcess([target.make] * _ENVS, patience) as envs:
-            if found := first_difference(envs, shared):
-                findings["alone"] = False, f"{found} {shared}. {_ALONE}."
-    except Exception as error:
-        findings["alone"] = False, f"{_ALONE}. This happens {shared}: {common.one_line(error)}"
-
-    workers = None if "alone" in findings else 1
-    deadline = time.monotonic() + _SECONDS_FOR_HASH_SEEDS
-    for hash_seed in range(1, _MOST_HASH_SEEDS + 1):
-        if hash_seed <= _FEWEST_HASH_SEEDS or time.monotonic() < deadline:
-            with common.quiet_logger(), mock.patch.dict(os.environ, PYTHONHASHSEED=str(hash_seed)):
-                fresh = vector(target.make, 3, num_workers=workers, context="spawn")
-            if is_faulty(fresh, _HASHED.format(hash_seed)):
-                return
-    if "alone" not in findings:
-        plain = SyncVectorEnv(common.numbered([target.make] * _ENVS))
-        for index, env in enumerate(plain.envs):
-            vars(env).update(reset=running_as(index)(env.reset), step=running_as(index)(env.step))
-        is_faulty(contextlib.closing(plain), _CORRECTED)
-
-
-def _first_run(envs: Any, steps: int | None) -> tuple[RandomRun, Counter[str]]:
-    """Makes the run that the others are compared with.
-
-    Also returns how many episodes were terminated, and how many truncated. An episode only counts
-    if the run includes the reset after it.
-    """
-    deadline = time.monotonic() + _SECONDS_PER_RUN
-    run, ends = RandomRun(envs), Counter[str]()
-    while len(run.actions) < (steps or (_FEWEST_STEPS if ends.total() else _MOST_STEPS)):
-        if not steps and len(run.actions) >= 3 and time.monotonic() > deadline:
-            break
-        _, _, terminated, truncated, _ = run.results[-1]
-        ends.update(terminated=int(np.sum(terminated)), truncated=int(np.sum(truncated)))
-        run.step(envs)
-    return run, ends
-
-
-def _unseen(steps: int, ends: Counter[str]) -> Findings:
-    seen = f"in {steps} steps of {_ENVS} envs with random actions"
-    if not ends.total():
-        unchecked = "so an episode's end and the reset after it are not checked. Raise --steps."
-        return {"no end": (False, f"no episode ended {seen}, {unchecked}")}
-    return {
-        way: (
-            False,
-            f"{ends.total()} episodes ended {seen}, but none was {way}: that is not checked.",
-        )
-        for way, count in ends.items()
-        if not count
-    }
-
-
 def _show_layout(space: gymnasium.Space, out: IO[str]) -> None:
     table = Table("leaf", "dtype", "shape", "bytes", "transport")
     table.columns[0].overflow = "fold"
-    for node in BatchLayout(space, _ENVS, "observation", packed=True).nodes:
+    for node in BatchLayout(space, 1, "observation", packed=True).nodes:
         if node.kind == Kind.PACKED:
             table.add_row(node.path, "-", "-", "varies", "pickled or packed")
         elif node.dtype is not None:
             how = "zero-copy" if node.row_nbytes >= SMALLEST_VIEW else "shared, small copy"
             table.add_row(node.path, str(node.dtype), str(node.shape), str(node.row_nbytes), how)
     common.console(out).print(table)
-
-
-class _Probe(gymnasium.Wrapper):
-    """Checks the env's results in the worker, before shmvec converts them.
-
-    It finds observations that are outside their space, and infos that need pickling.
-    """
-
-    def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
-        super().__init__(make())
-        self.findings: Findings = {}
-
-    def reset(self, **keywords: Any) -> Any:
-        return self._inspected(self.env.reset(**keywords))
-
-    def step(self, action: Any) -> Any:
-        return self._inspected(self.env.step(action))
-
-    def _inspected(self, result: Any) -> Any:
-        # A malformed result is passed on, so that the transport raises its own error for it.
-        with contextlib.suppress(Exception):
-            for path, message in _outside(self.observation_space, result[0]):
-                self.findings.setdefault(path, (True, message))
-            for path, kind in _pickled(result[-1], "info"):
-                advice = "Numbers, arrays and strings are faster"
-                self.findings.setdefault(
-                    path, (False, f"{path} needs pickling ({kind}). {advice}.")
-                )
-        return result
-
-
-def _outside(whole: Any, observation: Any) -> Iterator[tuple[str, str]]:
-    tree = SpaceTree(whole, "observation")
-    for leaf, value in zip(tree.leaves, tree.flatten(observation), strict=True):
-        space, path = leaf.space, leaf.path
-        if isinstance(space, ARRAY_SPACES):
-            value = Leaf(path, space.dtype, tuple(space.shape or ())).conform(value)
-        if not space.contains(value):
-            is_array = isinstance(value, np.ndarray)
-            shown = np.array2string(value, threshold=8) if is_array else repr(value)
-            if isinstance(space, gymnasium.spaces.Box):
-                place = tuple(np.argwhere(~((space.low <= value) & (value <= space.high)))[0])
-                bounds = f"from {space.low[place]} to {space.high[place]}"
-                shown = f"{[*map(int, place)]} is {value[place]}, not {bounds}"
-            yield path, f"{path} is outside its space: {shown}. Widen the space, or clip the value."
-
-
-def _pickled(info: dict[Any, Any], path: str) -> Iterator[tuple[str, str]]:
-    for key, value in info.items():
-        if isinstance(value, dict):
-            yield from _pickled(value, f"{path}[{key!r}]")
-        elif needs_pickle(value):
-            yield f"{path}[{key!r}]", type(value).__name__

@@ -1,17 +1,15 @@
 """What the subcommands share: finding the env that the user named, and the terminal."""
 
 import argparse
-import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
-import logging
 import math
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -21,8 +19,8 @@ from rich.console import Console
 
 from shmvec.cli.keywords import keywords
 from shmvec.compat.foreign import ForeignEnvError, single_agent
-from shmvec.engine import NumWorkers, Rows, running_as
-from shmvec.errors import RemoteTraceback, ShmvecError
+from shmvec.engine import NumWorkers, Rows
+from shmvec.errors import RemoteTraceback, ShmvecError, UsageError, one_line, raised_by_env
 from shmvec.fronts.conventions import Policy, with_rows
 from shmvec.fronts.registration import check_single
 from shmvec.fronts.sharing import default_workers
@@ -30,10 +28,6 @@ from shmvec.fronts.sharing import default_workers
 # By the prefix of an env's id, the package to import. Each registers its ids only when imported.
 _PACKAGES = {"ale/": "ale_py", "minigrid-": "minigrid", "babyai-": "minigrid"}
 _IMPORT_HINT = " If a package registers the id, write package:id."
-
-
-class UsageError(Exception):
-    """A mistake in the command, or a missing package. Shown without a traceback of shmvec's."""
 
 
 def blaming_user_code(what: str, error: Exception) -> UsageError:
@@ -187,14 +181,6 @@ def num_workers(text: str) -> NumWorkers:
     return int(text) if text.isdecimal() else words[text.lower()]
 
 
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
-def raised_by_env(error: BaseException) -> bool:
-    return any(note.startswith("in env") for note in getattr(error, "__notes__", []))
-
-
 def env_traceback(error: BaseException) -> str:
     """The traceback of an exception that an env has raised, in a worker or in this process."""
     if not isinstance(error.__cause__, RemoteTraceback):
@@ -203,27 +189,6 @@ def env_traceback(error: BaseException) -> str:
     return "\n".join([str(error.__cause__).rstrip(), *advice])
 
 
-@contextlib.contextmanager
-def quiet_logger() -> Iterator[None]:
-    """Turns shmvec's logger off, for a test whose failure the command reports in its own words."""
-    logger = logging.getLogger("shmvec")
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
-
-
 def console(file: IO[str]) -> Console:
     """A console that prints the user's names as they are, without reading markup into them."""
     return Console(file=file, markup=False, emoji=False, highlight=False)
-
-
-def numbered(env_fns: list[Callable[[], Any]]) -> list[Callable[[], Any]]:
-    """The factories, changed so that `env_index()` works in them under Gymnasium's vector envs."""
-    return [functools.partial(_built_as, index, env_fn) for index, env_fn in enumerate(env_fns)]
-
-
-def _built_as(index: int, env_fn: Callable[[], Any]) -> Any:
-    with running_as(index):
-        return env_fn()

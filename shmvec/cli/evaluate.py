@@ -4,6 +4,7 @@ import argparse
 from typing import IO
 
 from shmvec.cli import common
+from shmvec.errors import UsageError, one_line
 from shmvec.evaluation import Trial, evaluate_suite
 
 _PASSED_ON = (
@@ -48,12 +49,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     """Returns the exit code, which is 1 if an episode has ended in an error that was recorded."""
     if arguments.videos and not arguments.out:
-        raise common.UsageError("--videos needs --out")
+        raise UsageError("--videos needs --out")
     if arguments.videos == "failures" and not arguments.success:
-        raise common.UsageError("--videos failures needs --success")
+        raise UsageError("--videos failures needs --success")
     targets = [_find(name, arguments) for name in arguments.env]
     if len(tasks := {target.name: target.make for target in targets}) < len(targets):
-        raise common.UsageError("an env is named twice")
+        raise UsageError("an env is named twice")
     success = arguments.success
     if success and ":" in success:
         success = common.find_callable(success)
@@ -76,7 +77,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     print(result, file=out)
     for trial, failure in result.errors.items():
         episode = f"{result.tasks[trial]}, seed {result.seeds[trial]}"
-        print(f"{episode}: {common.one_line(failure)}", file=out)
+        print(f"{episode}: {one_line(failure)}", file=out)
     return int(bool(result.errors))
 
 

@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from shmvec.cli import common
+from shmvec.errors import UsageError
 from shmvec.progress import progress_bar
 
 _BINS = 10
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     try:
         _inspect(arguments.path, arguments.verify, faults, common.console(out))
     except (ImportError, OSError, ValueError) as error:
-        raise common.UsageError(_text(error)) from None
+        raise UsageError(_text(error)) from None
     for fault in dict.fromkeys(map(_text, faults)):
         print(f"FAULT: {fault}", file=out)
     if arguments.verify and not faults:

@@ -12,6 +12,7 @@ from rich import filesize
 
 from shmvec.cli import common
 from shmvec.engine import Rows
+from shmvec.errors import UsageError
 from shmvec.fronts.conventions import policy_actions
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
@@ -63,7 +64,7 @@ def run(arguments: argparse.Namespace, out: IO[str]) -> int:
     target.num_workers = getattr(arguments, "num_workers", target.num_workers)
     policy = arguments.policy and common.find_policy(arguments.policy)
     if arguments.ray_actors and arguments.episodes:
-        raise common.UsageError("--ray-actors works with --steps, not --episodes")
+        raise UsageError("--ray-actors works with --steps, not --episodes")
     options = {"layout": arguments.layout, "compression": arguments.compression}
     options |= {"infos": arguments.infos, "metadata": {"policy": arguments.policy or "random"}}
     start = time.monotonic()

@@ -13,9 +13,9 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from shmvec.cli import common
 from shmvec.diagnostics import timing, waiting
-from shmvec.diagnostics.independence import Independence, record_run
+from shmvec.diagnostics.independence import Independence
+from shmvec.diagnostics.runs import RandomRun, numbered, quiet_logger
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
 from shmvec.system.resources import usable_cpus
@@ -58,7 +58,7 @@ def contenders_for(envs: int) -> list[Contender]:
         ours(envs, num_workers=None),
         ours(cpus, num_workers="auto"),
         Contender(ASYNC, _async_vector_env, envs, shares=False),
-        Contender(SYNC, lambda env_fns: SyncVectorEnv(common.numbered(env_fns)), 1, shares=True),
+        Contender(SYNC, lambda env_fns: SyncVectorEnv(numbered(env_fns)), 1, shares=True),
         ours(cpus, num_workers="auto", caller_steps=True),
         ours(1, num_workers=0),
         *(ours(count, num_workers=count) for count in sorted(counts)),
@@ -100,7 +100,7 @@ class Race:
         firsts: list[timing.Rate] = []
         with progress_bar("timing", len(pairs)) as report, contextlib.ExitStack() as stack:
             self._open(first, stack)
-            self._separate = record_run(self._opened[first.name], self._least / 10)
+            self._separate = RandomRun(self._opened[first.name], self._least / 10)
             first.rate, timed, began = timing.Rate(1, None), 0.0, time.monotonic()
             for done, pair in enumerate(pairs):
                 with contextlib.ExitStack() as inner:
@@ -118,7 +118,7 @@ class Race:
             each.rate = each.rate and each.rate._replace(median=each.rate.median * usual)
 
     def _open(self, contender: Contender, stack: contextlib.ExitStack) -> None:
-        with common.quiet_logger() if contender.shares else contextlib.nullcontext():
+        with quiet_logger() if contender.shares else contextlib.nullcontext():
             made = self._opened[contender.name] = contender.make(self._env_fns)
         stack.callback(self._opened.pop, contender.name)
         stack.callback(partial(_close_async, made) if contender.name == ASYNC else made.close)
@@ -186,7 +186,7 @@ def _async_vector_env(env_fns: list[Any]) -> AsyncVectorEnv:
     with ShmVectorEnv(env_fns[:1]) as one:
         stand_in.observation_space = one.single_observation_space
         stand_in.action_space, stand_in.metadata = one.single_action_space, {}
-    first, *others = common.numbered(env_fns)
+    first, *others = numbered(env_fns)
     env_fns = [lambda: stand_in if os.getpid() == caller else first(), *others]
     try:
         return AsyncVectorEnv(env_fns)

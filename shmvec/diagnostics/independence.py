@@ -6,26 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.cli import common
-from shmvec.diagnostics.runs import Difference, OneProcess, RandomRun
+from shmvec.diagnostics.runs import Difference, RandomRun
 from shmvec.fronts.vector import ShmVectorEnv
 
 _ENVS = 2
-_FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS = 3, 300, 5000
 _LEAST_TIMEOUT = 3.0
-
-
-def record_run(envs: Any, seconds: float) -> RandomRun:
-    """Makes a run of the usual number of steps, or longer if no second episode has begun by then.
-
-    The run stops early once `seconds` have passed.
-    """
-    run, deadline = RandomRun(envs), time.monotonic() + seconds
-    while len(run.actions) < (_USUAL_STEPS if run.has_second_episode else _MOST_STEPS):
-        if len(run.actions) >= _FEWEST_STEPS and time.monotonic() > deadline:
-            break
-        run.step(envs)
-    return run
 
 
 class Independence:
@@ -41,25 +26,23 @@ class Independence:
         self.unknown: str | None = None
         env_fns = [make] * _ENVS
         began = time.monotonic()
-        with _with_equal_generators(ShmVectorEnv, env_fns) as envs:
+        np.random.seed(0)  # the workers' global generators are seeded from this process's
+        with ShmVectorEnv(env_fns) as envs:
             # Under spawn, most of this time goes to starting Python, which `slowest` leaves out.
             start = time.monotonic() - began
             timeout = _LEAST_TIMEOUT + 10 * slowest + 3 * start
-            run = record_run(envs, seconds)
-        with _with_equal_generators(ShmVectorEnv, env_fns) as envs:
+            run = RandomRun(envs, seconds)
+        np.random.seed(0)
+        with ShmVectorEnv(env_fns) as envs:
             unsteady = {found.path: found for found in run.repeat(envs)}
         if found := next((found for found in unsteady.values() if not found.in_info), None):
             self.unknown = f"{found} of two runs with the same seeds"
-        try:
-            with (
-                common.quiet_logger(),
-                _with_equal_generators(OneProcess, env_fns, timeout) as envs,
-            ):
-                changes = (found for found in run.repeat(envs) if found.path not in unsteady)
-                self.objection = self._first(changes)
-        except Exception as error:
-            self.objection = common.one_line(error)
-        self._steps, self._saw_an_end = len(run.actions), run.has_second_episode
+        np.random.seed(0)
+        if isinstance(changes := run.repeat_in_one_process(env_fns, timeout), str):
+            self.objection = changes
+        else:
+            self.objection = self._first(each for each in changes if each.path not in unsteady)
+        self._steps, self._saw_an_end = len(run.actions), run.ends.total() > 0
 
     @property
     def verdict(self) -> str:
@@ -85,8 +68,3 @@ class Independence:
     def _first(self, changes: Iterable[Difference]) -> str | None:
         found = list(changes)
         return f"{found[0]} from that of separate processes" if found and not self.unknown else None
-
-
-def _with_equal_generators(make: Callable[..., ShmVectorEnv], *arguments: Any) -> ShmVectorEnv:
-    np.random.seed(0)  # the workers' global generators are seeded from this process's
-    return make(*arguments)

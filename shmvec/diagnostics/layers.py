@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 
 from shmvec import wrappers
-from shmvec.cli import common
+from shmvec.diagnostics.runs import quiet_logger
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.wrappers import versions
 
@@ -48,7 +48,7 @@ def profile(make: Callable[[], gymnasium.Env], seconds: float) -> Profile:
 
     This happens in a worker, so that later envs are not forked from a process that has built one.
     """
-    with common.quiet_logger(), ShmVectorEnv([_Profiler]) as envs:
+    with quiet_logger(), ShmVectorEnv([_Profiler]) as envs:
         (found,) = envs.call("run", make, seconds)
         if found.start < seconds:  # a second env shows how much of the first one's time was imports
             envs.call_async("time_start", make)

@@ -13,8 +13,8 @@ from shmvec.system.resources import usable_cpus
 
 MAX_ENVS = 65536
 MAX_OBJECTIVES = 1 << 20
-# The most rounds in which `_deal` hands out envs. Fewer rounds give longer runs of envs, which keep
-# different workers' rows of a batch in separate cache lines.
+# `_deal` hands out envs in at most this many rounds. With more, each worker would get shorter runs
+# of envs, and two workers would more often write to the same cache line of a batch.
 _MOST_ROUNDS = 32
 
 ResetAhead = bool | Sequence[Callable[[], Any]]

@@ -6,11 +6,16 @@ the episode. What has finished goes into a `ledger`, and from there into the `fo
 The `checks` of the seeds and of stored trials replay `traces`, and put `questions` to the policy.
 """
 
+import sys
+
 from shmvec.evaluation.api import evaluate, evaluate_suite
 from shmvec.evaluation.results import Evaluation, SuiteEvaluation
 from shmvec.evaluation.trials import Trial
 
 __all__ = ["Evaluation", "SuiteEvaluation", "Trial", "evaluate", "evaluate_suite"]
 
-for _class in (Evaluation, SuiteEvaluation, Trial):  # users' pickles store a class's module
-    _class.__module__ = __name__
+# Users' pickles store the module of a class. They get the public one, which never moves, and those
+# that have been stored with another still open.
+for _class in (Evaluation, SuiteEvaluation, Trial):
+    _class.__module__ = "shmvec"
+sys.modules["shmvec.fronts.evaluation"] = sys.modules[__name__]

@@ -212,11 +212,13 @@ class Deadlines:
         spent = self._spent[process, task] = self._spent.get((process, task), -elapsed) + elapsed
         if task == RUNNING:
             limit = min(limit, table.call_timeout(worker) or limit)
+        # Of the task's limit and the overall bound, the one that is further past counts.
         late, allowed = max((spent - limit, limit), (self._total - bound, bound))
         if late >= 0:
             table.record_overrun(worker, allowed)
-        # Past the bound, a worker is asked to hurry only once. Asking in each task would cut each
-        # task short.
+        # A worker is interrupted once in each task. Once the bound on all of the closing has
+        # passed, it is interrupted only once more. Doing so again for each env would keep every env
+        # from closing.
         occasion = process, task if self._total < bound else None, late >= 0
         if late >= (min(_GRACE, bound / 2) if limit else 0):
             host.kill(pid)

@@ -41,13 +41,14 @@ class Entry:
 def entries_of(run: StoredRun, on_damage: OnDamage, gaps_are_told: bool) -> Iterator[Entry]:
     """Yields each whole episode of the run as it ends, and at last those that never ended.
 
-    An episode that lacks steps is left out, and reported to `on_damage` unless a gap that has been
-    reported explains it. `gaps_are_told` says that the run's missing parts have been reported
-    already.
+    An episode that lacks steps is left out. If a file is missing, that explains such episodes, and
+    the user needs to hear of it only once. `gaps_are_told` says that they have already. Any other
+    episode that lacks steps is reported to `on_damage`.
     """
     under_way: dict[str, Entry] = {}  # by env
     since_gap: set[str] = set()  # the envs that have had steps since the last missing part
-    expected, gap = 0, None
+    expected = 0  # the number of the next part, if none is missing
+    gap = None  # the number of the part that follows the last missing one
 
     def if_whole(entry: Entry) -> Iterator[Entry]:
         nonlocal gaps_are_told
@@ -77,9 +78,9 @@ def entries_of(run: StoredRun, on_damage: OnDamage, gaps_are_told: bool) -> Iter
             if env in under_way and under_way[env].id != span.episode_id:
                 yield from if_whole(under_way.pop(env))
             if env not in under_way:
-                # Format 1 does not say at which step a span starts. A row of the episodes layout is
-                # taken for an episode's start. In the steps layout, an env's first span after a gap
-                # may be the middle of an episode.
+                # After a missing file, an env's first span may be the middle of an episode. Later
+                # formats say at which step a span starts, but format 1 does not. There, such a
+                # span is left out, unless each row of the layout is a whole episode.
                 unsure = span.first_step is None and run.header.layout == "steps"
                 doubtful = unsure and gap is not None and env not in since_gap
                 under_way[env] = Entry(span.episode_id, whole=not doubtful)

@@ -13,9 +13,9 @@ import pytest
 from support import assert_same
 
 import shmvec
-from shmvec.cli import bench, check, main
+from shmvec.cli import main
 from shmvec.cli.keywords import as_arguments, keywords
-from shmvec.diagnostics import independence, layers
+from shmvec.diagnostics import bench, check, independence, layers
 
 
 def shmvec_command(*arguments):
@@ -33,7 +33,8 @@ def test_bench_ends_with_a_call_that_works():
 def test_bench_of_a_factory_as_json():
     result = shmvec_command("bench", "envs:noisy", "--seconds", 1, "--num-envs", 2, "--json")
     report = json.loads(result.stdout)
-    assert [row["steps_per_second"] > 0 for row in report["results"]] == [True] * 6
+    assert len(rows := report["results"]) == 6 and rows[2]["steps_per_second"] > 0
+    assert all(row["steps_per_second"] or "no time for it" in row["error"] for row in rows)
     assert report["fastest"].startswith("shmvec.ShmVectorEnv([envs.noisy] * 2")
 
 

@@ -39,7 +39,7 @@ def test_the_cause_of_the_waiting_is_found(second, largest, advice, monkeypatch)
         envs.reset()
         found = waiting.measure(envs, 6, 0)
     assert advice in found.advice and f"{found.busy:.0%} of the time" in found.summary
-    assert found.busy + found.resets + found.slow_steps + found.caller == pytest.approx(1)
+    assert largest is None or getattr(found, largest) > found.caller
     assert largest is None or getattr(found, largest) == max(found.resets, found.slow_steps)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import pickle
 import random
 import shutil
 import threading
@@ -429,3 +430,9 @@ def test_chaos_excuses_no_return_far_from_all_stored_ones(tmp_path):
     run(lambda observations, rows: 0.01 + 0 * observations)
     forget_checks(tmp_path)
     refused(partial(run, lambda observations, rows: observations), tmp_path, "the stored trial")
+
+
+def test_a_result_that_a_release_has_pickled_opens():
+    result, trial = pickle.loads(Path(__file__).with_name("released.pickle").read_bytes())
+    assert trial == Trial("pole", 1) and type(result) is shmvec.SuiteEvaluation
+    assert result.lengths.tolist() == result.returns.tolist() == [5] and "pole" in str(result)

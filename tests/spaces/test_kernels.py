@@ -3,7 +3,7 @@
 import decimal
 import pickle
 from collections import OrderedDict
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -223,9 +223,9 @@ def test_memory_that_holds_objects_is_refused(memory):
 @pytest.mark.parametrize("dtype", ["f8", ">f8", "i4"])
 def test_a_dtype_from_outside_numpy(dtype):
     buffer = on_heap(spaces.Box(0, 9, (2,), np.dtype(dtype)), 1)
-    with suppress(ValueError):
+    with pytest.raises(ValueError, match=r"expected \S+ numbers"):
         buffer.write(0, scaled([2, 4]))
-    assert buffer.read().tolist() in ([[2, 4]], [[0, 0]])
+    assert buffer.read().tolist() == [[0, 0]]
 
 
 @pytest.mark.parametrize(
