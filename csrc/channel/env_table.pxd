@@ -11,6 +11,7 @@ cdef class EnvTable(EnvHistories):
     cdef ReplyReader reader  # None once closed, like the next two
     cdef WorkerLoop local    # the worker that runs in this process, if any
     cdef public object recovery
+    cdef public object salvage  # None, or what `take` calls to raise an env's error
     cdef AreaPool areas
     cdef Codec area_codec    # for the area of the rollout that is under way, or None
     cdef MessageWriter writer

@@ -85,7 +85,7 @@ cdef class EnvTable(EnvHistories):
                 self.local.closed = True
             self.closed_because = reason
             self.areas.close()
-            self.queues = self.reader = self.local = self.recovery = None
+            self.queues = self.reader = self.local = self.recovery = self.salvage = None
 
     # `step` and `send` send to all the given, distinct rows, or to none if they raise. If one of
     # their envs is still running a command whose outcome nobody takes, they first wait for that.
@@ -167,12 +167,15 @@ cdef class EnvTable(EnvHistories):
         """
         cdef CommandQueues queues = open_queues(self)
         cdef ReplyReader reader = self.reader
-        cdef Py_ssize_t place, count = count_of(self, rows)
-        if PyDict_GET_SIZE(self.errors):
-            for row in self.find("error", rows):
-                outcome = self.errors[self.env_at[<Py_ssize_t>row]]
-                self.drop(None if self.lockstep else [row])
-                raise outcome.value
+        cdef Py_ssize_t place, count = self.rows if rows is None else len(self.checked(rows))
+        for row in self.find("error", rows) if PyDict_GET_SIZE(self.errors) else ():
+            try:
+                if self.salvage is not None:
+                    self.salvage()
+                raise self.errors[self.env_at[<Py_ssize_t>row]].value
+            finally:
+                if not self.closed:
+                    self.drop(None if self.lockstep else [row])
         for place in range(count):
             record = self.records + env_in(self, rows, place)
             if record.state != READY or record.op == CALL:
@@ -295,7 +298,8 @@ cdef int await_idle(EnvTable self, ControlBlock block, list rows, list targets) 
         raise AlreadyPendingCallError(
             f"a call to {name} is still pending. After Ctrl-C, reset() drops it. A signal "
             "handler runs in the middle of it, and should only set a flag", name)
-    self.checked(rows)
+    if rows is not None:
+        self.checked(rows)
     for place in range(count_of(self, rows) if outstanding(self) else 0):
         if is_pending(self.records + (env := env_in(self, rows, place))):
             row = self.records[env].row
@@ -323,7 +327,8 @@ cdef int check_may_step_ended(EnvTable self, Py_ssize_t env) except -1:
 
 cdef inline int begin_command(EnvTable self, Py_ssize_t env, Mailbox* mailbox, Op op,
                               bint planned=False) except -1:
-    planned |= self.records[env].restarting or (op in (RESET, PREPARE) and env in self.seeds)
+    if self.records[env].restarting or (op in (RESET, PREPARE) and env in self.seeds):
+        planned = True
     mailbox.op = op
     mailbox.lead = PLAN if planned else NO_LEAD
     begin_message(mailbox, self.writer)

@@ -194,7 +194,7 @@ cdef class EnvHistories(EnvRecords):
         """Drops the outcomes of `rows`, or with None of all envs, now or when they come."""
         cdef ControlBlock block = open_queues(self).block
         cdef Py_ssize_t place, env
-        for place in range(self.envs if rows is None else len(rows)):
+        for place in range(self.envs if rows is None else len(self.checked(rows))):
             env = env_in(self, rows, place)
             if is_pending(self.records + env):
                 self.records[env].broken |= self.records[env].op != CALL

@@ -3,6 +3,10 @@ from libc.stdint cimport int32_t, uint8_t, uint32_t
 from shmvec.native.queues cimport CommandQueues
 
 
+cdef extern from "Python.h":
+    void* PyList_GET_ITEM(list items, Py_ssize_t place)
+    Py_ssize_t PyLong_AsSsize_t(void* number)
+
 #   IDLE --send--> BUSY --reply--> READY --take or cancel--> IDLE
 #    |              | |
 #    |              |  \--error--> FAILED --settle--> BUSY again, or GIVEN_UP --take--> IDLE
@@ -63,9 +67,9 @@ cdef inline Py_ssize_t count_of(EnvRecords self, list rows) noexcept:
     return self.rows if rows is None else len(rows)
 
 
-cdef inline Py_ssize_t env_in(EnvRecords self, list rows, Py_ssize_t place) except -1:
-    """The env of the row at `place` in `rows`."""
-    return self.env_at[place if rows is None else <Py_ssize_t>rows[place]]
+cdef inline Py_ssize_t env_in(EnvRecords self, list rows, Py_ssize_t place) noexcept:
+    """The env of the row at `place` in `rows`, which have been `checked`."""
+    return self.env_at[place if rows is None else PyLong_AsSsize_t(PyList_GET_ITEM(rows, place))]
 
 
 cdef inline Py_ssize_t partner(EnvRecords self, Py_ssize_t env) noexcept:

@@ -116,7 +116,7 @@ cdef class EnvRecords:
     cdef list checked(self, list rows):
         """Guards the table's memory. What users have named has already passed `chosen_rows`."""
         for row in rows or ():
-            if not 0 <= <Py_ssize_t>row < self.envs:
+            if type(row) is not int or not 0 <= <Py_ssize_t>row < self.envs:
                 raise IndexError(row)
         return rows
 

@@ -56,6 +56,7 @@ cdef class WorkerLoop:
     cdef const unsigned* process  # points to a number that changes in a forked child
     cdef unsigned home            # that number in the process that made the loop
     cdef readonly Py_ssize_t current  # the env whose command is running, or -1
+    cdef Py_ssize_t* running          # the same for `env_index`, on the thread that is draining
     cdef patience_t patience
     cdef placement_t placement
 

@@ -133,16 +133,16 @@ cdef class WorkerLoop:
         # meant for this worker's next process.
         if is_retiring(self.record):
             return 0
-        cdef Py_ssize_t* running = &env_of_thread
-        cdef Py_ssize_t env, outer = running[0]  # an env may hold a vector env of its own
+        self.running = &env_of_thread  # finding a thread's own variable costs a call each time
+        cdef Py_ssize_t env, outer = self.running[0]  # an env may hold a vector env of its own
         while position != posted and not load_acquire(self.stopping):
-            self.current = running[0] = env = self.block.queue_entry(self.worker, position)[0]
+            self.current = self.running[0] = env = self.block.queue_entry(self.worker, position)[0]
             position += 1
             prefetch_mailboxes(self, position, posted)
             try:
                 run_command(self, env)
             except BaseException as error:
-                running[0] = outer
+                self.running[0] = outer
                 if is_stale(self) or (self.report is not None and isinstance(error, SystemExit)):
                     raise
                 fail(self, env, error, position)
@@ -151,7 +151,7 @@ cdef class WorkerLoop:
             else:
                 finish(self, position, self.output.eager or position == posted
                        or is_urgent(self, self.block.mailbox(env)))
-        running[0] = outer
+        self.running[0] = outer
         return 0
 
 

@@ -46,7 +46,7 @@ cdef class RolloutRun(Schedule):
     `codec` is for the observations of the whole rollout. `action_leaves` has the layout's node for
     each leaf of the action space.
     """
-    cdef object policy, to_arrays, on_failure
+    cdef object policy, to_arrays
     cdef EnvTable table
     cdef list action_leaves
     cdef Codec codec
@@ -79,19 +79,17 @@ cdef class RolloutRun(Schedule):
         self.info_offsets = np.full(cells, -1, np.int64)
         self.packed = [None] * codec.n if codec.packed_paths else None
 
-    def fill(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener,
-             on_failure):
+    def fill(self, first_commands, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
         """Runs the rollout to its end.
 
         `first_commands` have each env repeat its observation, which fills the area's first rows.
         With a `batch_size` of 0, `pacer` chooses the size of each batch. `listener` is None, or is
         called with this object at the start, every second, and at the end, even after an error.
-        `on_failure` is None, or is called in place of raising an env's error, and raises that.
         """
         for row in range(self.envs):
             if self.table.records[self.table.env_at[row]].age == NEVER_RESET:
                 raise ResetNeeded(f"env {row} has no episode: call reset() before rollout()")
-        self.policy, self.to_arrays, self.on_failure = policy, to_arrays, on_failure
+        self.policy, self.to_arrays = policy, to_arrays
         self.has_small_batches = 0 < batch_size < self.envs
         self.lease = self.table.begin_rollout(self.codec)
         try:
@@ -242,8 +240,6 @@ cdef int take_ready(RolloutRun self) except -1:
     for row in ready:
         env = table.env_at[row]
         if table.records[env].state != READY:
-            if self.on_failure is not None:
-                self.on_failure()
             self.engine.take([row])  # the env has failed, and taking its outcome raises the error
         take_reply(self, reader, row, env)
         table.finish(env)

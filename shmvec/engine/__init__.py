@@ -17,7 +17,6 @@ from shmvec.engine.options import (
 )
 from shmvec.engine.recovery import Retries
 from shmvec.engine.rollouts import Progress, Rollout, RolloutRequest
-from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies
 from shmvec.native.control_block import Op, OutcomeKind
 from shmvec.native.pacer import Pacer

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from shmvec.engine.commands import Call, Command, Make, Open, Reset
 from shmvec.engine.options import Options, checked_seed, checked_shape
 from shmvec.engine.recovery import Recovery, Retries
 from shmvec.engine.rollouts import Rollout, RolloutRequest, Rollouts
+from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies, count_slots
 from shmvec.engine.spares import check_spares, spare_factories
 from shmvec.engine.workers import Workers
@@ -160,6 +162,10 @@ class Engine:
         Returns the rollout, and its last observations as a batch.
         """
         return self._rollouts.run(request)
+
+    def salvage_with(self, keep: KeepSteps | None) -> None:
+        """Has `keep` get the steps that an env's error would drop, before that is raised."""
+        self._table.salvage = keep and partial(raise_after_keeping, self._table, keep)
 
     @property
     def worker_pids(self) -> tuple[int, ...]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from shmvec.engine.commands import REPEAT
-from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.native.codec import Codec
 from shmvec.native.env_table import EnvTable
 from shmvec.native.pacer import Pacer
@@ -64,7 +63,6 @@ class RolloutRequest:
     batch_size: int | None
     # The listener is called at the start, every second, and when the rollout ends or fails.
     listener: "Callable[[Progress], None] | None" = None
-    keep_steps: KeepSteps | None = None  # gets the steps that an env's failure would drop
 
 
 class Progress:
@@ -120,8 +118,7 @@ class Rollouts:
         run = RolloutRun(self._table, batches, leaves, steps, reward_shape)
         progress, first = Progress(run, self._actions), dict.fromkeys(range(envs), REPEAT)
         report = None if listener is None else lambda run: listener(progress)
-        on_failure = ask.keep_steps and partial(raise_after_keeping, self._table, ask.keep_steps)
-        run.fill(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, report, on_failure)
+        run.fill(first, ask.policy, ask.to_arrays, pacer, ask.batch_size or 0, report)
         columns = run.rewards, run.terminations, run.truncations
         actions = self._actions.of(run.actions)
         infos = run.infos_at(np.arange(steps * envs), thrifty=True)

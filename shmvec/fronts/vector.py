@@ -15,7 +15,6 @@ from shmvec.engine import (
     Batch,
     Description,
     Engine,
-    KeepSteps,
     NumWorkers,
     Options,
     ResetAhead,
@@ -25,7 +24,6 @@ from shmvec.engine import (
     Setup,
     Shape,
     check_count,
-    raise_after_keeping,
 )
 from shmvec.fronts import conventions
 from shmvec.fronts.front import closing_on_error
@@ -78,7 +76,6 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
 
     _build_timeout: float | None = None  # the commands set this, to limit the first start
     _is_rolling = False  # the pending steps are a rollout's, which the policy must not take
-    _keep_steps: KeepSteps | None = None  # a Recorder sets this, for the time of one call
 
     def __init__(
         self,
@@ -181,11 +178,6 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         engine = self._engine
         engine.step(actions)
         engine.wait()
-        if self._keep_steps and engine.find("error", 1):
-            try:
-                raise_after_keeping(engine, self._keep_steps)
-            finally:
-                engine.cancel()
         observations, rewards, terminated, truncated, infos, self._restarts = engine.take()
         self._observations = observations
         return observations, rewards, terminated, truncated, infos
@@ -240,8 +232,9 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
                 raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs")
         if self.autoreset_mode == AutoresetMode.DISABLED:
             raise ValueError("a rollout goes on past an episode's end, and autoreset is disabled")
-        hooks = listener, self._keep_steps
-        request = RolloutRequest(policy, conventions.policy_actions, int(steps), batch_size, *hooks)
+        request = RolloutRequest(
+            policy, conventions.policy_actions, int(steps), batch_size, listener
+        )
         was_rolling = self._is_rolling
         try:
             self._is_rolling = True

@@ -14,6 +14,7 @@ from shmvec.native.worker_loop import WorkerLoop
 @final
 class EnvTable(EnvHistories):
     recovery: Any
+    salvage: Callable[[], Any] | None
     def __init__(
         self,
         block: ControlBlock,

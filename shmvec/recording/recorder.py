@@ -170,10 +170,10 @@ class Recorder(VectorWrapper):
         else:
             keep = partial(self._record_endings, action_leaves, notes, starting)
             try:
-                self._direct._keep_steps = keep
+                self._direct._engine.salvage_with(keep)
                 result = self._direct.step(actions)
             finally:
-                self._direct._keep_steps = None
+                self._direct._engine.salvage_with(None)
         batch = self._observations(result[0]), *result[1:]
         self._record(action_leaves, notes, batch, starting, lost_rows(self.env), None)
         self._check_open()  # after a close() in a signal's handler, this step was not stored
@@ -201,13 +201,14 @@ class Recorder(VectorWrapper):
             rolling = _Rolling(interrupts, self._starting, np.zeros(self.num_envs, np.int64))
             try:
                 self._rolling, self._starting = rolling, self._all
-                self._direct._keep_steps = self._keep_last_steps
+                self._direct._engine.salvage_with(self._keep_last_steps)
                 return self._direct._rollout(policy, steps, batch_size, listener)
             finally:
                 try:
                     self._catch_up()
                 finally:
-                    self._rolling = self._direct._keep_steps = None
+                    self._rolling = None
+                    self._direct._engine.salvage_with(None)
                 # The episode of an env whose step was dropped cannot go on.
                 sent = rolling.progress.sent if rolling.progress else 0
                 self._starting = rolling.starting | (rolling.recorded < sent)

@@ -302,3 +302,21 @@ def test_the_check_finds_state_that_outlasts_a_reset_when_a_new_env_repeats(tmp_
     with pytest.raises(ValueError, match="reward differs at step 1 when its actions are repeated"):
         shmvec.evaluate(partial(Tiring, tmp_path / "mark"), lean, [0], max_restarts=1)
     assert (tmp_path / "mark").exists()
+
+
+def test_a_policy_gets_the_rows_if_it_asks_for_them():
+    def by_position(observations, rows):
+        assert rows.starts.tolist() == (rows.steps == 0).tolist()
+        return rows.trials % 2
+
+    def by_keyword(observations, *, rows):
+        return by_position(observations, rows)
+
+    def with_default(observations, action=1):
+        return np.full(len(observations), action)
+
+    def lengths(policy):
+        return shmvec.evaluate(cartpole, policy, [4, 4], num_envs=2).lengths.tolist()
+
+    left, right = lengths(partial(with_default, action=0))[0], lengths(with_default)[0]
+    assert left != right and lengths(by_position) == lengths(by_keyword) == [left, right]

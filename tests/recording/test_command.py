@@ -1,8 +1,10 @@
 """What `shmvec record` says when the user's code or setup is at fault."""
 
+import numpy as np
 import pytest
 
 from shmvec.cli import main
+from shmvec.recording import Dataset
 
 
 def buggy_policy(observations):
@@ -25,3 +27,13 @@ def test_a_missing_package_gets_one_line(tmp_path, capsys):
     assert main(["record", "worlds:Uninstalled-v0", str(tmp_path), "--steps", "1"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "Box2D is not installed" in line
+
+
+def marking_policy(observations, rows):
+    return rows.starts.astype(int)
+
+
+def test_the_policy_is_told_where_episodes_start(tmp_path):
+    arguments = ["--policy", "recording.test_command:marking_policy", "--num-envs", "2"]
+    assert main(["record", "CartPole-v1", str(tmp_path), "--episodes", "6", *arguments]) == 0
+    assert [np.flatnonzero(each.actions).tolist() for each in Dataset(tmp_path)] == [[0]] * 6

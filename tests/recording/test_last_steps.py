@@ -58,6 +58,7 @@ def sevens(observations, rows):
 def test_a_failed_autoreset_costs_no_step(fail, options, in_rollout, layout, tmp_path):
     env_fns = [partial(Countdown, 3, fail, 0.02 * env) for env in range(2)]
     env_fns.append(partial(Countdown, None, None, 0.05))
+    options = {"reset_ahead": env_fns} if "reset_ahead" in options else options
     inner = vector(env_fns, autoreset_mode="SameStep", **options)
     with Recorder(inner, tmp_path, layout, infos=["count"]) as envs:
         envs.reset()

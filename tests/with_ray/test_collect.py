@@ -30,8 +30,8 @@ def constant(action=0):
             nonlocal action
             action = weights["action"][0]
 
-        def __call__(self, observations):
-            return np.full(len(observations), action)
+        def __call__(self, observations, rows):
+            return np.full(len(rows), action)
 
     return Policy()
 
