@@ -259,10 +259,10 @@ def ctrl_c_after(lines):
 
     def trace(frame, event, argument):
         nonlocal lines
-        if os.getpid() != caller or not (
-            frame.f_globals.get("__name__", "").startswith("shmvec")
-            or "Ledger" in str(type(frame.f_locals.get("self")))
-        ):
+        module = frame.f_globals.get("__name__", "")
+        # Where the system layer opens and closes things, a line is finer than a signal can strike.
+        is_ours = module.startswith("shmvec") and not module.startswith("shmvec.system")
+        if os.getpid() != caller or not (is_ours or isinstance(frame.f_locals.get("self"), Ledger)):
             return None
         if event == "line" and (lines := lines - 1) < 0 and frame.f_code.co_name != "__del__":
             raise KeyboardInterrupt

@@ -1,6 +1,7 @@
 """A seeded random walk over an evaluation: faults, Ctrl-C and resuming, beside a plain loop."""
 
 import contextlib
+import gc
 import random
 from functools import partial
 
@@ -84,6 +85,7 @@ def walk_evaluation(folder, seed, rounds, **options):
                     )
             except KeyboardInterrupt:
                 interrupts += 1
+            gc.collect()  # the folder is free once nothing holds the interrupted call
         got = np.column_stack([result.returns, result.lengths, result.successes])
         assert got.tolist() == [[*map(float, plain_loop(trial))] for trial in trials]
     assert interrupts

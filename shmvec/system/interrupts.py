@@ -23,10 +23,11 @@ class Interrupts:
         self._handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
         self._waiting: dict[int, None] = {}  # the signals that have come, as an ordered set
         self._is_holding = False
-        self._frame: FrameType | None = None  # of the function that has the block
+        # Identifies the frame that has the block, without keeping its variables alive.
+        self._frame: tuple[int, Any] | None = None
 
     def __enter__(self) -> "Interrupts":
-        self._frame = sys._getframe(1)
+        self._frame = id(frame := sys._getframe(1)), frame.f_code
         if threading.current_thread() is threading.main_thread():
             for number in range(1, signal.NSIG):
                 if callable(handler := signal.getsignal(number)):
@@ -56,7 +57,7 @@ class Interrupts:
         # The stack shows whether the block still runs. A flag would stay set for ever if the first
         # interrupt came just as `__exit__` was starting.
         stack = (each for each, _ in traceback.walk_stack(sys._getframe()))
-        if not any(each is self._frame for each in stack):
+        if not any((id(each), each.f_code) == self._frame for each in stack):
             self._put_back()
         elif self._is_holding:
             self._waiting[number] = None

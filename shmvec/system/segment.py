@@ -24,6 +24,8 @@ _SMALL = 1 << 20
 class Descriptor:
     """Owns a file descriptor, or on Windows a handle, and pickles as a duplicate of it."""
 
+    number = -1  # in case Ctrl-C cuts the constructor short
+
     def __init__(self, number: int) -> None:
         self.number = number
 
