@@ -502,7 +502,7 @@ class Walk:
                 move()
         except KeyboardInterrupt:
             self.done["ctrl-c"] += 1
-            if self.restarts and isinstance(self.front, ManagerFront) and not self.neighbours(0):
+            if isinstance(self.front, ManagerFront) and not self.neighbours(0):
                 self.maybe_lost |= set(range(ENVS))  # Ctrl-C inside an env counts as its failure
         self.reset(range(ENVS), unknown_steps=2 if move in rollouts else 1)
         self.maybe_lost.clear()
