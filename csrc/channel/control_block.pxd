@@ -18,7 +18,9 @@ cpdef enum Op:
     RESET   # the argument is a dict of the keyword arguments
     REPEAT  # gives the last observation again
     CALL    # the argument is a function, which is called with the HostedEnv
-    PREPARE  # resets a spare, which keeps the result for its next autoreset
+    # Resets a spare, which keeps the result for its next autoreset. The argument tells whether this
+    # is part of a reset by the user, and so has that call's timeout.
+    PREPARE
 
 # What a worker is doing. The caller reads this for its timeouts and its errors.
 cpdef enum Phase:

@@ -137,7 +137,7 @@ cdef class EnvTable(EnvHistories):
         cdef CommandQueues queues = open_queues(self)
         self.await_unheard(spare_rows)
         for row in spare_rows:
-            prepare(self, queues, self.env_at[<Py_ssize_t>row])
+            prepare(self, queues, self.env_at[<Py_ssize_t>row], True)
 
     def wait(self, which=None, timeout=None):
         """Waits until rows have outcomes. Returns False if `timeout` seconds pass first.
@@ -217,8 +217,8 @@ cdef class EnvTable(EnvHistories):
     def cancel(self, list rows=None):
         """Drops the outcomes of `rows`, now or when they come.
 
-        A command that a worker has been sent still runs, but is not tried again if it fails. Its
-        error is then only logged. The envs' counts of failures in a row go back to 0.
+        A command that a worker has been sent still runs, but is not tried again if it fails. The
+        error of a step or reset is then only logged. The counts of failures in a row go back to 0.
         """
         cdef Py_ssize_t place, env
         cdef History history
@@ -227,7 +227,7 @@ cdef class EnvTable(EnvHistories):
         for place in range(count_of(self, self.checked(rows))):
             history = history_of(self, env := env_in(self, rows, place))
             history.failed_steps = history.failed_resets = history.not_before = 0
-            if env in self.errors:
+            if env in self.errors and self.records[env].op != CALL:
                 self.unheard[env], self.next_check = self.errors[env].value, 0
         self.drop(rows)
 
@@ -436,12 +436,12 @@ cdef int swap(EnvTable self, CommandQueues queues, Py_ssize_t env) except -1:
     self.held[spare] = 0
     if not (new.refused and self.is_kept_back(spare)):
         send_held(self, queues, spare)
-    return prepare(self, queues, env)
+    return prepare(self, queues, env, False)
 
 
-cdef int prepare(EnvTable self, CommandQueues queues, Py_ssize_t env) except -1:
+cdef int prepare(EnvTable self, CommandQueues queues, Py_ssize_t env, bint by_user) except -1:
     if not self.records[env].refused:
-        write_command(self, queues.block, env, PREPARE, None, "nothing")
+        write_command(self, queues.block, env, PREPARE, by_user, "a flag")
         self.records[env].op = PREPARE
         move(self, env, PREPARING)
         hand_over(self, queues, env)

@@ -138,7 +138,8 @@ cdef class EnvHistories(EnvRecords):
             history_of(self, env).report = report
             move(self, env, FAILED)
             return self.save_ending(block, env)
-        self.unheard[env], self.next_check = report, 0
+        if self.records[env].op != CALL:
+            self.unheard[env], self.next_check = report, 0
         return self.release(block, env)
 
     cdef bint save_ending(self, ControlBlock block, Py_ssize_t env) except -1:

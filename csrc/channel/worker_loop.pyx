@@ -190,7 +190,7 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     elif mailbox.op == CALL:
         self.writer.put(call(self, argument, holder), "the result")
     elif mailbox.op == PREPARE:
-        prepare(self, holder, mailbox, plan)
+        prepare(self, holder, mailbox, RESETTING if argument else AUTORESETTING, plan)
     else:
         answer_reset(self, holder, env, mailbox, argument, plan)
     return end_message(self.block, mailbox, self.writer)
@@ -259,10 +259,10 @@ cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox
     return close_info(self, env, mailbox, opened, holder.observation)
 
 
-cdef int prepare(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, plan) except -1:
+cdef int prepare(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phase, plan) except -1:
     """Does a spare's next autoreset now. An error is raised only when that autoreset is due."""
     try:
-        holder.prepared = reset(self, holder, mailbox, AUTORESETTING, {}, plan)
+        holder.prepared = holder.copied(reset(self, holder, mailbox, phase, {}, plan))
     except Exception as error:
         if is_stale(self):
             raise

@@ -21,9 +21,11 @@ cdef class Rows:
 
     Attributes:
         env_ids: The row's env. They are in ascending order.
-        steps: The step that its action is for, from 0 at the start of the rollout or the trial.
+        steps: The step that its action is for, from 0 at the start of the rollout. In an
+            evaluation and under `shmvec record`, it counts from the start of the episode.
         starts: Whether its observation is the first of an episode.
-        trials: In an evaluation, the index of its trial or seed. Elsewhere it is None.
+        trials: In an evaluation, the index of its trial or seed. Under `shmvec record`, a number
+            for its episode. In a rollout it is None.
     """
 
     def __init__(self, env_ids, steps, starts, trials=None):

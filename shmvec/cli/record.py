@@ -100,15 +100,16 @@ def _record_here(
             recorder.episodes_left = (arguments.episodes + np.arange(n)) // n
         envs.action_space.seed(arguments.seed)
         observations = None if stop.requested else recorder.reset(seed=arguments.seed)[0]
-        step, starts, ended = 0, np.ones(n, bool), np.zeros(n, bool)
+        steps, episodes, ended = np.zeros(n, int), np.arange(n), np.zeros(n, bool)
         while not stop.requested and recorder.steps_left and recorder.episodes_left.any():
             if policy:
-                rows = Rows(np.arange(n), np.full(n, step), starts)
+                rows = Rows(np.arange(n), steps.copy(), steps == 0, episodes.copy())
                 actions = policy_actions(policy(observations, rows))
             else:
                 actions = envs.action_space.sample()
             observations, _, terminated, truncated, _ = recorder.step(actions)
-            step, starts, ended = step + 1, ended, terminated | truncated
+            steps, episodes = np.where(ended, 0, steps + 1), episodes + n * ended
+            ended = terminated | truncated
             report(recorder.steps if arguments.steps else recorder.episodes)
     files = list(recorder.run_path.glob("*.parquet"))
     size = filesize.decimal(sum(file.stat().st_size for file in files))

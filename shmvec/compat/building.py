@@ -16,8 +16,8 @@ class Builder(NamedTuple):
 
     adapt: Callable[[Any, int], Any] = single_agent
 
-    def make(self, env_fn: Callable[[], Any], since: float, second: bool) -> Any:
-        with monitors_sharing(since, second):
+    def make(self, env_fn: Callable[[], Any], since: float) -> Any:
+        with monitors_sharing(since):
             made = env_fn()
         keep_videos_apart(made, since)
         keep_own_context(made)

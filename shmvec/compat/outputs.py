@@ -1,7 +1,7 @@
 """Keeps envs from overwriting the files of each other's `Monitor` and `RecordVideo`.
 
-Those wrappers expect their factory to run once. But it runs again after a restart, and for each env
-of an evaluation. So a file that has been begun since the time `since` is never started anew.
+Those wrappers expect their factory to run once. But it runs again after a restart, for a spare, and
+for each env of an evaluation. So a file that was begun after the time `since` is not started anew.
 """
 
 import contextlib
@@ -22,16 +22,12 @@ _MOST_LAYERS = 64
 
 
 @contextlib.contextmanager
-def monitors_sharing(since: float, second: bool) -> Iterator[None]:
-    """A Monitor of Stable-Baselines3 that is made in this block adds to a file that is in use.
-
-    If the env is the `second` of its row under `reset_ahead`, its Monitor gets a file of its own,
-    whose name ends in "ahead.monitor.csv".
-    """
+def monitors_sharing(since: float) -> Iterator[None]:
+    """A Monitor of Stable-Baselines3 that is made in this block adds to a file that is in use."""
 
     def replace_writer(module: ModuleType) -> None:
         undo.callback(setattr, module, "ResultsWriter", plain := module.ResultsWriter)
-        vars(module)["ResultsWriter"] = _sharing_writer(plain, since, second)
+        vars(module)["ResultsWriter"] = _sharing_writer(plain, since)
 
     with (
         contextlib.ExitStack() as undo,
@@ -40,7 +36,7 @@ def monitors_sharing(since: float, second: bool) -> Iterator[None]:
         yield
 
 
-def _sharing_writer(plain: Any, since: float, second: bool) -> type:
+def _sharing_writer(plain: Any, since: float) -> type:
     class SharingWriter(plain):
         def __init__(
             self, filename: str = "", header: Any = None, *rest: Any, **options: Any
@@ -48,9 +44,6 @@ def _sharing_writer(plain: Any, since: float, second: bool) -> type:
             self._offset = 0.0  # a row's time counts from the start time in the file's header
             if "t_start" not in (header or {}):  # the writer is not a Monitor's
                 return super().__init__(filename, header, *rest, **options)
-            if second:
-                stem = os.path.join(filename, "") if os.path.isdir(filename) else f"{filename}."
-                filename = stem.removesuffix("monitor.csv.") + "ahead.monitor.csv"
             super().__init__(filename, header, *rest, **options | {"override_existing": False})
             file = self.file_handler
             with open(file.name, "rb") as reader, exclusively(file):

@@ -18,6 +18,7 @@ from shmvec.engine.options import (
 from shmvec.engine.recovery import Retries
 from shmvec.engine.rollouts import Progress, Rollout, RolloutRequest
 from shmvec.engine.setup import Setup, Vacancies
+from shmvec.engine.spares import may_run_twice
 from shmvec.native.control_block import Op, OutcomeKind
 from shmvec.native.pacer import Pacer
 from shmvec.native.records import chosen_rows

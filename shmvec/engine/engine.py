@@ -138,9 +138,15 @@ class Engine:
             self.cancel(awaited)
             raise outcomes[0].value
         results = {outcome.row: outcome.value for outcome in outcomes}
-        setters = [row for row, call in calls.items() if call.is_method and results[row] is None]
-        if setters:
-            self.call({row + self._rows: calls[row] for row in setters})
+        setters = [
+            row
+            for row, call in calls.items()
+            if call.is_method and (results[row] is None or call.name == "set_wrapper_attr")
+        ]
+        answers = self.call({row + self._rows: calls[row] for row in setters}) if setters else ()
+        for row, answer in zip(setters, answers, strict=True):
+            # If it was a getter after all, what the spare has handed over must not be lost.
+            results[row] = answer if results[row] is None else results[row]
         return tuple(results[row] for row in rows)
 
     def call(self, calls: Mapping[int, Call | Make | Open]) -> tuple[Any, ...]:
@@ -178,7 +184,7 @@ class Engine:
         A `timeout` replaces the option `close_timeout`, and also limits the time for all of the
         closing.
         """
-        self._workers.close(None if timeout is None else max(0.0, timeout))
+        self._workers.close(timeout)
         self._finalize.cancel()
 
     def _build_all(self, set_up: Callable[[list[Description]], Setup], started: float) -> None:

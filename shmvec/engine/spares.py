@@ -3,8 +3,10 @@
 The env table does the rest: see `swap` in csrc/channel/env_table.pyx.
 """
 
+import dataclasses
 import functools
 import inspect
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from shmvec.worker.calls import Description
 from shmvec.worker.hosted_env import EnvFn
 
 _MOST_LEVELS = 8
+_PLAIN = str, bytes, int, float, np.generic, PurePath, set, frozenset
 
 
 def spare_factories(env_fns: list[EnvFn], option: Any) -> list[EnvFn]:
@@ -59,7 +62,7 @@ def _are_alike(first: Any, second: Any, level: int = 0) -> bool:
     if isinstance(first, np.ndarray):
         return first.dtype == second.dtype and np.array_equal(first, second)
     if (parts := _parts(first)) is None:
-        return isinstance(first, str | bytes | int | float | np.generic) and bool(first == second)
+        return isinstance(first, _PLAIN) and bool(first == second)
     others = _parts(second) or []
     pairs = zip(parts, others, strict=False)
     return len(parts) == len(others) and all(_are_alike(*pair, level + 1) for pair in pairs)
@@ -73,6 +76,16 @@ def _parts(value: Any) -> list[Any] | None:
     if inspect.isfunction(value):
         captured = inspect.getclosurevars(value).nonlocals
         return [id(value.__code__), value.__defaults__, value.__kwdefaults__, captured]
-    if isinstance(value, dict):
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, "__dict__", object())]
+    if type(value) is dict:
         return [*value, *value.values()]
-    return list(value) if isinstance(value, list | tuple) else None
+    return list(value) if type(value) in (list, tuple) else None
+
+
+def may_run_twice(env_fns: list[Any], env_kwargs: dict[str, Any]) -> bool:
+    """For the factories of a `make_vec`, which all pass the same `env_kwargs` to their env.
+
+    If those hold a seed, several rows repeat each other anyway. A single row would not.
+    """
+    return len(env_fns) > 1 or not any("seed" in name for name in env_kwargs)

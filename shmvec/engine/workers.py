@@ -114,8 +114,8 @@ class Workers:
         if is_building and self.rows < len(self.worker_of):
             return (
                 "With reset_ahead, each row has two envs. They cannot share a port, a lock or a "
-                "simulator, so choose those by shmvec.env_index(), or give reset_ahead a list of "
-                "factories."
+                "simulator. Choose those by shmvec.env_index(), which is n + i for the second env "
+                "of row i among n, or give reset_ahead a list of factories."
             )
         if env >= self.rows and env in self.table.seeds:
             return (
@@ -154,9 +154,7 @@ class Workers:
         source: SentCopy | int = factory
         if self.worker_of[env] in self._distant:
             source = self.pickled_factories[id(self._env_fns[factory])].for_one_use()
-        again, made_by = replays is not None, self._env_fns
-        second = env >= self.rows and made_by[factory] is made_by[env - self.rows]
-        return Recipe(source, self._builder, replays or [], again, second, self._began)
+        return Recipe(source, self._builder, replays or [], replays is not None, self._began)
 
     def renew(self, worker: int) -> None:
         """Gives the worker a new process, whether or not its last process is alive.

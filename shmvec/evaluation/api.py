@@ -67,8 +67,8 @@ def evaluate(
     Args:
         env_fn: Makes an env.
         policy: Is called as `policy(observations, rows)`, and returns an action for each row, as
-            arrays or tensors. The batch's size varies. `rows` is a `Rows`, and a policy without a
-            required second parameter, or one named `rows`, gets only the observations.
+            arrays or tensors. The batch's size varies. It only gets the `Rows` if its second
+            parameter is required, or if it has one named `rows`.
         seeds: Up to a million integers from 0 up, one for each episode.
         num_envs: How many episodes may run at once.
         max_steps: Where to cut an episode that has not ended. Without it, a warning names the first

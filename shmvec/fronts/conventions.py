@@ -134,7 +134,7 @@ def check_call(caller: str, name: str, function: Any, *arguments: str) -> None:
 def with_rows(policy: Callable[..., Any]) -> Policy:
     """Returns the policy as `policy(observations, rows)`, where it may also take no rows.
 
-    It gets the rows if its second parameter is required, or is named `rows`. So the `training` of
+    It gets the rows if its second parameter is required, or if it has a later one named `rows`. So
     `policy(observations, training=False)` keeps its default. A torch module goes by its `forward`.
     """
     with contextlib.suppress(ValueError):  # some compiled functions have no signature
@@ -142,11 +142,10 @@ def with_rows(policy: Callable[..., Any]) -> Policy:
         if list(parameters) == ["args", "kwargs"] and hasattr(policy, "forward"):
             parameters = inspect.signature(policy.forward).parameters
         for second in list(parameters.values())[1:2]:
-            is_needed = second.default is second.empty and second.kind < second.VAR_POSITIONAL
-            if second.name == "rows" and second.kind == second.KEYWORD_ONLY:
-                return functools.partial(_rows_by_keyword, policy)
-            if is_needed or second.name == "rows":
+            if second.default is second.empty and second.kind < second.VAR_POSITIONAL:
                 return policy
+        if "rows" in list(parameters)[1:]:
+            return functools.partial(_rows_by_keyword, policy)
     return functools.partial(_without_rows, policy)
 
 

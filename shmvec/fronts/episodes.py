@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shmvec.compat.abnormal import Abnormal
 from shmvec.engine import Engine, Op, Outcome, OutcomeKind, Reset
 
@@ -129,8 +131,9 @@ class Episodes:
         if isinstance(outcome.value, Abnormal):  # no exception tells the user of this failure
             logger.warning("env %d has stopped after an abnormal result", env)
             if outcome.op == Op.STEP:
-                obs, reward, terminated, truncated, info = outcome.value.args[0]
-                flags = bool(terminated), bool(truncated), bool(terminated or truncated)
+                obs, reward, *ends, info = outcome.value.args[0]
+                terminated, truncated = (bool(np.any(each)) for each in ends)
+                flags = terminated, truncated, terminated or truncated
                 self.timesteps[env] = Timestep(obs, reward, *flags, info)
         elif kind == OutcomeKind.ERROR:
             self.errors[env] = outcome.value

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shmvec.engine import Call, Engine, chosen_rows
+from shmvec.engine import Call, Engine, check_seconds, chosen_rows
 
 _Self = TypeVar("_Self")
 
@@ -84,6 +84,8 @@ class Front:
                 After half of that time, a worker gives up on a slow env and closes its others.
             terminate: Kills the workers at once, as Ctrl-C during `close()` does.
         """
+        if timeout is not None:
+            check_seconds("timeout", timeout := max(0, timeout))
         self._end(0 if terminate else timeout)
 
     def __enter__(self: _Self) -> _Self:

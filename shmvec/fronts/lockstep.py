@@ -23,7 +23,8 @@ class Lockstep(Front):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls the method `name` of every env, and returns the results.
 
-        If the attribute is not callable, its value is returned.
+        If the attribute is not callable, its value is returned. With `reset_ahead`, a method that
+        returns None is then called on the row's other env too.
         """
         return self._engine.call(self._calls(name, args, kwargs))
 

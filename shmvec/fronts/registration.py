@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, _find_spec
 
+from shmvec.engine import may_run_twice
 from shmvec.fronts.sharing import default_workers
 from shmvec.fronts.vector import ShmVectorEnv
 
@@ -67,7 +68,7 @@ def make_vec(
         )
 
     env_fns = [partial(_make, spec, kwargs, wrappers)] * num_envs
-    if options.get("reset_ahead") is True:  # which is safe for a single row too
+    if options.get("reset_ahead") is True and may_run_twice(env_fns, kwargs):
         options["reset_ahead"] = env_fns
     try:
         envs = ShmVectorEnv(env_fns, **options)

@@ -5,9 +5,11 @@ import copy
 import gc
 import pickle
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from shmvec.errors import TransportError
 from shmvec.native.control_block import Phase
@@ -23,11 +25,8 @@ EnvFn = Callable[[], Any]
 class EnvBuilder(Protocol):
     """A front's way to turn a factory into the env that a worker steps."""
 
-    def make(self, env_fn: EnvFn, since: float, second: bool) -> Any:
-        """Runs the factory. Files that were begun after the time `since` belong to other envs.
-
-        With `second`, the same factory also makes the row's first env, under `reset_ahead`.
-        """
+    def make(self, env_fn: EnvFn, since: float) -> Any:
+        """Runs the factory. Files that were begun after the time `since` belong to other envs."""
 
     def adapt(self, made: Any, index: int, /) -> Any:
         """Returns the env to step: what the factory has `made`, or an adapter around that."""
@@ -79,7 +78,6 @@ class Recipe(NamedTuple):
     builder: EnvBuilder
     replays: list[Apply]  # the calls that persist, which are run on the new env
     again: bool  # the env takes the place of one that has failed
-    second: bool  # see EnvBuilder.make
     began: float  # when the engine was made, by `time.time()`
 
 
@@ -92,7 +90,7 @@ class HostedEnv(EnvHolder):
         self.made: Any = None  # what the factory returned
         self._env_fn: Any = None
         self._innermost: Any = None
-        self._copies: tuple[Any, Any] = None, None
+        self._copy: Any = None  # the observation, if it is a copy already
 
     def discard(self, recipe: Recipe) -> None:
         """Closes the present env, if any. `recipe` builds a new one when it is next needed."""
@@ -111,13 +109,13 @@ class HostedEnv(EnvHolder):
         """Returns the env, after building it if there is none."""
         if self.env is None:
             phase = self.enter(Phase.BUILDING)
-            factory, builder, replays, again, second, began = self._recipe
+            factory, builder, replays, again, began = self._recipe
             if isinstance(factory, int):
                 self._env_fn = self.host.env_fns[factory]
             elif factory is not None:  # a SentCopy can be loaded only once
                 self._env_fn, self._recipe = factory.load(), self._recipe._replace(factory=None)
             # After a restart, any file may be the predecessor's.
-            made = builder.make(self._env_fn, 0 if again else began, second)
+            made = builder.make(self._env_fn, 0 if again else began)
             self._check_unshared(innermost := getattr(made, "unwrapped", made))
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_close, self.index, made)
@@ -132,17 +130,22 @@ class HostedEnv(EnvHolder):
         return self.env
 
     def copy_results(self) -> None:
-        """Copies what the env has returned and the worker will read again, before a call.
+        """Copies what the env has returned and the worker may read again.
 
         An env may return its own buffer, which a call such as `render` then overwrites.
         """
-        with contextlib.suppress(Exception):  # what cannot be copied cannot be sent either
-            if self.observation is not self._copies[0]:
-                self.observation = copy.deepcopy(self.observation)
-            if self.prepared is not None and self.prepared is not self._copies[1]:
-                is_error = isinstance(self.prepared[0], Exception)
-                self.prepared = self.prepared if is_error else copy.deepcopy(self.prepared)
-        self._copies = self.observation, self.prepared
+        if self.observation is not self._copy:
+            self.observation = self._copy = self.copied(self.observation)
+
+    def copied(self, value: Any) -> Any:
+        """A deep copy. A part that cannot be copied, such as a lock, is left as it is."""
+        if isinstance(value, memoryview):
+            return np.array(value)
+        with contextlib.suppress(Exception):
+            return copy.deepcopy(value)
+        if isinstance(value, Mapping):
+            return {key: self.copied(each) for key, each in value.items()}
+        return tuple(map(self.copied, value)) if isinstance(value, tuple | list) else value
 
     def _check_unshared(self, innermost: Any) -> None:
         if (other := self.host.owners.get(id(innermost), self.index)) != self.index:
@@ -161,8 +164,7 @@ class HostedEnv(EnvHolder):
         """Drops the remaining references to the env, if it has been closed."""
         if self.env is None:
             self.host.owners.pop(id(self._innermost), None)
-            self.made = self.observation = self.prepared = self._innermost = None
-            self._copies = None, None
+            self.made = self.observation = self.prepared = self._innermost = self._copy = None
 
 
 def check_is_env(made: Any) -> None:

@@ -3,7 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from envs import FAULTS, SPACES, Counter, Sampler, counters, events
+from envs import FAULTS, SPACES, Counter, Sampler, Stubborn, counters, events
 from gymnasium.error import ClosedEnvironmentError
 from support import assert_same, eventually, gone, sigkill
 
@@ -230,3 +230,18 @@ def test_a_step_that_fails_after_a_reset_has_dropped_it_is_logged(delay, caplog)
         manager.reset()
         assert list(manager.ready_obs) == [0, 1]
     assert len(caplog.records) == 1 and "env 1" in caplog.text and "no such joint" in caplog.text
+
+
+def test_an_abnormal_step_counts_whatever_it_holds():
+    class Broken(Counter):
+        def step(self, action):
+            info = {"abnormal": True, "error": Stubborn("jam", "elbow")}
+            return None, None, np.ones(2, bool), False, info
+
+    with shmvec.EnvManager([Broken], max_retry=3) as manager:
+        manager.launch()
+        (timestep,) = manager.step({0: 0}).values()
+        assert timestep.done and "jam at elbow" in timestep.info["error"]
+        assert manager.env_states == {0: "error"}
+        manager.reset()
+        assert list(manager.ready_obs) == [0]

@@ -305,7 +305,7 @@ class Slow(Counter):
 
 
 def test_a_spares_reset_has_its_timeout(tmp_path):
-    with ahead([partial(Slow, tmp_path, 1000)], step_timeout=0.3) as envs:
+    with ahead([partial(Slow, tmp_path, 1000)], reset_timeout=0.3) as envs:
         envs.reset(seed=0)
         assert envs.get_attr("render_mode") == (None,)
         with pytest.raises(shmvec.EnvTimeoutError) as caught:
@@ -319,3 +319,35 @@ def test_a_spare_that_is_resetting_is_closed(tmp_path):
         envs.reset(seed=0)
         eventually(lambda: "begun" in events(tmp_path, 1))
     assert events(tmp_path, 1) == ["build", "begun", "reset", "close", "atexit"]
+
+
+def test_gymnasiums_own_setter_reaches_both():
+    with ahead([partial(Curriculum, length=1)] * 2, autoreset_mode="SameStep") as envs:
+        envs.reset(seed=0)
+        envs.call("set_wrapper_attr", "level", 5)
+        assert envs.rollout(still, 5).rewards[:, 0].tolist() == [0, 0, 5, 5, 5]
+
+
+def test_a_getter_that_is_empty_in_the_playing_env_gives_what_the_spare_holds():
+    class Scores(Counter):
+        def step(self, action):
+            self.score = 7
+            return super().step(action)
+
+        def pop(self):
+            return vars(self).pop("score", None)
+
+    with ahead([partial(Scores, length=1)], autoreset_mode="SameStep") as envs:
+        envs.reset(), envs.step([0])
+        assert [envs.call("pop"), envs.call("pop")] == [(7,), (None,)]
+
+
+def test_the_reset_that_the_user_asks_for_has_no_step_timeout(tmp_path):
+    with ahead([partial(Slow, tmp_path, 0.7)], step_timeout=0.3) as envs:
+        envs.reset(seed=0)
+        assert [envs.step([0])[1][0] for _ in range(5)] == [1, 2, 3, 0, 1]
+
+
+def test_make_vec_refuses_a_single_row_whose_constructor_has_a_seed():
+    with pytest.raises(ValueError, match="reset_ahead=True"):
+        shmvec.make_vec("CartPole-v1", 1, vector_kwargs={"reset_ahead": True}, level_seed=7)

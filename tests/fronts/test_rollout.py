@@ -276,6 +276,18 @@ def test_a_call_that_overwrites_the_envs_buffer_changes_no_observation(then, wor
             assert envs.rollout(still, 3).observations[:, 1, 1].tolist() == [1, 2, 0, 1]
 
 
+def test_an_observation_that_deepcopy_refuses_is_kept_from_a_call_too():
+    class Awkward(Painter):
+        observation_space = spaces.Dict(frame=Counter.observation_space)
+
+        def observe(self):
+            return {"frame": memoryview(super().observe()), "extra": (each for each in "")}
+
+    with vector([Awkward]) as envs:
+        envs.reset(), envs.render()
+        assert envs.rollout(still, 1).observations["frame"][:, 0, 1].tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("size", [30_000, 20_000_000])
 def test_one_large_info_costs_only_its_own_memory(size):
     class Reporter(Counter):

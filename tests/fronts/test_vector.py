@@ -312,3 +312,13 @@ def test_an_env_without_metadata():
 def test_make_vec_points_to_vector_kwargs():
     with pytest.raises(TypeError, match=r"vector_kwargs=\{'num_workers': 2\}"):
         shmvec.make_vec("CartPole-v1", 2, num_workers=2)
+
+
+def test_a_call_that_fails_in_every_env_is_reported_once(caplog):
+    with vector(counters()) as envs:
+        with pytest.raises(AttributeError):
+            envs.call("typo")
+        envs.reset(), envs.step([0] * 4)
+        with pytest.raises(TypeError):
+            envs.close("1")
+    assert not caplog.records and not any(each.is_alive() for each in envs.processes)

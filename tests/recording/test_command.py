@@ -30,6 +30,7 @@ def test_a_missing_package_gets_one_line(tmp_path, capsys):
 
 
 def marking_policy(observations, rows):
+    assert (rows.starts == (rows.steps == 0)).all() and (rows.trials % 2 == rows.env_ids).all()
     return rows.starts.astype(int)
 
 

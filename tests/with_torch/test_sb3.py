@@ -303,11 +303,11 @@ def test_reset_ahead_equals_two_plain_envs_taking_turns():
         assert ours.get_attr("level", 1) == [2] and ours.stats()["episodes"].min() > 3
 
 
-def test_under_reset_ahead_each_monitor_has_a_file_of_its_own(tmp_path):
+def test_under_reset_ahead_a_rows_two_monitors_share_their_file(tmp_path):
     options = {"vec_env_cls": ShmVecEnv, "vec_env_kwargs": {"reset_ahead": True}}
     with make_vec_env("CartPole-v1", 2, monitor_dir=str(tmp_path), **options) as envs:
         envs.reset()
         infos = [info for _ in range(60) for info in envs.step(np.ones(2, int))[3]]
     lengths = [info["episode"]["l"] for info in infos if "episode" in info]
     assert sorted(load_results(str(tmp_path))["l"]) == sorted(lengths) and len(lengths) > 8
-    assert (tmp_path / "1.ahead.monitor.csv").exists()
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["0.monitor.csv", "1.monitor.csv"]

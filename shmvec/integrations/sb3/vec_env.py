@@ -1,5 +1,6 @@
 """Stable-Baselines3's VecEnv on the engine, with DummyVecEnv's results."""
 
+import inspect
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
-from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common import env_util
 from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnv,
     VecEnvIndices,
@@ -32,6 +33,7 @@ from shmvec.engine import (
     Reset,
     ResetAhead,
     Setup,
+    may_run_twice,
 )
 from shmvec.fronts import conventions
 from shmvec.fronts.front import Front, closing_on_error
@@ -69,7 +71,7 @@ class ShmVecEnv(Front, VecEnv):
         reset_ahead: ResetAhead = Options.reset_ahead,
     ) -> None:
         self.env_fns, self.closed = list(env_fns), False
-        if reset_ahead is True and all(map(_is_from_make_vec_env, self.env_fns)):
+        if reset_ahead is True and _are_from_make_vec_env(self.env_fns):
             reset_ahead = self.env_fns
         options = Options.among(locals(), context=start_method)
         self._engine = Engine(self.env_fns, options, Builder(self._adapter), self._set_up)
@@ -137,7 +139,10 @@ class ShmVecEnv(Front, VecEnv):
         indices: VecEnvIndices = None,
         **method_kwargs: Any,
     ) -> list[Any]:
-        """Calls a method of each env, and returns the results."""
+        """Calls a method of each env, and returns the results.
+
+        With `reset_ahead`, a method that returns None is then called on the row's other env too.
+        """
         arguments = method_name, method_args, method_kwargs
         return self._call(
             indices, Call(method_name, _method, arguments, is_method=method_name != "render")
@@ -147,7 +152,9 @@ class ShmVecEnv(Front, VecEnv):
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
         """Whether each env has a wrapper of this class."""
-        return self._call(indices, Call(wrapper_class.__name__, is_wrapped, (wrapper_class,)))
+        return self._call(
+            indices, Call(wrapper_class.__name__, env_util.is_wrapped, (wrapper_class,))
+        )
 
     def _set_up(self, descriptions: list[Description]) -> Setup:
         self._metadata = dict(descriptions[0].metadata)
@@ -178,6 +185,8 @@ class ShmVecEnv(Front, VecEnv):
         rows = range(self.num_envs)
         if indices is None:
             return list(rows)
+        if np.asarray(indices).dtype == bool:
+            raise ValueError("indices must be integers; for a mask, use np.flatnonzero")
         try:
             return [rows[i] for i in (indices if np.iterable(indices) else [indices])]
         except IndexError:
@@ -190,10 +199,15 @@ class ShmVecEnv(Front, VecEnv):
         return list(super()._call(envs, call))
 
 
-def _is_from_make_vec_env(env_fn: Any) -> bool:
+def _are_from_make_vec_env(env_fns: list[Any]) -> bool:
     """Such factories differ only in their Monitor's file and the seed of their action space."""
-    name = getattr(env_fn, "__module__", None), getattr(env_fn, "__qualname__", "").split(".")[0]
-    return name == ("stable_baselines3.common.env_util", "make_vec_env")
+    names = {
+        (inspect.getmodule(each), getattr(each, "__qualname__", "").split(".")[0])
+        for each in env_fns
+    }
+    if names != {(env_util, "make_vec_env")}:
+        return False
+    return may_run_twice(env_fns, inspect.getclosurevars(env_fns[0]).nonlocals["env_kwargs"])
 
 
 def _ordered(observations: Any) -> Any:
