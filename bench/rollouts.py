@@ -1,9 +1,10 @@
 """`rollout` and `reset_ahead`, beside a loop of `step()` that stores the same arrays."""
 
 import contextlib
+import importlib.util
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from workloads import WORKLOADS
 
 import shmvec
 
-STEPS = 128
+ENTRIES = 2048  # in a rollout
 Policy = Callable[[np.ndarray], np.ndarray]
 
 
@@ -25,8 +26,9 @@ class Sleeping(gymnasium.Env):
     observation_space = spaces.Box(0, 1, (16,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, reset_seconds: float, lengths: tuple[int, int]) -> None:
+    def __init__(self, reset_seconds: float, lengths: tuple[int, int], slow: float = 0.002) -> None:
         self.reset_seconds, self.lengths = reset_seconds, lengths
+        self.step_seconds = slow if shmvec.env_index() == 0 else 0.002
         self.observation = np.zeros(16, np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -38,7 +40,7 @@ class Sleeping(gymnasium.Env):
         return self.observation, {}
 
     def step(self, action: Any) -> Any:
-        time.sleep(0.002)
+        time.sleep(self.step_seconds)
         self.left -= 1
         return self.observation, 0.0, bool(self.left == 0), False, {}
 
@@ -116,7 +118,7 @@ class Case:
     rollouts: int  # in a subject's turn
     turns: int
     reset_ahead: bool = False
-    envpool: dict[str, Any] = field(default_factory=dict)
+    envpool: str | None = None  # its task
 
 
 def _sleeping(reset: float, lengths: tuple[int, int], policy: float, *rest: Any) -> Case:
@@ -126,49 +128,51 @@ def _sleeping(reset: float, lengths: tuple[int, int], policy: float, *rest: Any)
     )
 
 
+_NO_POLICY = partial(sleeping_policy, 0)
+_ENDLESS = 10**6, 10**6
 CASES = {
-    "sleeping, reset 40 ms": _sleeping(0.04, (50, 150), 0.0005, 32, 1, 5),
-    "sleeping, reset 300 ms": _sleeping(0.3, (50, 150), 0.0005, 32, 1, 3),
-    "sleeping, a process each": _sleeping(0.3, (100, 300), 0, 16, 8, 1, True),
-    "sleeping, policy 2 ms": _sleeping(0, (10**6, 10**6), 0.002, 32, 1, 5),
-    "crafter": Case(Crafter, 8, None, torch_policy, 3, 2, True),
-    "cartpole": Case(WORKLOADS["cartpole"].make, 16, "auto", torch_policy, 2, 150),
-    "cheetah": Case(
-        WORKLOADS["cheetah"].make,
-        16,
-        "auto",
-        torch_policy,
-        1,
-        100,
-        False,
-        {"task_id": "HalfCheetah-v5"},
+    "sleeping, one slow env": Case(
+        partial(Sleeping, 0, _ENDLESS, 0.01), 16, None, _NO_POLICY, 1, 4
     ),
-    "breakout": Case(breakout, 16, "auto", torch_policy, 1, 7, False, {"task_id": "Breakout-v5"}),
+    "sleeping, reset 300 ms": Case(
+        partial(Sleeping, 0.3, (50, 150)), 16, None, _NO_POLICY, 3, 2, True
+    ),
+    "sleeping, reset 40 ms": _sleeping(0.04, (50, 150), 0.0005, 32, 1, 5),
+    "sleeping, policy 2 ms": _sleeping(0, _ENDLESS, 0.002, 32, 1, 5),
+    "crafter": Case(Crafter, 8, None, torch_policy, 2, 2, True),
 }
+for _name, _make, _turns, _task in [
+    ("cartpole", WORKLOADS["cartpole"].make, 100, None),
+    ("cheetah", WORKLOADS["cheetah"].make, 50, "HalfCheetah-v5"),
+    ("breakout", breakout, 8, "Breakout-v5"),
+]:
+    CASES[f"{_name}, a process each"] = Case(_make, 16, None, torch_policy, 1, _turns)
+    CASES[f"{_name}, auto"] = Case(_make, 16, "auto", torch_policy, 1, _turns, False, _task)
 
 
 def loop_of_steps(envs: Any, policy: Policy) -> Callable[[], None]:
     """Its arrays are made once, as a trainer's are."""
-    space, count = envs.single_observation_space, envs.num_envs
-    observations = np.zeros((STEPS + 1, count, *space.shape), space.dtype)
-    actions = np.zeros((STEPS, *envs.action_space.shape), envs.action_space.dtype)
-    rewards, flags = np.zeros((STEPS, count)), np.zeros((2, STEPS, count), bool)
+    space, count, steps = envs.single_observation_space, envs.num_envs, ENTRIES // envs.num_envs
+    observations = np.zeros((steps + 1, count, *space.shape), space.dtype)
+    actions = np.zeros((steps, *envs.action_space.shape), envs.action_space.dtype)
+    rewards, flags = np.zeros((steps, count)), np.zeros((2, steps, count), bool)
     observations[-1] = envs.observations
 
     def run() -> None:
         observations[0] = observations[-1]
-        for t in range(STEPS):
+        for t in range(steps):
             actions[t] = chosen = policy(observations[t])
             observations[t + 1], rewards[t], flags[0, t], flags[1, t], _ = envs.step(chosen)
 
     return run
 
 
-def rolling(envs: Any, policy: Policy) -> Callable[[], None]:
+def rolling(envs: Any, policy: Policy, total: int | None = None) -> Callable[[], None]:
     held = [None]  # a trainer holds one rollout while it makes the next
+    steps = total or ENTRIES // envs.num_envs
 
     def run() -> None:
-        held[0] = envs.rollout(lambda observations, _: policy(observations), STEPS)
+        held[0] = envs.rollout(lambda batch, _: policy(batch), steps, total_steps=total)
 
     return run
 
@@ -177,16 +181,16 @@ def asynchronous_envpool(case: Case, policy: Policy) -> Callable[[], None]:
     """Half of the envs in each batch. It stores batches as they come, not by env and time."""
     import envpool
 
-    size = case.envs // 2
-    pool = envpool.make(env_type="gymnasium", num_envs=case.envs, batch_size=size, **case.envpool)
+    size, steps = case.envs // 2, ENTRIES // case.envs
+    pool = envpool.make(case.envpool, env_type="gymnasium", num_envs=case.envs, batch_size=size)
     space = pool.observation_space
-    observations = np.zeros((2 * STEPS, size, *space.shape), space.dtype)
-    actions = np.zeros((2 * STEPS, size, *pool.action_space.shape), pool.action_space.dtype)
-    rewards, flags = np.zeros((2 * STEPS, size)), np.zeros((2, 2 * STEPS, size), bool)
+    observations = np.zeros((2 * steps, size, *space.shape), space.dtype)
+    actions = np.zeros((2 * steps, size, *pool.action_space.shape), pool.action_space.dtype)
+    rewards, flags = np.zeros((2 * steps, size)), np.zeros((2, 2 * steps, size), bool)
     pool.async_reset()
 
     def run() -> None:
-        for t in range(2 * STEPS):
+        for t in range(2 * steps):
             observations[t], rewards[t], flags[0, t], flags[1, t], infos = pool.recv()
             actions[t] = policy(observations[t])
             pool.send(actions[t], infos["env_id"])
@@ -197,6 +201,7 @@ def asynchronous_envpool(case: Case, policy: Policy) -> Callable[[], None]:
 def _compare(case: Case) -> dict[str, float]:
     """Resets come in clumps, so the figure is that of all turns together, and no median."""
     ways = {"step()": (loop_of_steps, False), "rollout": (rolling, False)}
+    ways |= {"total_steps": (partial(rolling, total=ENTRIES), False)}
     ways |= {"reset_ahead": (loop_of_steps, True)} if case.reset_ahead else {}
     subjects: dict[str, tuple[Callable[[], None], Callable[[], None]]] = {}
     with contextlib.ExitStack() as stack:
@@ -206,10 +211,10 @@ def _compare(case: Case) -> dict[str, float]:
             stack.enter_context(envs).reset(seed=0, options={"under_way": True})
             policy = case.policy(envs)
             policy(envs.observations)
-            # A setting waits for the resets in the background, so that they are timed too.
+            # A setting waits for the steps and resets in the background, so they are timed too.
             subjects[name] = way(envs, policy), partial(envs.set_attr, "timed", True)
             subjects[name][1]()
-        if case.envpool:
+        if case.envpool and importlib.util.find_spec("envpool"):
             subjects["EnvPool, asynchronous"] = asynchronous_envpool(case, policy), lambda: None
         seconds = dict.fromkeys(subjects, 0.0)
         for turn in range(case.turns):
@@ -219,12 +224,12 @@ def _compare(case: Case) -> dict[str, float]:
                     run()
                 finish()
                 seconds[name] += time.perf_counter() - start
-    steps = case.turns * case.rollouts * STEPS * case.envs
+    steps = case.turns * case.rollouts * ENTRIES
     return {name: steps / each for name, each in seconds.items()}
 
 
 def rollouts(options: Options) -> Results:
-    """Env steps per second, over rollouts of 128 steps. The sleeping ones are simulations."""
+    """Env steps per second, over rollouts of 2,048 entries. The sleeping ones are simulations."""
     chosen = [key for key in CASES if not options.only or key.partition(",")[0] in options.only]
     return {key: _compare(CASES[key]) for key in chosen}
 
@@ -241,6 +246,6 @@ def sb3_crafter(options: Options) -> Results:
     for name, ahead in {"ShmVecEnv": False, "with reset_ahead": True}.items():
         start = time.perf_counter()
         with ShmVecEnv([Crafter] * 8, reset_ahead=ahead) as envs:
-            PPO("CnnPolicy", envs, n_steps=STEPS, batch_size=256, n_epochs=4, seed=0).learn(4096)
+            PPO("CnnPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, seed=0).learn(4096)
             seconds[name] = time.perf_counter() - start
     return {"PPO": seconds}

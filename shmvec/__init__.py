@@ -2,7 +2,7 @@
 
 from shmvec import legacy, wrappers
 from shmvec.compat.adapting import adapt
-from shmvec.engine import Rollout, Rows, env_index
+from shmvec.engine import Rollout, Rows, Transitions, env_index
 from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
 from shmvec.evaluation import Evaluation, SuiteEvaluation, Trial, evaluate, evaluate_suite
 from shmvec.fronts.episodes import EnvState, Timestep
@@ -34,6 +34,7 @@ __all__ = [
     "ShmvecError",
     "SuiteEvaluation",
     "Timestep",
+    "Transitions",
     "TransportError",
     "Trial",
     "WorkerDiedError",

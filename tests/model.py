@@ -92,6 +92,18 @@ def _at(infos, t):
     return {k: _at(infos[k], t) if type(infos[k]) is dict else infos[k][t] for k in keys}
 
 
+def _from_table(actions, observations, rows):
+    return actions[rows.steps, rows.env_ids]
+
+
+def _steps_of(rollout):
+    for t, observations in enumerate(rollout.observations[1:]):
+        columns = rollout.rewards[t], rollout.terminations[t], rollout.truncations[t]
+        rows = _rows(range(ENVS), observations, *columns, _at(rollout.infos, t))
+        assert [row.restarted for row in rows.values()] == rollout.restarted[t].tolist()
+        yield rows
+
+
 class Front:
     """Gives a front the walk's interface. Envs come as dicts by their number."""
 
@@ -128,16 +140,9 @@ class VectorFront(Front):
 
     def rollout(self, actions, batch_size):
         """`actions` are time by env. Returns the first observations, and the rows of each step."""
-        done = self.envs.rollout(
-            lambda _, rows: actions[rows.steps, rows.env_ids], len(actions), batch_size=batch_size
-        )
+        done = self.envs.rollout(partial(_from_table, actions), len(actions), batch_size=batch_size)
         assert done.actions.tolist() == actions.tolist()
-        steps = []
-        for t, observations in enumerate(done.observations[1:]):
-            columns = done.rewards[t], done.terminations[t], done.truncations[t]
-            steps.append(_rows(range(ENVS), observations, *columns, _at(done.infos, t)))
-            assert [row.restarted for row in steps[-1].values()] == done.restarted[t].tolist()
-        return done.observations[0], steps
+        return done.observations[0], list(_steps_of(done))
 
     def set_gain(self, gain):
         self.envs.set_attr("gain", gain)
@@ -293,7 +298,7 @@ class Walk:
         kinds |= {self.set_gain: 1, self.get_gain: 1} if self.front.calls else {}
         kinds |= {self.overlap: 3} if self.front.overlap_faults else {}
         kinds |= {self.fail_after_last_step: 1} if self.restarts else {}
-        kinds |= {self.rollout: 4} if self.front.rolls else {}
+        kinds |= {self.rollout: 4, self.rollouts_with_totals: 3} if self.front.rolls else {}
         for move in range(moves):
             self.may_block = self.blocks <= move // 500
             self.random.choices(list(kinds), list(kinds.values()))[0]()
@@ -425,6 +430,35 @@ class Walk:
             for env, row in rows.items():
                 self.check(env, actions[t, env], row)
 
+    def rollouts_with_totals(self):
+        """Some leave steps under way, with calls in between. The last has no total, or is reset."""
+
+        def policy(observations, rows):
+            rows.keep(number=np.full(len(rows), number))
+            envs = rows.env_ids.tolist()
+            drawn = [self.random.randrange(10) + DELAY * (self.random.random() < 0.1) for _ in envs]
+            return [first.pop(env, action) for env, action in zip(envs, drawn, strict=True)]
+
+        first, is_dropped = self.draw_actions(), self.random.random() < 0.3
+        if self.restarts and not is_dropped and self.random.random() < 0.4:
+            self.lost |= {self.plan_fault(first)} - {None}
+        totals = [self.random.randint(1, 8) for _ in range(3)] + [None] * (not is_dropped)
+        for number, total in enumerate(totals):
+            done = self.front.envs.rollout(policy, 3, total_steps=total)
+            assert done.lengths.sum() == (total or 3 * ENVS)
+            for env in range(ENVS):
+                self.see(env, done.observations[0, env], self.last[env])
+            for t, rows in enumerate(_steps_of(done)):
+                for env in np.flatnonzero(done.lengths > t):
+                    was_carried = done.extras["number"][t, env] < number
+                    assert was_carried == (t == 0 and done.carried[env])
+                    assert done.valid[t, env] == (not (env in self.ended or rows[env].restarted))
+                    self.check(env, done.actions[t, env], rows[env])
+            if self.random.random() < 0.3:
+                self.get_gain()
+        if is_dropped:
+            self.reset(range(ENVS), unknown_steps=1)
+
     def fail_after_last_step(self):
         """The episode's last step arrives as it was, though the reset after it fails."""
         env = self.random.choice(list(actions := self.draw_actions()))
@@ -496,6 +530,9 @@ class Walk:
         moves += [self.front.gains] if self.front.calls else []
         twice = np.array([list(actions.values()), [1] * len(actions)])
         rollouts = [partial(self.front.rollout, twice, None)] * 2 if self.front.rolls else []
+        if rollouts:
+            policy = partial(_from_table, twice)
+            rollouts.append(partial(self.front.envs.rollout, policy, 2, total_steps=3))
         move = self.random.choice(moves + rollouts)
         try:
             with ctrl_c_after(int(400 ** self.random.random())):

@@ -16,7 +16,7 @@ cdef extern from "compiler.h":
 cpdef enum Op:
     STEP    # the argument is an action
     RESET   # the argument is a dict of the keyword arguments
-    REPEAT  # gives the last observation again
+    REPEAT  # gives the last observation again, and if the argument is true, its info too
     CALL    # the argument is a function, which is called with the HostedEnv
     # Resets a spare, which keeps the result for its next autoreset. The argument tells whether this
     # is part of a reset by the user, and so has that call's timeout.
@@ -91,7 +91,7 @@ cdef class ControlBlock:
     cdef SpillHeader* spill_header
     cdef SparseFile areas
     cdef AreaHeader* area
-    cdef uint32_t* eager_in_area  # whether the rollout wants each reply at once
+    cdef uint32_t* eager  # whether the rollout under way wants each reply at once
     cdef QueueCounters* counters
     cdef uint32_t* queues  # of env numbers; each worker's is a ring
     cdef Py_ssize_t queue_length
@@ -119,6 +119,15 @@ cdef inline void prefetch_mailbox(Mailbox* mailbox) noexcept:
     """
     prefetch_to_write(mailbox)
     prefetch_to_write(<char*>mailbox + 64)
+
+
+cdef inline bint is_transition(const Mailbox* reply) noexcept:
+    """Whether a reply is a step that an env has taken.
+
+    An episode's last step may come from a spare or a restarted env, which has taken no step itself.
+    """
+    return reply.kind == RESULT and (
+        reply.step_seconds != NOT_CALLED or reply.terminated or reply.truncated)
 
 
 cdef inline void begin_message(Mailbox* mailbox, MessageWriter writer) noexcept:

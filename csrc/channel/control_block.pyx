@@ -50,7 +50,7 @@ cdef class ControlBlock:
         self.processes = processes
         self.spill_header = <SpillHeader*>memory.start
         self.area = <AreaHeader*>(memory.start + LINE // 2)
-        self.eager_in_area = <uint32_t*>(self.area + 1)
+        self.eager = <uint32_t*>(self.area + 1)
         self.counters = <QueueCounters*>(memory.start + LINE)
         self.queues = <uint32_t*>(memory.start + queues)
         self.mailboxes = memory.start + mailboxes

@@ -11,7 +11,7 @@ The table decides nothing about failures. While it waits, it calls `recovery.che
 recovery calls `settle` with its verdicts. The table also asks `recovery.plan(env)` for what must go
 with a restarted env's command.
 """
-from gymnasium.error import AlreadyPendingCallError, ResetNeeded
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from shmvec.errors import blame
@@ -25,7 +25,8 @@ from shmvec.native.areas cimport AreaLease, AreaPool
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport (CALL, ENDING, ERROR, IN_AREA, NO_LEAD, NOT_CALLED, PLAN,
                                           PREPARE, RESET, STEP, AreaHeader, ControlBlock, Mailbox,
-                                          Op, begin_message, end_message, prefetch_mailbox)
+                                          Op, begin_message, end_message, is_transition,
+                                          prefetch_mailbox)
 from shmvec.native.failures cimport EnvHistories, History, history_of
 from shmvec.native.message cimport MessageWriter
 from shmvec.native.placement cimport note_cpu
@@ -85,20 +86,21 @@ cdef class EnvTable(EnvHistories):
                 self.local.closed = True
             self.closed_because = reason
             self.areas.close()
-            self.queues = self.reader = self.local = self.recovery = self.salvage = None
+            self.queues = self.reader = self.local = self.recovery = None
+            self.salvage = self.carry = None
 
     # `step` and `send` send to all the given, distinct rows, or to none if they raise. If one of
     # their envs is still running a command whose outcome nobody takes, they first wait for that.
 
-    def step(self, actions, list rows=None, list targets=None):
-        """Sends each of `rows` its part of the batch `actions`. Returns the leaves of `actions`.
+    def step(self, actions, list rows=None):
+        """Sends each of `rows` its part of the batch `actions`."""
+        await_idle(self, rows, STEP, self.lockstep)
+        self.send_steps(actions, rows, None)
 
-        While a rollout is under way, `targets` has the row of its area for each observation.
-        """
+    cdef list send_steps(self, actions, list rows, list targets):
         cdef CommandQueues queues = open_queues(self)
         cdef Py_ssize_t place, env, count = count_of(self, rows)
         cdef Mailbox* mailbox
-        await_idle(self, queues.block, rows, targets)
         self.splitter.load(actions, count, rows)
         for place in range(count):
             env = env_in(self, rows, place)
@@ -112,14 +114,18 @@ cdef class EnvTable(EnvHistories):
         post(self, queues, rows, targets)
         return columns
 
-    def send(self, dict commands, list targets=None, list switched=None):
-        """Sends each row its command. `commands` is {row: Command}, and `targets` as in `step`.
+    def send(self, dict commands, list switched=None):
+        """Sends each row its command. `commands` is {row: Command}.
 
         The rows in `switched` first go over to their spares, and those get the commands.
         """
+        reached = list(commands) + [row + self.rows for row in switched or ()]
+        await_idle(self, reached, CALL, self.lockstep)
+        self.send_commands(commands, None, switched)
+
+    cdef int send_commands(self, dict commands, list targets, list switched) except -1:
         cdef CommandQueues queues = open_queues(self)
         cdef list rows = list(commands), envs = []
-        await_idle(self, queues.block, rows + [row + self.rows for row in switched or ()], targets)
         for row, command in commands.items():
             env = self.env_at[<Py_ssize_t>row]
             envs.append(env := partner(self, env) if switched and row in switched else env)
@@ -130,7 +136,7 @@ cdef class EnvTable(EnvHistories):
             history_of(self, env).command = command
             if self.env_at[<Py_ssize_t>row] != env:
                 exchange(self, env)
-        post(self, queues, rows, targets)
+        return post(self, queues, rows, targets)
 
     def prepare(self, list spare_rows):
         """Has these spares reset. Each keeps the result until its row comes to it."""
@@ -222,8 +228,8 @@ cdef class EnvTable(EnvHistories):
         """
         cdef Py_ssize_t place, env
         cdef History history
-        if self.lockstep:
-            self.refuse_in_rollout()
+        if self.is_rolling:
+            self.refuse_out_of_turn(False)
         for place in range(count_of(self, self.checked(rows))):
             history = history_of(self, env := env_in(self, rows, place))
             history.failed_steps = history.failed_resets = history.not_before = 0
@@ -249,28 +255,28 @@ cdef class EnvTable(EnvHistories):
         """
         return self.open_reader().read_backup(env % self.rows, self.records[env].backup)
 
-    # For a rollout.
-
-    def refuse_in_rollout(self):
-        if self.area_codec is not None:
-            raise AlreadyPendingCallError(
-                "a rollout is under way, and until it returns the envs take no other call",
-                "rollout")
+    # For a rollout. `targets` is None, or has the row of its area for each observation.
 
     cdef AreaLease begin_rollout(self, Codec codec):
-        """Leases an area for a rollout's observations, and tells the workers where it lies.
+        """With a `codec`, leases an area for the observations, and tells the workers where it lies.
 
         This first waits for cancelled commands, which may still write into an earlier area.
         """
-        cdef ControlBlock block = open_queues(self).block
-        self.refuse_in_rollout()
-        await_idle(self, block, None, None)
-        cdef AreaLease lease = self.areas.lease(codec.nbytes)
-        cdef ReplyReader reader = self.open_reader()
-        block.area[0] = AreaHeader(lease.area.offset, lease.area.memory.size, codec.n)
-        self.area_codec = reader.area_codec = codec
-        reader.area = lease.area.memory.start
+        cdef AreaLease lease = None
+        if self.carry is None or self.is_rolling or self.find("call", 1):
+            await_idle(self, None, CALL, True)
+        if codec is not None:
+            lease = self.areas.lease(codec.nbytes)
+            reader = self.open_reader()
+            reader.area, reader.area_codec = lease.area.memory.start, codec
+            reader.block.area[0] = AreaHeader(lease.area.offset, lease.area.memory.size, codec.n)
+        self.is_rolling = True
         return lease
+
+    cdef list step_in_rollout(self, actions, list rows, list targets):
+        """As `step`. Returns the leaves of `actions`."""
+        await_idle(self, rows, STEP, False)
+        return self.send_steps(actions, rows, targets)
 
     cdef ReplyReader open_reader(self):
         open_queues(self)
@@ -280,24 +286,22 @@ cdef class EnvTable(EnvHistories):
         """Marks a READY env's reply as taken, once the rollout has read it."""
         return mark_taken(self, open_queues(self).block, env)
 
-    cdef int end_rollout(self) except -1:
-        """Ends the rollout, and drops the outcomes that are still due for it."""
-        self.area_codec = None
-        return 0 if self.queues is None else self.drop(None)
+    cdef int end_rollout(self, carry) except -1:
+        """Without a `carry`, drops the outcomes that are still due for the rollout."""
+        self.is_rolling = False
+        if self.queues is not None:
+            self.carry, self.queues.block.eager[0] = carry, False
+        return self.queues is not None and carry is None and self.drop(None)
 
 
 # Sending.
 
-cdef int await_idle(EnvTable self, ControlBlock block, list rows, list targets) except -1:
+cdef int await_idle(EnvTable self, list rows, Op op, bint in_lockstep) except -1:
     """Raises unless `rows` may be sent commands, and waits until their mailboxes are free."""
+    cdef ControlBlock block = open_queues(self).block
     cdef Py_ssize_t place, env
-    cdef bint free_running = self.area_codec is not None and targets is not None
-    if self.lockstep and not free_running and (outstanding(self) or self.area_codec is not None):
-        self.refuse_in_rollout()
-        name = next((name for name in ("step", "reset") if self.find(name, 1)), "call")
-        raise AlreadyPendingCallError(
-            f"a call to {name} is still pending. After Ctrl-C, reset() drops it. A signal "
-            "handler runs in the middle of it, and should only set a flag", name)
+    if in_lockstep and (outstanding(self) or self.is_rolling or self.carry is not None):
+        self.refuse_out_of_turn(op == STEP)
     if rows is not None:
         self.checked(rows)
     for place in range(count_of(self, rows) if outstanding(self) else 0):
@@ -306,7 +310,7 @@ cdef int await_idle(EnvTable self, ControlBlock block, list rows, list targets) 
             raise ValueError(f"env {row} is busy: its last result has not been received")
     if self.counts[<int>CANCELLED] + self.counts[<int>PREPARING] and lacking(self, IDLE, 0, rows):
         wait_for(self, IDLE, 0, rows, FOREVER_NS)
-        return await_idle(self, block, rows, targets)  # a signal's handler may have sent something
+        return await_idle(self, rows, op, in_lockstep)  # a signal's handler may have sent something
     if block.spill_header.wasted and self.counts[<int>IDLE] == self.envs:
         block.compact_spill()
     return 0
@@ -577,7 +581,7 @@ cdef int note_call(History history) except -1:
 cdef inline int mark_taken(EnvTable self, ControlBlock block, Py_ssize_t env) except -1:
     cdef EnvRecord* record = self.records + env
     if record.state == READY and record.op != CALL:
-        record.backup = block.mailbox(env).backup
+        record.backup, record.valid = block.mailbox(env).backup, is_transition(block.mailbox(env))
         if record.op == RESET:
             record.broken = False
         elif record.op == STEP and not record.has_plan:  # the hot path

@@ -195,6 +195,8 @@ cdef class EnvHistories(EnvRecords):
         """Drops the outcomes of `rows`, or with None of all envs, now or when they come."""
         cdef ControlBlock block = open_queues(self).block
         cdef Py_ssize_t place, env
+        if rows is None:
+            self.carry = None
         for place in range(self.envs if rows is None else len(self.checked(rows))):
             env = env_in(self, rows, place)
             if is_pending(self.records + env):

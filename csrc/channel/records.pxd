@@ -33,6 +33,7 @@ cdef struct EnvRecord:
     # is `restarting`, all its other commands fail too.
     uint8_t refused
     uint8_t age
+    uint8_t valid       # its row's result that was taken last is a real transition
     uint8_t in_area     # its command's observation goes into the rollout
     uint8_t has_plan    # its command carries a plan
     uint8_t backup      # the slot with its row's last good observation; 0 if there is none
@@ -51,8 +52,11 @@ cdef class EnvRecords:
     cdef dict errors         # by env: the Outcome of each that is GIVEN_UP, in order of arrival
     cdef CommandQueues queues  # None once the table is closed
     cdef str closed_because
+    cdef readonly bint is_rolling
+    cdef readonly object carry  # None unless steps are carried between rollouts: see rollout.pyx
 
     cdef list checked(self, list rows)
+    cdef int refuse_out_of_turn(self, bint is_step) except -1
     cdef int raise_closed(self) except -1
 
 
@@ -110,4 +114,5 @@ cdef inline void exchange(EnvRecords self, Py_ssize_t env) noexcept:
     cdef EnvRecord* second = self.records + other
     first.row, second.row = second.row, first.row
     first.backup, second.backup = second.backup, first.backup
+    first.valid, second.valid = second.valid, first.valid
     self.env_at[first.row], self.env_at[second.row] = env, other

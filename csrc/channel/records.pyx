@@ -7,7 +7,7 @@ env n + i, whichever is playing, and the *spare row* n + i points at the other.
 import operator
 from collections import Counter
 
-from gymnasium.error import ClosedEnvironmentError
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int32_t
@@ -17,10 +17,12 @@ from shmvec.native.control_block cimport CALL, STEP
 
 cdef enum Condition:
     IS_PENDING, IS_STEP, IS_RESET, IS_CALL, IS_READY, IS_ERROR, IS_ENDED, IS_BROKEN, IS_STEPPABLE
+    IS_VALID
 
 cdef dict CONDITIONS = {
     "pending": IS_PENDING, "step": IS_STEP, "reset": IS_RESET, "call": IS_CALL, "ready": IS_READY,
-    "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "steppable": IS_STEPPABLE}
+    "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "steppable": IS_STEPPABLE,
+    "valid": IS_VALID}
 
 
 def chosen_rows(indices, Py_ssize_t count):
@@ -90,6 +92,7 @@ cdef class EnvRecords:
         "ended": the env's episode is over.
         "broken": a step or reset of the env has failed or was dropped, and no reset has followed.
         "steppable": the env is idle in the middle of an episode.
+        "valid": the row's result that was taken last is a real transition.
         """
         cdef Condition wanted = CONDITIONS[condition]
         cdef list found = [], among = self.checked(which) if type(which) is list else None
@@ -120,6 +123,24 @@ cdef class EnvRecords:
                 raise IndexError(row)
         return rows
 
+    cdef int refuse_out_of_turn(self, bint is_step) except -1:
+        """Raises unless rows that go in lockstep may now be sent steps, or other commands."""
+        if self.is_rolling:
+            raise AlreadyPendingCallError(
+                "a rollout is under way, and until it returns the envs take no other call",
+                "rollout")
+        if is_step and self.carry is not None:
+            raise AlreadyPendingCallError(
+                "the last rollout has left steps under way. Call rollout() again, which without "
+                "total_steps leaves none, or call reset() to drop them", "rollout")
+        for name in filter(self.find, ("step", "reset", "call")):
+            raise AlreadyPendingCallError(
+                f"a call to {name} is still pending. After Ctrl-C, reset() drops it. A signal "
+                "handler runs in the middle of it, and should only set a flag", name)
+        if outstanding(self):  # a spare's call
+            raise AlreadyPendingCallError("a call is still pending", "call")
+        return 0
+
     cdef int raise_closed(self) except -1:
         raise ClosedEnvironmentError(self.closed_because)
 
@@ -127,6 +148,8 @@ cdef class EnvRecords:
 cdef inline bint meets(const EnvRecord* record, Condition condition) noexcept:
     if condition == IS_ENDED:
         return record.ended
+    if condition == IS_VALID:
+        return record.valid
     if condition == IS_BROKEN:
         return record.broken
     if condition == IS_STEPPABLE:

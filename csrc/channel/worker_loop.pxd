@@ -33,6 +33,7 @@ cdef class Output:
 cdef class EnvHolder:
     cdef public object env          # None until it is built, and once it is closed
     cdef public object observation  # the env's last observation, for REPEAT, as in a masked reset
+    cdef public object info         # what came with it: a dict, or a packed one
     cdef public object prepared     # what a spare's reset has returned or raised, or None
     cdef uint32_t* phase            # the worker's Phase; valid while the worker's loop lives
     cdef stopwatch_t steps, resets

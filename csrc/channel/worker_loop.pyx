@@ -21,7 +21,8 @@ from shmvec.native.control_block cimport (AUTORESETTING, CALL, CALLING, ENDING, 
                                           prefetch_mailbox)
 from shmvec.native.copies cimport copy_array
 from shmvec.native.leaf cimport Leaf
-from shmvec.native.message cimport DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, unpack
+from shmvec.native.message cimport (DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter, after, copy_of,
+                                    unpack)
 from shmvec.native.ownership cimport process_stamp
 from shmvec.native.placement cimport spread_out
 from shmvec.native.process_table cimport is_retiring
@@ -210,6 +211,7 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
                      plan) except -1:
     cdef MessageWriter writer = self.writer
     cdef tuple result
+    cdef Py_ssize_t opened
     cdef bint is_own = True  # whether this command has ended the episode, and not an earlier one
     if plan is None or plan.step is None:
         result = step(self, holder, mailbox, action)
@@ -227,6 +229,7 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
     if not (mailbox.ended and self.output.autoreset == SAME_STEP):
         opened = open_info(self, rewards)
         writer.put_entries(info, "info")
+        holder.info = info
         return close_info(self, env, mailbox, opened, holder.observation)
 
     # The step's results are checked and packed before the reset, which may reuse their memory.
@@ -242,18 +245,22 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
     put_info(writer, info)
     holder.observation, info = autoreset(self, holder, mailbox, plan)
     writer.put_entries(info, "info")
-    return close_info(self, env, mailbox, opened, holder.observation)
+    close_info(self, env, mailbox, opened, holder.observation)
+    holder.info = copy_of(<Cell*>(writer.start + opened) - 1)
+    return 0
 
 
-cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, keywords,
+cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, argument,
                       plan) except -1:
     """Answers a RESET, a REPEAT, or a STEP that is only a reset."""
     if mailbox.op == REPEAT:
-        info = {}
-    elif mailbox.op == RESET:
-        holder.observation, info = reset(self, holder, mailbox, RESETTING, keywords, plan)
+        info = (holder.info if argument else None) or {}
+        info = unpack(<Cell*><char*>info) if type(info) is bytes else info
     else:
-        holder.observation, info = autoreset(self, holder, mailbox, plan)
+        holder.observation, info = (
+            reset(self, holder, mailbox, RESETTING, argument, plan) if mailbox.op == RESET
+            else autoreset(self, holder, mailbox, plan))
+        holder.info = info
     opened = open_info(self, None)
     self.writer.put_entries(info, "info")
     return close_info(self, env, mailbox, opened, holder.observation)
@@ -333,8 +340,7 @@ cdef inline bint is_urgent(WorkerLoop self, const Mailbox* reply) noexcept:
     With restarts, an episode's last step is urgent, because a crash of another env in this worker
     would lose it. A rollout can also ask for each reply at once.
     """
-    return (reply.backup and reply.ended) or (
-        reply.slot == IN_AREA and load_acquire(self.block.eager_in_area))
+    return (reply.backup and reply.ended) or load_acquire(self.block.eager)
 
 
 cdef call(WorkerLoop self, function, EnvHolder holder):

@@ -1,8 +1,5 @@
 from shmvec.native.pacer cimport Pacer
-
-
-cdef class Rows:
-    cdef readonly object env_ids, steps, starts, trials
+from shmvec.native.rows cimport Rows
 
 
 cdef class Schedule:
@@ -11,7 +8,7 @@ cdef class Schedule:
     cdef Pacer pacer
     cdef readonly list queue           # the envs that await an action, longest first
     cdef public Py_ssize_t active      # how many envs have actions to come
-    cdef public Py_ssize_t unfinished  # and how many have results to come
+    cdef public Py_ssize_t unfinished  # how many results are still needed
 
     cpdef int run(self, Pacer pacer, Py_ssize_t batch_size, bint in_rounds=*,
                   listener=*) except -1

@@ -3,50 +3,21 @@
 The loop only decides when the policy is called, and on which envs. A subclass knows what a reply
 means, and what becomes of the actions.
 """
-cimport cython
 from libc.stdint cimport int64_t
 
 from shmvec.native.pacer cimport Pacer
+from shmvec.native.rows cimport Rows
 from shmvec.native.wait cimport now_ns
 
 cdef double REPORT_SECONDS = 1  # how often a listener is called
 cdef double FOREVER = 1e9
 
 
-@cython.final
-cdef class Rows:
-    """What a policy is told about the rows of its batch, as in `policy(observations, rows)`.
-
-    `len(rows)` is the number of rows, and each attribute is an array with an entry for each.
-
-    Attributes:
-        env_ids: The row's env. They are in ascending order.
-        steps: The step that its action is for, from 0 at the start of the rollout. In an
-            evaluation and under `shmvec record`, it counts from the start of the episode.
-        starts: Whether its observation is the first of an episode.
-        trials: In an evaluation, the index of its trial or seed. Under `shmvec record`, a number
-            for its episode. In a rollout it is None.
-    """
-
-    def __init__(self, env_ids, steps, starts, trials=None):
-        self.env_ids, self.steps, self.starts, self.trials = env_ids, steps, starts, trials
-
-    def __reduce__(self):
-        return Rows, (self.env_ids, self.steps, self.starts, self.trials)
-
-    def __len__(self):
-        return len(self.env_ids)
-
-    def __repr__(self):
-        trials = "" if self.trials is None else f", trials={self.trials}"
-        return f"Rows(env_ids={self.env_ids}, steps={self.steps}, starts={self.starts}{trials})"
-
-
 cdef class Schedule:
     """The loop. A subclass has `collect` and `act`, and keeps three attributes current.
 
     `queue` lists the envs that await an action. `active` counts the envs that have actions to
-    come, and `unfinished` those that have results to come.
+    come, and `unfinished` the results that are still needed.
     """
 
     def __init__(self, engine, Py_ssize_t envs):
@@ -55,7 +26,7 @@ cdef class Schedule:
 
     cpdef int run(self, Pacer pacer, Py_ssize_t batch_size, bint in_rounds=False,
                   listener=None) except -1:
-        """Returns when no env is unfinished. With a `batch_size` of 0, the batches adapt.
+        """Returns when nothing is unfinished. With a `batch_size` of 0, the batches adapt.
 
         `in_rounds` waits for all envs each time, so that the batches do not depend on timing.
         `listener` is None, or is called with this object every second.
@@ -83,9 +54,10 @@ cdef class Schedule:
                 if self.queue and not batch_size:
                     continue
             if in_rounds or not self.active:
-                self.engine.wait(None, longest)
+                self.engine.wait(self.unfinished, longest)
             elif batch_size:
-                self.wait_for_rows(max(0, min(batch_size, self.active) - len(self.queue)), longest)
+                wanted = max(0, min(batch_size, self.active) - len(self.queue))
+                self.wait_for_rows(min(wanted, self.unfinished), longest)
             else:
                 pacer.wait(self.engine, sent, self.active, longest)
             sent = None

@@ -19,7 +19,11 @@ cdef class Codec:
     cdef int write_rows(self, char* batch, list rows, values) except -1
     cdef read_row(self, char* batch, Py_ssize_t row, packed)
     cdef read_rows(self, char* batch, const Py_ssize_t* rows, Py_ssize_t count, list packed)
-    cdef read_batch(self, char* batch, owner, list packed)
+    # Where the mask `present` is false, a leaf that is no array is None.
+    cdef read_batch(self, char* batch, owner, list packed, const char* present=*)
+    # Copies a row's columns from a batch of another codec, which is for the same space.
+    cdef void copy_row(self, char* batch, Py_ssize_t row, Codec other, char* source,
+                       Py_ssize_t origin) noexcept
 
 
 cdef bint may_view(cnp.ndarray array, char* batch, Py_ssize_t nbytes) except -1

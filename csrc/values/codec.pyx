@@ -34,6 +34,7 @@ cdef struct Selection:
     Py_ssize_t count
     PyObject* owner           # the base of any view; NULL to copy everything
     Py_ssize_t smallest_view  # leaves with fewer bytes per row are copied
+    const char* present       # NULL, or a mask of the rows that hold a value
 
 
 @cython.final
@@ -81,19 +82,33 @@ cdef class Codec:
         return decode_row(self.root, batch, row, packed)
 
     cdef read_rows(self, char* batch, const Py_ssize_t* rows, Py_ssize_t count, list packed):
-        cdef Selection selection = Selection(batch, rows, count, NULL, 0)
+        cdef Selection selection = Selection(batch, rows, count, NULL, 0, NULL)
         return decode_rows(self.root, &selection, packed)
 
-    cdef read_batch(self, char* batch, owner, list packed):
+    cdef read_batch(self, char* batch, owner, list packed, const char* present=NULL):
         cdef Selection selection = Selection(
-            batch, NULL, self.n, <PyObject*>owner, self.smallest_view)
+            batch, NULL, self.n, <PyObject*>owner, self.smallest_view, present)
         if owner is None:
             selection.owner = NULL
         return decode_rows(self.root, &selection, packed)
 
+    cdef void copy_row(self, char* batch, Py_ssize_t row, Codec other, char* source,
+                       Py_ssize_t origin) noexcept:
+        copy_columns(self.root, batch, row, other.root, source, origin)
+
 
 cdef inline char* address(CodecNode node, char* batch, Py_ssize_t row) noexcept:
     return batch + node.offset + row * node.leaf.nbytes
+
+
+cdef void copy_columns(CodecNode node, char* batch, Py_ssize_t row, CodecNode other, char* source,
+                       Py_ssize_t origin) noexcept:
+    cdef Py_ssize_t i
+    if node.leaf is not None:
+        memcpy(address(node, batch, row), address(other, source, origin), node.leaf.nbytes)
+    for i in range(len(node.children)):
+        copy_columns(<CodecNode>node.children[i], batch, row,
+                     <CodecNode>other.children[i], source, origin)
 
 
 cdef int plan_row(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t row, value,
@@ -267,6 +282,7 @@ cdef decode_rows(CodecNode node, Selection* selection, list packed):
     return node.layout_node.stack([
         decode_row(node, selection.batch, selection.rows[i] if selection.rows else i,
                    packed[i] if packed else None)
+        if selection.present == NULL or selection.present[i] else None
         for i in range(selection.count)])
 
 

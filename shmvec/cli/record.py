@@ -99,15 +99,15 @@ def _record_here(
             # Each env gets a quota, since the first episodes to end would be the short ones.
             recorder.episodes_left = (arguments.episodes + np.arange(n)) // n
         envs.action_space.seed(arguments.seed)
-        observations = None if stop.requested else recorder.reset(seed=arguments.seed)[0]
+        observations, infos = (None, {}) if stop.requested else recorder.reset(seed=arguments.seed)
         steps, episodes, ended = np.zeros(n, int), np.arange(n), np.zeros(n, bool)
         while not stop.requested and recorder.steps_left and recorder.episodes_left.any():
             if policy:
-                rows = Rows(np.arange(n), steps.copy(), steps == 0, episodes.copy())
+                rows = Rows(np.arange(n), steps.copy(), steps == 0, episodes.copy(), infos)
                 actions = policy_actions(policy(observations, rows))
             else:
                 actions = envs.action_space.sample()
-            observations, _, terminated, truncated, _ = recorder.step(actions)
+            observations, _, terminated, truncated, infos = recorder.step(actions)
             steps, episodes = np.where(ended, 0, steps + 1), episodes + n * ended
             ended = terminated | truncated
             report(recorder.steps if arguments.steps else recorder.episodes)

@@ -1,11 +1,9 @@
 """DI-engine's way for an env to say that it has failed: a result whose info says "abnormal"."""
 
-import pickle
 from typing import Any
 
-import cloudpickle
-
 from shmvec.compat.foreign import single_agent
+from shmvec.engine import sendable
 from shmvec.errors import FinalError
 
 
@@ -35,15 +33,7 @@ class Abnormality:
 def _checked(result: Any, length: int) -> Any:
     info = result[-1] if isinstance(result, tuple | list) and len(result) == length else None
     if isinstance(info, dict) and info.get("abnormal"):
-        sendable = {key: _sendable(value) for key, value in info.items()}
-        raise Abnormal((*map(_sendable, result[:-1]), sendable))
+        # Such an info often holds an exception, and many of those cannot be unpickled.
+        info = {key: sendable(value) for key, value in info.items()}
+        raise Abnormal((*map(sendable, result[:-1]), info))
     return result
-
-
-def _sendable(value: Any) -> Any:
-    """An abnormal info often holds an exception, and many of those cannot be unpickled."""
-    try:
-        pickle.loads(cloudpickle.dumps(value))
-    except Exception:
-        return repr(value)
-    return value

@@ -16,17 +16,20 @@ from shmvec.engine.options import (
     checked_shape,
 )
 from shmvec.engine.recovery import Retries
-from shmvec.engine.rollouts import Progress, Rollout, RolloutRequest
+from shmvec.engine.rolling import Progress, RolloutRequest
+from shmvec.engine.rollouts import Rollout, Transitions
 from shmvec.engine.setup import Setup, Vacancies
 from shmvec.engine.spares import may_run_twice
 from shmvec.native.control_block import Op, OutcomeKind
 from shmvec.native.pacer import Pacer
 from shmvec.native.records import chosen_rows
 from shmvec.native.replies import Outcome, Restart
-from shmvec.native.schedule import Rows, Schedule
+from shmvec.native.rows import Rows
+from shmvec.native.schedule import Schedule
 from shmvec.native.worker_loop import as_reward
 from shmvec.processes.starting import WithoutMain, check_workers_can_render
 from shmvec.worker.calls import Description
 from shmvec.worker.generators import global_states, restore_globals, seed_globals
 from shmvec.worker.hosted_env import check_is_env
 from shmvec.worker.index import env_index, is_alone, running_as
+from shmvec.worker.pickling import sendable

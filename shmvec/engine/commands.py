@@ -64,3 +64,4 @@ class Open(NamedTuple):
 
 Step = partial(Command, Op.STEP, name="the action")  # Step(action) steps one env
 REPEAT = Command(Op.REPEAT, None, "nothing")  # the env gives its last observation again
+REPEAT_WITH_INFO = Command(Op.REPEAT, True, "a flag")

@@ -13,7 +13,8 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
 from shmvec.engine.commands import Call, Command, Make, Open, Reset
 from shmvec.engine.options import Options, checked_seed, checked_shape
 from shmvec.engine.recovery import Recovery, Retries
-from shmvec.engine.rollouts import Rollout, RolloutRequest, Rollouts
+from shmvec.engine.rolling import RolloutRequest, Rollouts
+from shmvec.engine.rollouts import Rollout
 from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies, count_slots
 from shmvec.engine.spares import check_spares, spare_factories
@@ -100,6 +101,7 @@ class Engine:
         env plays. A call that persists goes to both.
         """
         table, rows, switched = self._table, self._rows, None
+        self._finish_carried()
         seeds = {row: each.seed for row, each in commands.items() if isinstance(each, Reset)}
         if has_spares := self._options.has_spares:
             switched = [row for row in seeds if seeds[row] is not None and table.env_of(row) != row]
@@ -115,7 +117,7 @@ class Engine:
                 packed[id(command)] = self._packed(row, command)
             if isinstance(command, Call) and command.name == "render":
                 self._workers.warn_of_rendering(row)
-        table.send({row: packed[id(each)] for row, each in commands.items()}, None, switched)
+        table.send({row: packed[id(each)] for row, each in commands.items()}, switched)
         for row, seed in seeds.items():
             self._recovery.note_seed(table.env_of(row), seed)
             if has_spares:
@@ -152,6 +154,7 @@ class Engine:
     def call(self, calls: Mapping[int, Call | Make | Open]) -> tuple[Any, ...]:
         """Sends the calls and returns their results. If it raises, it cancels what it has sent."""
         rows = list(calls)
+        self._finish_carried()
         reached = list(range(2 * self._rows)) if self._options.has_spares else rows
         were_idle = not self.find("pending", reached)
         try:
@@ -174,6 +177,11 @@ class Engine:
         self._table.salvage = keep and partial(raise_after_keeping, self._table, keep)
 
     @property
+    def in_rollout(self) -> bool:
+        """Whether any pending steps are a rollout's: it is under way, or has left them carried."""
+        return self._table.is_rolling or self._table.carry is not None
+
+    @property
     def worker_pids(self) -> tuple[int, ...]:
         workers, envs = self._workers, map(self._table.env_of, range(self._rows))
         return tuple(workers.pid(workers.worker_of[env]) for env in envs)
@@ -186,6 +194,10 @@ class Engine:
         """
         self._workers.close(timeout)
         self._finalize.cancel()
+
+    def _finish_carried(self) -> None:
+        if self._table.carry is not None:
+            self._rollouts.finish_carried()
 
     def _build_all(self, set_up: Callable[[list[Description]], Setup], started: float) -> None:
         workers, envs = self._workers, range(len(self._workers.worker_of))
@@ -229,10 +241,8 @@ class Engine:
         codec = Codec(layout, smallest_view=SMALLEST_VIEW)
         splitter = ActionSplitter(actions, setup.keyless)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
-        processes = len(self.processes)
-        self._rollouts = Rollouts(
-            self._table, layout, actions, shape, processes, options.has_caller
-        )
+        facts = setup.autoreset.name == "SAME_STEP", len(self.processes), options.has_caller
+        self._rollouts = Rollouts(self._table, layout, actions, shape, *facts)
         return Attach(layout, stride, slots, *output)
 
     def _packed(self, env: int, command: AnyCommand) -> Command:

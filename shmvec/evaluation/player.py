@@ -12,7 +12,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec.compat.foreign import single_agent
-from shmvec.engine import as_reward, seed_globals
+from shmvec.engine import as_reward, seed_globals, sendable
 from shmvec.errors import OLD_STYLE, ScoringError
 from shmvec.evaluation.video import Video
 from shmvec.native.leaf import Leaf
@@ -45,8 +45,9 @@ class Score(NamedTuple):
 class Player:
     """Wraps the user's env, and is what the engine steps during an evaluation.
 
-    The last step of a trial has the Score's fields as info["score"], and the other steps have empty
-    infos. The reward of a step is the return so far, which the seed check compares.
+    The last step of a trial has the Score's fields as info["score"]. The other steps have empty
+    infos, or once the policy has asked for the env's infos, those as info["info"]. The reward of a
+    step is the return so far, which the seed check compares.
     """
 
     def __init__(self, env_fn: Callable[[], Any], rules: Rules, caller: int) -> None:
@@ -58,7 +59,8 @@ class Player:
         self._as_reward = Leaf("reward", np.float32, shape).conform if shape else as_reward
         self._video: Video | None = None
         self._observation: Any = None  # the last observation that the policy was given
-        self._peeked = False
+        self._info: Any = {}  # the info that came with it
+        self._peeked = self._shares_infos = False
         try:
             single_agent(env)
             self.unwrapped = getattr(env, "unwrapped", env)
@@ -80,10 +82,24 @@ class Player:
         self._peeked = True
         return space_of(observation, "the result of observe")
 
-    def reset(self, seed: int, video: str | None = None, **options: Any) -> tuple[Any, dict]:
+    def share_infos(self) -> Any:
+        """Returns the last info. The trial's later steps bring theirs along."""
+        self._shares_infos = True
+        return self._info
+
+    def reset(
+        self, seed: int, video: str | None = None, infos: bool = False, **options: Any
+    ) -> tuple[Any, dict]:
+        self._shares_infos = infos
         if self._peeked:
             self._peeked = False
-            return self._observation, {}
+        else:
+            self._begin(seed, video, options)
+        # The checks ask for infos before they know if the policy reads them, so none may fail here.
+        shown = {key: sendable(each) for key, each in (self._info or {}).items()} if infos else None
+        return self._observation, {} if shown is None else {"info": shown}
+
+    def _begin(self, seed: int, video: str | None, options: dict[str, Any]) -> None:
         if self._owns_process:
             seed_globals(seed)
         result = self.env.reset(seed=seed, **options)
@@ -93,8 +109,7 @@ class Player:
         self._total = np.zeros(shape) if (shape := self._rules.reward_shape) else 0.0
         if video is not None:
             self._video = Video(video, self.env.render(), (self.metadata or {}).get("render_fps"))
-        self._look(result[0])
-        return self._observation, {}
+        self._look(*result)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         try:
@@ -104,8 +119,9 @@ class Player:
                 result = self._step_once(action)
             observation, _, terminated, truncated, info = result
             if not (terminated or truncated):
-                self._look(observation)
-                return self._observation, self._total, False, False, {}
+                self._look(observation, info)
+                shown = {"info": info} if self._shares_infos else {}
+                return self._observation, self._total, False, False, shown
         except Exception:
             with contextlib.suppress(Exception):  # the env's error is the one to report
                 self._end_video(keep=True)
@@ -144,8 +160,8 @@ class Player:
         cut = self._succeeded or self._length == self._rules.max_steps
         return observation, 0.0, terminated, truncated or cut, info
 
-    def _look(self, observation: Any) -> None:
-        observe = self._rules.observe
+    def _look(self, observation: Any, info: Any) -> None:
+        observe, self._info = self._rules.observe, info
         self._observation = observation if observe is None else observe(self.env, observation)
 
     def _end_video(self, keep: bool) -> None:

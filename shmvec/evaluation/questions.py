@@ -4,6 +4,7 @@ import secrets
 import textwrap
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from shmvec.evaluation.checks import PolicyChanged
 from shmvec.evaluation.spaces import SharedSpaces
 from shmvec.evaluation.traces import Trace, copied
 from shmvec.fronts.conventions import policy_actions
+from shmvec.native.infos import merge_dicts
 
 # A network rounds differently for another batch size or on another machine. So two actions are
 # alike if they differ by at most this share of the largest value that the entry has in the trial.
@@ -54,10 +56,15 @@ class Questioner:
         self._scales: list[Any] = []
 
     def ask(self, place: int, leaves: list[Any]) -> Any:
-        """Returns the policy's action for the trial's observation number `place`."""
-        width = self._trace.width
+        """Returns the policy's action for the trial's observation number `place`.
+
+        The observation's `leaves` may be followed by its info.
+        """
+        width, count = self._trace.width, len(self._spaces.paths)
+        leaves, (info, *_) = leaves[:count], (*leaves[count:], {})
         columns = self._env, place * self._chunk, place == 0, self._trace.trial
-        rows = Rows(*(np.full(width, each) for each in columns))
+        arrays: Any = (np.full(width, each) for each in columns)
+        rows = Rows(*arrays, infos=partial(merge_dicts, [info] * width))  # type: ignore[misc]
         actions = policy_actions(self._policy(self._spaces.batch_of(leaves, width), rows))
         return copied(self._spaces.action_rows(actions)(0))
 

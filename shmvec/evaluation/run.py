@@ -29,6 +29,7 @@ from shmvec.errors import EnvTimeoutError, ScoringError, WorkerDiedError, blame
 from shmvec.evaluation import checks
 from shmvec.evaluation.assignment import Assignment, Job
 from shmvec.evaluation.checks import Changed, SeedCheck, Unrepeatable
+from shmvec.evaluation.infos import BatchInfos, InfosLost
 from shmvec.evaluation.ledger import Ledger
 from shmvec.evaluation.player import Score
 from shmvec.evaluation.request import Request
@@ -102,14 +103,27 @@ class EvaluationRun(Schedule):
             for row, env in traced:
                 self._traces[env].note_result([each[row] for each in columns], batch[1][row])
                 self._follow_trace(env)
-        rows = Rows(ids.copy(), steps, steps == 0, self._trials[ids])
-        actions = policy_actions(self.ask(self._request.policy, batch[0], rows))
+        rows = Rows(
+            ids.copy(),
+            steps,
+            steps == 0,
+            self._trials[ids],
+            infos := BatchInfos(self.engine, envs, batch[4]),
+        )
+        try:
+            actions = policy_actions(self.ask(self._request.policy, batch[0], rows))
+        except InfosLost as lost:
+            return self._abandon(envs, *lost.args)
+        finally:
+            self._scripts.policy_reads_infos |= infos.close()
         self._send_actions(actions, envs)
         self._steps[ids] += self._request.rules.chunk or 1
         if traced:
             action_in = self._scripts.spaces.action_rows(actions)
             for row, env in traced:
                 if env in self._traces:
+                    if "info" in batch[4][row]:
+                        self._traces[env].note_info(batch[4][row]["info"])
                     self._traces[env].note_action(action_in(row))
         if time.monotonic() >= self._next_look:
             self._look_for_long_episode()
@@ -311,6 +325,14 @@ class EvaluationRun(Schedule):
             self._ledger.add_error(trial, error)
             self._report(len(self._ledger.scores))
         self._lose(env, died=isinstance(error, WorkerDiedError | EnvTimeoutError))
+
+    def _abandon(self, envs: list[int], error: Any) -> int:
+        """After an env has failed in the middle of the policy's call: its batch starts again."""
+        self._fail(error.env_id, error)
+        for env in filter(self._seats.__contains__, envs):
+            self._lose(env, died=False)
+        self._assign()
+        return 0
 
     def _lose(self, env: int, died: bool) -> None:
         """Marks the env to be built anew, or all of its worker's envs if the worker has `died`.

@@ -29,7 +29,7 @@ logger = logging.getLogger("shmvec")
 
 Script = Generator[Any, Outcome, Reset | None]
 Verdict = Generator[Any, Outcome, tuple[Trace, bool]]
-Choose = Callable[[int, list[Any]], Any]  # gives the action for an observation's number and leaves
+Choose = Callable[[int, list[Any]], Any]  # gives the action for a step's number and what is shown
 
 _NUDGE = 1e-5  # a little more than a network's rounding
 _LEEWAY = 20  # how many times more than the nudge rounding may change a return
@@ -61,6 +61,7 @@ class Scripts:
         self._request = request
         self._ledger = ledger
         self._chunk = request.rules.chunk or 1
+        self.policy_reads_infos = False
 
     def start(self, seat: Seat, group: Group) -> Script:
         """Starts a trial. It builds the env, unless the env exists already.
@@ -133,11 +134,11 @@ class Scripts:
         return Questioner(self._request.policy, self.spaces, self._chunk, env, trace)
 
     def note_result(self, trace: Trace, outcome: Outcome) -> list[Any]:
-        """Adds an outcome of a Player to the trace. Returns the leaves of its observation."""
+        """Adds a Player's outcome to the trace. Returns its observation's leaves, and its info."""
         leaves = self.spaces.observation_tree.flatten(outcome.value)
-        score = Score(*outcome.info["score"]) if outcome.info else None
+        score = Score(*outcome.info["score"]) if "score" in outcome.info else None
         trace.note_result(leaves, outcome.reward, score)
-        return leaves
+        return [*leaves, outcome.info.get("info", {})]
 
     def compare_start(self, check: SeedCheck, trace: Trace, occasion: str) -> None:
         """Raises Unrepeatable unless `trace`, which has only a reset, starts as the others have."""
@@ -287,6 +288,8 @@ class Scripts:
         keywords: dict[str, Any] = {} if options is None else {"options": options}
         if seat.checked is None and (video := self._ledger.video_path(seat.trial)):
             keywords["video"] = video
+        if seat.job.task.stored or (self.policy_reads_infos and seat.checked is None):
+            keywords["infos"] = True
         return Reset(seed, keywords)
 
 

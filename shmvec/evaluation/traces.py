@@ -54,7 +54,8 @@ class Trace:
     # For the reset and for each action: a checksum of each leaf of the observation, and one of the
     # return so far.
     marks: list[list[int]] = field(default_factory=list)
-    shown: dict[int, list[Any]] = field(default_factory=dict)  # leaves, by observation's number
+    # By an observation's number: its leaves, and after those its info, if the policy reads infos.
+    shown: dict[int, list[Any]] = field(default_factory=dict)
     last: list[float] = field(default_factory=list)  # some numbers of the last observation
     # Only for a policy that samples: its actions for the shown observations, with the generators
     # seeded from `salt`. It was asked in batches of `width` rows. None is an answer that varied.
@@ -87,6 +88,11 @@ class Trace:
             self._stride *= 2
             for each in [i for i in self.shown if i >= self._first and i % self._stride]:
                 del self.shown[each]
+
+    def note_info(self, info: Any) -> None:
+        """Adds the info that came with the latest observation, if that is among the shown."""
+        if not self.is_full and len(self.actions) in self.shown:
+            self.shown[len(self.actions)].append(copied(info))
 
     def note_action(self, action: Any) -> None:
         if not self.is_full:

@@ -75,7 +75,6 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
     """
 
     _build_timeout: float | None = None  # the commands set this, to limit the first start
-    _is_rolling = False  # the pending steps are a rollout's, which the policy must not take
 
     def __init__(
         self,
@@ -130,6 +129,16 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         if self._observations is None:
             return create_empty_array(self.single_observation_space, self.num_envs)
         return self._observations
+
+    @property
+    def valid(self) -> np.ndarray:
+        """For each row of the last batch, whether it is a real transition.
+
+        It is False for a reset, a next-step autoreset, and a step that a restart has lost.
+        """
+        valid = np.zeros(self.num_envs, bool)
+        valid[self._engine.find("valid")] = True
+        return valid
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -199,7 +208,12 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         return batch[:5]
 
     def rollout(
-        self, policy: Callable[[Any, Rows], Any], steps: int, *, batch_size: int | None = None
+        self,
+        policy: Callable[[Any, Rows], Any],
+        steps: int,
+        *,
+        total_steps: int | None = None,
+        batch_size: int | None = None,
     ) -> Rollout:
         """Lets each env take `steps` steps at its own pace, while `policy` runs on the ready ones.
 
@@ -211,7 +225,12 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
             policy: Is called as `policy(observations, rows)`, and returns an action for each row,
                 as arrays or tensors. `observations` is a copy in the form that `step` uses, and
                 `rows` is a `Rows`. The policy cannot call the vector env.
-            steps: How many steps each env takes.
+            steps: How many steps each env takes, or with `total_steps` the most that it may take.
+            total_steps: Returns as soon as this many entries have arrived in all, so that nothing
+                waits for a slow env. Timing then decides how many each env gives. A step that is
+                under way goes on, and is that env's first entry in the next rollout. Until then
+                `step` raises `AlreadyPendingCallError`, a call such as `get_attr` waits for all
+                such steps, and `reset` drops them.
             batch_size: Gives each batch exactly this many rows, until fewer envs have steps left.
                 By default the size adapts. If an extra call of the policy costs less than the idle
                 time it saves, half of the envs step while the policy runs on the other half.
@@ -221,26 +240,34 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         ends the rollout, and its steps so far are not returned. The envs are then at different
         steps, so reset them. A rollout too large for memory is a `MemoryError` before any step.
         """
-        return self._rollout(policy, steps, batch_size, None)
+        return self._rollout(policy, steps, total_steps, batch_size, None)
 
-    def _rollout(self, policy: Any, steps: int, batch_size: int | None, listener: Any) -> Rollout:
+    def _rollout(
+        self,
+        policy: Any,
+        steps: int,
+        total_steps: int | None,
+        batch_size: int | None,
+        listener: Any,
+    ) -> Rollout:
         conventions.check_call("a rollout", "policy", policy, "observations", "rows")
         check_count("steps", steps, 1)
+        if total_steps is not None:
+            check_count("total_steps", total_steps, 1, " or None")
+            if total_steps > (most := int(steps) * self.num_envs):
+                raise ValueError(
+                    f"total_steps is {total_steps}, but {self.num_envs} envs with up to {steps} "
+                    f"steps each give only {most}"
+                )
         if batch_size is not None:
             check_count("batch_size", batch_size, 1, " or None")
             if batch_size > self.num_envs:
                 raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs")
         if self.autoreset_mode == AutoresetMode.DISABLED:
             raise ValueError("a rollout goes on past an episode's end, and autoreset is disabled")
-        request = RolloutRequest(
-            policy, conventions.policy_actions, int(steps), batch_size, listener
-        )
-        was_rolling = self._is_rolling
-        try:
-            self._is_rolling = True
-            rollout, self._observations = self._engine.rollout(request)
-        finally:
-            self._is_rolling = was_rolling
+        counts = int(steps), total_steps and int(total_steps), batch_size
+        request = RolloutRequest(policy, conventions.policy_actions, *counts, listener)
+        rollout, self._observations = self._engine.rollout(request)
         return rollout
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
@@ -266,7 +293,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         return Setup(*spaces, self.autoreset_mode, lockstep=True)
 
     def _wait(self, name: Literal["step", "reset", "call"], timeout: float | None) -> None:
-        if self._is_rolling or not self._engine.find(name, 1):
+        if (name == "step" and self._engine.in_rollout) or not self._engine.find(name, 1):
             raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
         self._announced = False
         if not self._engine.wait(timeout=timeout):

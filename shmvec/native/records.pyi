@@ -2,6 +2,8 @@ from typing import Any, Literal
 
 class EnvRecords:
     rows: int
+    is_rolling: bool
+    carry: Any
     def __init__(self, shares: list[list[int]], rows: int) -> None: ...
     @property
     def closed(self) -> bool: ...
@@ -18,6 +20,7 @@ class EnvRecords:
             "ended",
             "broken",
             "steppable",
+            "valid",
         ],
         which: int | list[int] | None = None,
     ) -> list[int]: ...

@@ -1,24 +1,8 @@
 from collections.abc import Callable
-from typing import Any, final
-
-import numpy as np
+from typing import Any
 
 from shmvec.native.pacer import Pacer
-
-@final
-class Rows:
-    env_ids: np.ndarray
-    steps: np.ndarray
-    starts: np.ndarray
-    trials: np.ndarray | None
-    def __init__(
-        self,
-        env_ids: np.ndarray,
-        steps: np.ndarray,
-        starts: np.ndarray,
-        trials: np.ndarray | None = None,
-    ) -> None: ...
-    def __len__(self) -> int: ...
+from shmvec.native.rows import Rows
 
 class Schedule:
     engine: Any

@@ -31,6 +31,7 @@ class Output:
 class EnvHolder:
     env: Any
     observation: Any
+    info: Any
     prepared: Any
     def enter(self, phase: Phase) -> Phase: ...
 

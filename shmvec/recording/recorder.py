@@ -121,7 +121,7 @@ class Recorder(VectorWrapper):
         # them: should it fail or be interrupted, nobody knows which envs have moved.
         self._all = np.ones(self.num_envs, bool)
         self._none = ~self._all
-        self._starting = self._all
+        self._starting = self._starting_if_resumed = self._all
         # Only a vector env without wrappers can give the steps that its failure would drop.
         self._direct = envs if isinstance(envs, ShmVectorEnv) else None
         self._rolling: _Rolling | None = None
@@ -179,11 +179,19 @@ class Recorder(VectorWrapper):
         self._check_open()  # after a close() in a signal's handler, this step was not stored
         return result
 
-    def rollout(self, policy: Any, steps: int, *, batch_size: int | None = None) -> Rollout:
+    def rollout(
+        self,
+        policy: Any,
+        steps: int,
+        *,
+        total_steps: int | None = None,
+        batch_size: int | None = None,
+    ) -> Rollout:
         """Runs the vector env's `rollout`, and records its transitions while it runs.
 
         The recorder must lie directly on a `ShmVectorEnv`. It stores no extras; `step` does. After
-        an error or Ctrl-C, the steps that had arrived are recorded.
+        an error or Ctrl-C, the steps that had arrived are recorded. A step that `total_steps` has
+        left under way is recorded by the next rollout.
         """
         self._check_open()
         if self._direct is None:
@@ -193,6 +201,8 @@ class Recorder(VectorWrapper):
             return self._direct.rollout(policy, steps)
 
         def listener(progress: Progress) -> None:
+            if rolling.progress is None and progress.is_resumed:
+                rolling.starting = self._starting_if_resumed
             rolling.progress = progress
             self._writer.check()
             self._catch_up()
@@ -202,15 +212,18 @@ class Recorder(VectorWrapper):
             try:
                 self._rolling, self._starting = rolling, self._all
                 self._direct._engine.salvage_with(self._keep_last_steps)
-                return self._direct._rollout(policy, steps, batch_size, listener)
+                return self._direct._rollout(policy, steps, total_steps, batch_size, listener)
             finally:
                 try:
                     self._catch_up()
                 finally:
                     self._rolling = None
                     self._direct._engine.salvage_with(None)
-                # The episode of an env whose step was dropped cannot go on.
+                # The episode of an env whose step is not recorded cannot go on, unless the next
+                # rollout brings that step.
                 sent = rolling.progress.sent if rolling.progress else 0
+                if rolling.progress:
+                    self._starting_if_resumed = rolling.starting
                 self._starting = rolling.starting | (rolling.recorded < sent)
 
     def _catch_up(self) -> None:
@@ -335,6 +348,11 @@ class Recorder(VectorWrapper):
     def apply(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Any, ...]:
         """Runs `fn(env, *args)` in each env, as `ShmVectorEnv.apply` does. Nothing is recorded."""
         return self._inner.apply(fn, *args, **options)
+
+    @property
+    def valid(self) -> np.ndarray:
+        """Which rows of the last batch are real transitions, as `ShmVectorEnv.valid` tells."""
+        return self._inner.valid
 
     @property
     def _inner(self) -> Any:

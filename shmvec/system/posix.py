@@ -6,6 +6,7 @@ An argument that is called `number` is a file descriptor.
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import resource
 import secrets
@@ -52,6 +53,14 @@ def open_sparse_file(name: bytes) -> int:
         return number
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def zero_pages(size: int) -> mmap.mmap:
+    # With MAP_NORESERVE, Linux grants more than would fit if all of it were written.
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | 0x4000 * (sys.platform == "linux"))
+    with contextlib.suppress(AttributeError, OSError):  # a huge page would take in its neighbours
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return pages
 
 
 def open_shared_memory(memory: Any) -> int:

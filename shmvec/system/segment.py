@@ -88,6 +88,12 @@ def check_memory(size: int, what: str) -> None:
         raise MemoryError(f"{what} needs {size} bytes of memory, but {available} are available")
 
 
+def zero_pages(size: int) -> mmap.mmap:
+    """Returns private memory of zeros, whose pages cost nothing until they are written."""
+    with naming_limits(f"map {size} bytes"):
+        return host.zero_pages(max(size, 1))
+
+
 def open_memory(memory: Any, size: int, what: str) -> tuple[Segment | None, Memory]:
     """Returns the segment and the mapping of the user's `memory`, or of new memory if it is None.
 

@@ -9,6 +9,7 @@ it is made. Windows keeps such a file in memory for as long as there is room.
 
 import contextlib
 import ctypes
+import mmap
 import msvcrt
 import os
 import secrets
@@ -86,6 +87,10 @@ def open_sparse_file(name: bytes) -> int:
     with contextlib.suppress(OSError):
         kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(DWORD()), None)
     return handle
+
+
+def zero_pages(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size)
 
 
 def open_shared_memory(memory: Any) -> int:

@@ -90,7 +90,7 @@ class HostedEnv(EnvHolder):
         self.made: Any = None  # what the factory returned
         self._env_fn: Any = None
         self._innermost: Any = None
-        self._copy: Any = None  # the observation, if it is a copy already
+        self._copies: tuple[Any, Any] = None, None
 
     def discard(self, recipe: Recipe) -> None:
         """Closes the present env, if any. `recipe` builds a new one when it is next needed."""
@@ -134,8 +134,9 @@ class HostedEnv(EnvHolder):
 
         An env may return its own buffer, which a call such as `render` then overwrites.
         """
-        if self.observation is not self._copy:
-            self.observation = self._copy = self.copied(self.observation)
+        if self.observation is not self._copies[0] or self.info is not self._copies[1]:
+            self._copies = self.copied(self.observation), self.copied(self.info)
+            self.observation, self.info = self._copies
 
     def copied(self, value: Any) -> Any:
         """A deep copy. A part that cannot be copied, such as a lock, is left as it is."""
@@ -164,7 +165,8 @@ class HostedEnv(EnvHolder):
         """Drops the remaining references to the env, if it has been closed."""
         if self.env is None:
             self.host.owners.pop(id(self._innermost), None)
-            self.made = self.observation = self.prepared = self._innermost = self._copy = None
+            self.made = self.observation = self.info = self.prepared = self._innermost = None
+            self._copies = None, None
 
 
 def check_is_env(made: Any) -> None:

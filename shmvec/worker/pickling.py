@@ -110,6 +110,15 @@ def _can_pickle(value: Any) -> bool:
     return False
 
 
+def sendable(value: Any) -> Any:
+    """Returns the value if it survives pickling, and otherwise its `repr`."""
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
 def caller_dumps(shares_main: bool) -> tuple[Dumps, Dumps]:
     """Returns the caller's two `dumps`: for the values in commands, and for the user's functions.
 

@@ -1,0 +1,39 @@
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from shmvec.native.codec cimport Codec
+from shmvec.native.env_table cimport EnvTable
+from shmvec.native.memory cimport Memory
+from shmvec.native.message cimport Cell
+
+
+cdef class InfoStore:
+    cdef Py_ssize_t envs, size
+    cdef bytearray data        # the infos end to end, as the workers have packed them
+    cdef int64_t[::1] offsets  # by observation: where its info is in `data`; 0 if it is empty
+
+    cdef int put(self, Py_ssize_t place, const Cell* info) except -1
+    cdef const Cell* get(self, Py_ssize_t place) noexcept
+
+
+cdef class Columns:
+    cdef Py_ssize_t envs, steps
+    cdef readonly cnp.ndarray done  # by env: how many of its entries are stored
+    cdef readonly cnp.ndarray sent  # by env: how many steps it may have been sent
+    # By observation.
+    cdef Codec codec
+    cdef Memory memory
+    cdef dict packed  # its leaves that have no column, if the space has any
+    cdef readonly InfoStore infos
+    cdef readonly cnp.ndarray starts
+    # By cell.
+    cdef list action_leaves
+    cdef readonly list actions  # a column for each leaf
+    cdef readonly dict extras
+    cdef readonly cnp.ndarray rewards, terminations, truncations, lost, valid
+
+    cdef read_observations(self, const Py_ssize_t* places, Py_ssize_t count)
+    cdef int store_actions(self, cnp.ndarray cells, list leaves) except -1
+    cpdef int take_reply(self, EnvTable table, Py_ssize_t row) except -1
+    cdef int copy_first_result(self, Columns source, Py_ssize_t row) except -1
+    cdef int continue_from(self, Columns source, cnp.ndarray steps) except -1
