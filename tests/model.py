@@ -331,8 +331,8 @@ class Walk:
 
     def see_reset(self, env, observation, seed=None, unknown_steps=0):
         twin, rebuilt = self.twins[env], env in self.new | self.lost | self.maybe_lost
-        if rebuilt and observation[LIFETIME] == 0:
-            twin.lifetime = 0
+        if rebuilt and observation[LIFETIME] < max(1, unknown_steps):
+            twin.lifetime = observation[LIFETIME]
             seed = observation[SEED] if seed is None and observation[EPISODE] == 0 else seed
         elif env not in self.lost:
             assert 0 <= observation[LIFETIME] - twin.lifetime <= unknown_steps, "a step ran twice"

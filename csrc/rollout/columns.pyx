@@ -105,7 +105,8 @@ cdef class Columns:
 
     def all_observations(self, Codec codec not None, owner):
         """Returns all observations as one batch, as `codec` reads them. `owner` is its base."""
-        cdef cnp.ndarray present = np.arange(self.steps + 1)[:, None] <= self.done
+        cdef cnp.ndarray present = np.zeros((self.steps + 1, self.envs), bool)
+        present[:self.done.max() + 1] = np.arange(self.done.max() + 1)[:, None] <= self.done
         cdef list packed = None if self.packed is None else [None] * codec.n
         for place in self.packed or ():
             packed[place] = packed_leaves(self, place)

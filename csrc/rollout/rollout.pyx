@@ -44,7 +44,7 @@ cdef class RolloutRun(Schedule):
     cdef list arrived     # the envs whose carried step has its result in `earlier`, not yet here
     cdef AreaLease lease
     cdef object policy, to_arrays, new_carry, read_infos, store_extras
-    cdef bint is_eager
+    cdef bint has_small_batches
 
     def __init__(self, EnvTable table not None, Columns columns not None, entries, new_carry):
         Schedule.__init__(self, table, table.rows)
@@ -66,7 +66,7 @@ cdef class RolloutRun(Schedule):
                 raise ResetNeeded(f"env {row} has no episode: call reset() before rollout()")
         self.policy, self.to_arrays, self.read_infos = policy, to_arrays, self.columns.infos.merged
         self.store_extras = self.columns.store_extras
-        self.is_eager = 0 < batch_size < self.envs or self.columns.memory is not None
+        self.has_small_batches = 0 < batch_size < self.envs
         self.lease = table.begin_rollout(None if self.columns.memory else self.columns.codec)
         try:
             if self.lease is not None:
@@ -110,7 +110,7 @@ cdef class RolloutRun(Schedule):
         # Handing back each reply at once costs the workers time. It pays only if the policy may be
         # called on part of a worker's envs.
         cdef uint32_t* eager = self.table.open_reader().block.eager
-        if eager[0] != <uint32_t>(self.is_eager or self.pacer.overlaps):
+        if eager[0] != <uint32_t>(self.has_small_batches or self.pacer.overlaps):
             store_release(eager, not eager[0])
         return serve(self, envs)
 

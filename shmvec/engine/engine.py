@@ -23,6 +23,7 @@ from shmvec.errors import TransportError
 from shmvec.native.actions import ActionSplitter
 from shmvec.native.codec import Codec
 from shmvec.native.control_block import Op, OutcomeKind
+from shmvec.native.pacer import Pacer
 from shmvec.native.replies import Outcome
 from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset
@@ -241,7 +242,7 @@ class Engine:
         codec = Codec(layout, smallest_view=SMALLEST_VIEW)
         splitter = ActionSplitter(actions, setup.keyless)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
-        facts = setup.autoreset.name == "SAME_STEP", len(self.processes), options.has_caller
+        facts = setup.autoreset.name == "SAME_STEP", Pacer(envs, not options.has_caller)
         self._rollouts = Rollouts(self._table, layout, actions, shape, *facts)
         return Attach(layout, stride, slots, *output)
 

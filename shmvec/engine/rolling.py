@@ -17,7 +17,6 @@ from shmvec.native.pacer import Pacer
 from shmvec.native.rollout import RolloutRun
 from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, Kind, LayoutNode
 from shmvec.spaces.tree import Part, SpaceTree, map_leaves
-from shmvec.system.resources import usable_cpus
 from shmvec.system.segment import check_memory, zero_pages
 
 MAX_CELLS = 1 << 31
@@ -78,7 +77,7 @@ class Progress:
 
 
 class Rollouts:
-    """Keeps the pacers' timings and the codecs from one rollout to the next."""
+    """Keeps the pacer's timings and the codecs from one rollout to the next."""
 
     def __init__(
         self,
@@ -87,15 +86,14 @@ class Rollouts:
         actions: BatchLayout,
         reward_shape: Any,
         is_same_step: bool,
-        workers: int,
-        caller_steps: bool,
+        pacer: Pacer,
     ) -> None:
         self._table, self._envs = table, table.rows
         self._observations, self._actions = observations, ActionTree(actions)
         self._reward_shape, self._is_same_step = reward_shape, is_same_step
-        self._new_pacer = partial(Pacer, self._envs, workers, may_split=not caller_steps)
-        self._pacers: dict[bool, Pacer] = {}  # by whether the rollout has a total
-        self._codecs: dict[tuple[int, int], tuple[Codec, Codec]] = {}
+        self._pacer = pacer
+        self._shortest = 0  # the fewest entries of an env, in the last rollout
+        self._codecs: dict[tuple[int, int], tuple[BatchLayout, Codec, Codec]] = {}
 
     def run(self, ask: RolloutRequest) -> tuple[Rollout, Any]:
         """Returns the rollout, and its last observations as a batch."""
@@ -106,13 +104,12 @@ class Rollouts:
         nodes = *self._observations.nodes, *self._actions.nodes
         size = _BYTES_PER_CELL + sum(node.row_nbytes for node in nodes)
         check_memory((entries + envs) * size, "the rollout")
-        if has_total not in self._pacers:
-            self._pacers[has_total] = self._new_pacer(cpus=usable_cpus(), uneven=has_total)
         columns = self._columns(ask.steps, in_area=not has_total)
         run = RolloutRun(self._table, columns, entries, partial(self._columns, 1, in_area=False))
         report = None if listener is None else lambda run: listener(Progress(run, self._actions))
-        pacer, batch_size = self._pacers[has_total], ask.batch_size or 0
+        pacer, batch_size = self._pacer, ask.batch_size or 0
         run.fill(REPEAT_WITH_INFO, ask.policy, ask.to_arrays, pacer, batch_size, report)
+        self._shortest = int(columns.done.min())
         last = columns.observations_at(columns.done * envs + np.arange(envs))
         return self._result(run, ask.steps, has_total), last
 
@@ -128,28 +125,31 @@ class Rollouts:
                 carry.take_reply(table, row)
 
     def _columns(self, steps: int, in_area: bool) -> Columns:
-        codec = self._codecs_for(steps, in_area)[0]
-        memory = None if in_area else Memory.borrow(zero_pages(codec.nbytes))
+        layout, codec, _ = self._codecs_for(steps, in_area)
+        dense = min(steps, self._shortest) * self._envs  # these observations will hardly be padding
+        ranges = [(node.offset, dense * node.row_nbytes) for node in layout.nodes]
+        memory = None if in_area else Memory.borrow(zero_pages(codec.nbytes, ranges))
         return Columns(self._envs, codec, memory, self._actions.nodes, self._reward_shape)
 
-    def _codecs_for(self, steps: int, in_area: bool) -> tuple[Codec, Codec]:
-        """Returns the codec for the policy's batches, and the one for the whole rollout."""
+    def _codecs_for(self, steps: int, in_area: bool) -> tuple[BatchLayout, Codec, Codec]:
+        """Returns the layout, the codec for the policy's batches, and the one for the result."""
         if (key := (steps, in_area)) not in self._codecs:
             if len(self._codecs) > 2:
                 self._codecs.clear()
             layout = self._observations.resized(places := (steps + 1) * self._envs)
             whole = self._observations.resized(places, stack=lambda rows: np.fromiter(rows, object))
             # Small leaves are copied out of an area, to free it. A copy would fill in any padding.
-            self._codecs[key] = Codec(layout), Codec(whole, smallest_view=SMALLEST_VIEW * in_area)
+            result = Codec(whole, smallest_view=SMALLEST_VIEW * in_area)
+            self._codecs[key] = layout, Codec(layout), result
         return self._codecs[key]
 
     def _result(self, run: RolloutRun, steps: int, has_total: bool) -> Rollout:
         columns, envs = run.columns, self._envs
-        cells = np.flatnonzero(np.arange(steps)[:, None] < columns.done)
+        cells = np.flatnonzero(np.arange(columns.done.max())[:, None] < columns.done)
         infos = columns.infos.merged(cells + envs, thrifty=True)
         if len(cells) < steps * envs:
             infos = map_leaves(partial(_padded, cells, steps * envs), infos)
-        codec = self._codecs_for(steps, not has_total)[1]
+        codec = self._codecs_for(steps, not has_total)[2]
         fields = {
             "observations": columns.all_observations(codec, run.hand_out()),
             "actions": self._actions.of(columns.actions),

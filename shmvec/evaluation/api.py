@@ -39,7 +39,6 @@ from shmvec.evaluation.trials import (
 from shmvec.evaluation.video import encoder_library
 from shmvec.fronts import conventions
 from shmvec.progress import progress_bar
-from shmvec.system.resources import usable_cpus
 
 
 def evaluate(
@@ -222,9 +221,7 @@ def _run(request: Request, ledger: Ledger) -> None:
     if processes and (rules.observe or rules.videos) and options.context is None:
         check_workers_can_render()
     assignment = Assignment(tasks, shares, not request.in_rounds)
-    pacer = Pacer(
-        envs, processes, usable_cpus(), not (request.in_rounds or options.has_caller), uneven=True
-    )
+    pacer = Pacer(envs, not (request.in_rounds or options.has_caller), uneven=True)
     players = [partial(Player, request.tasks[task.name], rules, os.getpid()) for task in tasks]
     room = Vacancies(envs, [f"task {t.name!r}" if request.is_suite else "env_fn" for t in tasks])
     with (

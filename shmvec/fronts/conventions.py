@@ -124,6 +124,8 @@ def split_reset_mask(options: Any, count: int) -> tuple[np.ndarray, Any]:
 
 def check_call(caller: str, name: str, function: Any, *arguments: str) -> None:
     """Raises TypeError unless the user's function can be called with that many arguments."""
+    if inspect.isfunction(function) and function.__code__.co_argcount == len(arguments):
+        return  # the usual case, in a hundredth of the time
     try:
         with contextlib.suppress(ValueError):  # some compiled functions have no signature
             inspect.signature(function).bind(*arguments)

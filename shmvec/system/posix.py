@@ -57,10 +57,7 @@ def open_sparse_file(name: bytes) -> int:
 
 def zero_pages(size: int) -> mmap.mmap:
     # With MAP_NORESERVE, Linux grants more than would fit if all of it were written.
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | 0x4000 * (sys.platform == "linux"))
-    with contextlib.suppress(AttributeError, OSError):  # a huge page would take in its neighbours
-        pages.madvise(mmap.MADV_NOHUGEPAGE)
-    return pages
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | 0x4000 * (sys.platform == "linux"))
 
 
 def open_shared_memory(memory: Any) -> int:

@@ -3,7 +3,9 @@
 The kernel frees a segment when its last user is gone.
 """
 
+import contextlib
 import mmap
+from collections.abc import Iterable
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -19,6 +21,7 @@ PAGE_BYTES = mmap.ALLOCATIONGRANULARITY  # a mapping starts at a multiple of thi
 # Sizes up to this are not checked, since reading the memory limits takes a few hundred
 # microseconds.
 _SMALL = 1 << 20
+_HUGE_PAGE = 2 << 20
 
 
 class Descriptor:
@@ -88,10 +91,20 @@ def check_memory(size: int, what: str) -> None:
         raise MemoryError(f"{what} needs {size} bytes of memory, but {available} are available")
 
 
-def zero_pages(size: int) -> mmap.mmap:
-    """Returns private memory of zeros, whose pages cost nothing until they are written."""
+def zero_pages(size: int, dense: Iterable[tuple[int, int]] = ()) -> mmap.mmap:
+    """Returns private memory of zeros, whose pages cost nothing until they are written.
+
+    `dense` has the start and size of ranges that will be written all over. Where the system has
+    huge pages, only those ranges get them: they are quicker to get, but take in their neighbours.
+    """
     with naming_limits(f"map {size} bytes"):
-        return host.zero_pages(max(size, 1))
+        pages = host.zero_pages(max(size, 1))
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+        for start, length in dense:
+            if length > _HUGE_PAGE:
+                pages.madvise(mmap.MADV_HUGEPAGE, start - start % PAGE_BYTES, length)
+    return pages
 
 
 def open_memory(memory: Any, size: int, what: str) -> tuple[Segment | None, Memory]:

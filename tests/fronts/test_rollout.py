@@ -113,7 +113,7 @@ class Napping(Counter):
         return super().step(0)
 
 
-@pytest.mark.parametrize(("seconds", "overlaps"), [(0.02, True), (0.15, False)])
+@pytest.mark.parametrize(("seconds", "overlaps"), [(0.025, True), (0.12, False)])
 @pytest.mark.slow
 def test_the_policy_only_overlaps_envs_that_take_longer_than_it(seconds, overlaps):
     sizes = []
@@ -125,8 +125,8 @@ def test_the_policy_only_overlaps_envs_that_take_longer_than_it(seconds, overlap
 
     with vector([Napping] * 4, num_workers=2) as envs:
         envs.reset()
-        envs.rollout(policy, 10)
-    assert (np.median(sizes) < 4) == overlaps
+        envs.rollout(policy, 60)
+    assert (np.mean(np.repeat(sizes, sizes) < 4) > 0.5) == overlaps
 
 
 def test_actions_keep_their_dtype_and_may_come_in_any_form():
