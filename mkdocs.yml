@@ -12,6 +12,7 @@ nav:
   - Guides:
       - guides/trainers.md
       - guides/rollouts.md
+      - guides/recipes.md
       - guides/evaluation.md
       - guides/recording.md
       - guides/workers.md

@@ -34,8 +34,9 @@ from suites import (
     unequal,
     writes,
 )
+from training import training, uneven_training
 from workloads import WORKLOADS, WRAPPED
-from wrapping import stacks, training, wrappers
+from wrapping import stacks, wrappers
 
 from shmvec.system.resources import usable_cpus
 
@@ -65,6 +66,7 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         rollouts,
         evaluation,
         training,
+        uneven_training,
         wrappers,
         stacks,
         throughput,

@@ -2,12 +2,9 @@
 
 import dataclasses
 import itertools
-import runpy
-import statistics
 import timeit
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -18,8 +15,6 @@ from workloads import WORKLOADS, WRAPPED, clip_observation, floats, image, neste
 
 import shmvec
 from shmvec.diagnostics.timing import Subject, repeating
-
-EXAMPLE = Path(__file__).parents[1] / "examples" / "ppo_continuous.py"
 
 
 def stacks(options: Options) -> Results:
@@ -122,18 +117,3 @@ def own_times(options: Options, envs: dict[str, Any], action: Any) -> dict[str, 
     rates = options.measure({label: stepping(env) for label, env in envs.items()})
     bare = 1e9 / rates.pop("bare")
     return {label: 1e9 / rate - bare for label, rate in rates.items()}
-
-
-def training(options: Options) -> Results:
-    """Seconds for the PPO example's 51,200 steps of HalfCheetah-v5: the median of three."""
-    train = runpy.run_path(str(EXAMPLE))["train"]
-    runs: dict[str, list[dict[str, Any]]] = {"sync": [], "async": [], "shmvec": [], "whole": []}
-    for name in [*runs] * 3:  # "whole" is shmvec with whole batches
-        whole = name == "whole"
-        runs[name].append(train("shmvec" if whole else name, "HalfCheetah-v5", 25, whole))
-    if len({run["weights"] for name in ("sync", "async", "whole") for run in runs[name]}) > 1:
-        raise AssertionError(f"the weights differ: {runs}")
-    return {
-        part: {stack: statistics.median(run[part] for run in each) for stack, each in runs.items()}
-        for part in ("rollouts", "whole")
-    }

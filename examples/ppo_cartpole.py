@@ -4,75 +4,69 @@ from collections import deque
 
 import numpy as np
 import torch
-from torch import nn
+from gymnasium.wrappers import RecordEpisodeStatistics
+from torch import from_numpy, nn
 
 import shmvec
 
-ENVS, HORIZON, EPOCHS, MINIBATCH = 16, 128, 8, 256
+ENVS, MOST_STEPS, TOTAL, EPOCHS, MINIBATCH = 16, 256, 2048, 8, 256
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
 
 
 def network(outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
-    )
+    layers = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+    return nn.Sequential(*layers)
 
 
-def main() -> None:
-    envs = shmvec.make_vec("CartPole-v1", ENVS, vector_kwargs={"autoreset_mode": "SameStep"})
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    actor, critic = network(2), network(1)
+def main(envs: shmvec.ShmVectorEnv) -> None:
+    actor, critic, returns = network(2), network(1), deque([0.0] * 100, maxlen=100)
     optimiser = torch.optim.Adam([*actor.parameters(), *critic.parameters()], 1e-3)
-    envs.reset(seed=0)
-    running, returns = np.zeros(ENVS), deque([0.0] * 100, maxlen=100)
-    log_probs = torch.zeros(HORIZON, ENVS)
 
     def act(observations: np.ndarray, rows: shmvec.Rows) -> torch.Tensor:
-        """Chooses actions for the envs that are ready. `rows` says which step each env is at."""
-        policy = torch.distributions.Categorical(logits=actor(torch.from_numpy(observations)))
-        actions = policy.sample()
-        log_probs[rows.steps, rows.env_ids] = policy.log_prob(actions)
+        policy = torch.distributions.Categorical(logits=actor(from_numpy(observations)))
+        rows.keep(log_prob=policy.log_prob(actions := policy.sample()))
         return actions
 
+    envs.reset(seed=0)
     for update in range(1, 301):
         with torch.no_grad():
-            rollout = envs.rollout(act, HORIZON)
-            done = rollout.terminations | rollout.truncations
-            for t in range(HORIZON):
-                running += rollout.rewards[t]
-                returns.extend(running[done[t]])
-                running[done[t]] = 0
-            states, actions = map(torch.from_numpy, (rollout.observations, rollout.actions))
-            rewards, going = torch.from_numpy(rollout.rewards).float() / 20, torch.from_numpy(~done)
-            for t, env in np.argwhere(rollout.truncations & ~rollout.terminations):
-                final = torch.from_numpy(rollout.infos["final_obs"][t, env])
-                rewards[t, env] += GAMMA * critic(final)[0]  # a time limit is no failure
-            values = critic(states)[..., 0]
-            advantages = torch.zeros(HORIZON + 1, ENVS)
-            for t in reversed(range(HORIZON)):
-                future = values[t + 1] + LAMBDA * advantages[t + 1]
-                advantages[t] = rewards[t] + GAMMA * going[t] * future - values[t]
-            targets = (values + advantages)[:-1]
-
+            rollout = envs.rollout(act, MOST_STEPS, total_steps=TOTAL)
+            values = critic(from_numpy(rollout.observations))[..., 0].numpy()
+        if "episode" in rollout.infos:
+            returns.extend(rollout.infos["episode"]["r"][rollout.infos["_episode"]])
         if np.mean(returns) >= 475:
-            print(f"solved in {update * HORIZON * ENVS} steps")
-            break
-        columns = states[:-1], actions, log_probs, advantages[:-1], targets
-        batch = [x.flatten(0, 1) for x in columns]
+            return print(f"solved in {update * TOTAL} steps")
+        # An entry that is not valid gets no advantage, and so passes none on to the one before it.
+        advantages = np.zeros_like(values)
+        for t in reversed(range(MOST_STEPS)):
+            future = ~rollout.terminations[t] * (values[t + 1] + LAMBDA * advantages[t + 1])
+            advantages[t] = rollout.valid[t] * (
+                rollout.rewards[t] / 20 + GAMMA * future - values[t]
+            )
+
+        columns = (
+            rollout.observations,
+            rollout.actions,
+            rollout.extras["log_prob"],
+            advantages,
+            values,
+        )
+        batch = [from_numpy(each[:MOST_STEPS][rollout.valid]) for each in columns]
         for _ in range(EPOCHS):
-            for rows in torch.randperm(HORIZON * ENVS).split(MINIBATCH):
-                state, action, old, advantage, target = (x[rows] for x in batch)
+            for rows in torch.randperm(len(batch[0])).tensor_split(TOTAL // MINIBATCH):
+                state, action, old, advantage, value = (each[rows] for each in batch)
+                error = critic(state)[:, 0] - value - advantage
                 advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
                 policy = torch.distributions.Categorical(logits=actor(state))
                 ratio = (policy.log_prob(action) - old).exp()
                 gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-                loss = (critic(state)[:, 0] - target).square().mean() - gain.mean()
                 optimiser.zero_grad()
-                loss.backward()
+                (error.square().mean() - gain.mean()).backward()
                 optimiser.step()
-    envs.close()
 
 
 if __name__ == "__main__":
-    main()
+    with shmvec.make_vec("CartPole-v1", ENVS, wrappers=[RecordEpisodeStatistics]) as envs:
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        main(envs)

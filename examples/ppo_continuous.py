@@ -1,45 +1,30 @@
-"""PPO for continuous control, on shmvec's rollouts or on Gymnasium alone.
+"""PPO for continuous control, on rollouts that never wait for the slowest env.
 
-python examples/ppo_continuous.py [shmvec|sync|async] [--env HalfCheetah-v5] [--updates 50]
-
-With --whole-batches all three end with equal weights. Without it shmvec's batches vary in size, and
-torch then rounds differently in the last bit.
+python examples/ppo_continuous.py [--env HalfCheetah-v5] [--updates 50] [--seed 0]
 """
 
 import argparse
-import hashlib
 import time
 from collections import deque
-from collections.abc import Callable
 from functools import partial
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from torch import nn
+from torch import from_numpy, nn
 
 import shmvec
+from shmvec import wrappers
 
-ENVS, HORIZON, EPOCHS, MINIBATCH = 16, 128, 10, 512
+ENVS, TOTAL, EPOCHS, MINIBATCHES = 16, 2048, 10, 4
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
-STACKS = {
-    "shmvec": (partial(shmvec.ShmVectorEnv, num_workers="auto"), shmvec.wrappers),
-    "sync": (SyncVectorEnv, gymnasium.wrappers),
-    "async": (AsyncVectorEnv, gymnasium.wrappers),
-}
 
 
-def make_env(env_id: str, wrappers: ModuleType) -> gymnasium.Env:
+def make_env(env_id: str) -> gymnasium.Env:
     env = wrappers.FlattenObservation(gymnasium.make(env_id))
     env = wrappers.ClipAction(gymnasium.wrappers.RecordEpisodeStatistics(env))
-    env = wrappers.NormalizeObservation(env)
-    if wrappers is shmvec.wrappers:
-        env = wrappers.ClipObservation(env, -10, 10)
-    else:
-        env = wrappers.TransformObservation(env, lambda each: np.clip(each, -10, 10), None)
+    env = wrappers.ClipObservation(wrappers.NormalizeObservation(env), -10, 10)
     return wrappers.ClipReward(wrappers.NormalizeReward(env, GAMMA), -10, 10)
 
 
@@ -54,72 +39,33 @@ class Agent(nn.Module):
         )
         self.log_std = nn.Parameter(torch.zeros(outputs))
 
-    def log_prob(self, states: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
-        policy = torch.distributions.Normal(self.mean(states), self.log_std.exp())
-        return policy.log_prob(actions).sum(-1)
+    def log_prob(self, noise: torch.Tensor) -> torch.Tensor:
+        """Of an action that is `noise` standard deviations from the mean, up to a constant."""
+        return (-noise.square() / 2 - self.log_std).sum(-1)
+
+    @torch.no_grad()
+    def forward(self, observations: np.ndarray, rows: shmvec.Rows) -> torch.Tensor:
+        mean = self.mean(from_numpy(observations))
+        rows.keep(log_prob=self.log_prob(noise := torch.randn_like(mean)))
+        return mean + noise * self.log_std.exp()
 
 
-class Stepped:
-    """Gives a Gymnasium vector env as much of shmvec's `rollout` as this example uses."""
-
-    def __init__(self, envs: VectorEnv, first: np.ndarray) -> None:
-        self.envs, self.last = envs, first
-
-    def rollout(self, policy: Callable, steps: int, batch_size: int | None) -> shmvec.Rollout:
-        states, results, finals, returns = [self.last], [], {}, np.zeros((steps, ENVS))
-        for t in range(steps):
-            rows = SimpleNamespace(steps=t, env_ids=slice(None))
-            actions = policy(self.last, rows).numpy()
-            self.last, *outcome, infos = self.envs.step(actions)
-            for env in np.flatnonzero(outcome[1] | outcome[2]):
-                finals[t, env] = infos["final_obs"][env]
-                returns[t, env] = infos["final_info"]["episode"]["r"][env]
-            states.append(self.last)
-            results.append((actions, *outcome))
-        infos = {"final_obs": finals, "final_info": {"episode": {"r": returns}}}
-        columns = map(np.stack, zip(*results, strict=True))
-        return shmvec.Rollout(np.stack(states), *columns, infos, np.zeros_like(returns, bool))
-
-
-@torch.no_grad()
-def roll_out(envs: Any, agent: Agent, returns: deque, batch_size: int | None) -> list[torch.Tensor]:
-    """Collects a rollout. Returns its states, actions, rewards, and whether each episode goes on.
-
-    The states include the one after the last step.
-    """
-    # The noise is drawn beforehand, so it does not depend on the order in which envs get ready.
-    noise = (torch.randn(HORIZON, ENVS, len(agent.log_std)) * agent.log_std.exp()).numpy()
-
-    def act(observations: np.ndarray, rows: shmvec.Rows) -> torch.Tensor:
-        mean = agent.mean(torch.from_numpy(observations))
-        return mean + torch.from_numpy(noise[rows.steps, rows.env_ids])
-
-    rollout = envs.rollout(act, HORIZON, batch_size=batch_size)
-    rewards, done = rollout.rewards, rollout.terminations | rollout.truncations
-    if done.any():
-        returns.extend(rollout.infos["final_info"]["episode"]["r"][done])
-    for t, env in np.argwhere(rollout.truncations & ~rollout.terminations):
-        final = torch.from_numpy(rollout.infos["final_obs"][t, env])
-        rewards[t, env] += GAMMA * agent.critic(final).item()  # a time limit is no failure
-    columns = rollout.observations, rollout.actions, rewards, ~done
-    return [torch.from_numpy(each).float() for each in columns]
-
-
-def learn(agent: Agent, optimiser: torch.optim.Optimizer, rollout: list[torch.Tensor]) -> None:
-    states, actions, rewards, going = rollout
-    with torch.no_grad():
-        values, advantages = agent.critic(states)[..., 0], torch.zeros(HORIZON + 1, ENVS)
-        for t in reversed(range(HORIZON)):
-            future = values[t + 1] + LAMBDA * advantages[t + 1]
-            advantages[t] = rewards[t] + GAMMA * going[t] * future - values[t]
-        columns = states, actions, agent.log_prob(states[:-1], actions), advantages, values
-        batch = [column[:HORIZON].flatten(0, 1) for column in columns]
+def learn(agent: Agent, optimiser: torch.optim.Optimizer, rollout: shmvec.Rollout) -> None:
+    steps = rollout.lengths.max()
+    values = agent.critic(from_numpy(rollout.observations[: steps + 1]))[..., 0].detach().numpy()
+    # An entry that is not valid gets no advantage, and so passes none on to the one before it.
+    advantages = np.zeros_like(values)
+    for t in reversed(range(steps)):
+        future = ~rollout.terminations[t] * (values[t + 1] + LAMBDA * advantages[t + 1])
+        advantages[t] = rollout.valid[t] * (rollout.rewards[t] + GAMMA * future - values[t])
+    columns = rollout.observations, rollout.actions, rollout.extras["log_prob"], advantages, values
+    batch = [from_numpy(each[:steps][rollout.valid[:steps]]) for each in columns]
     for _ in range(EPOCHS):
-        for rows in torch.randperm(HORIZON * ENVS).split(MINIBATCH):
-            state, action, old, advantage, value = (column[rows] for column in batch)
+        for rows in torch.randperm(len(batch[0])).tensor_split(MINIBATCHES):
+            state, action, old, advantage, value = (each[rows] for each in batch)
             error = agent.critic(state)[:, 0] - value - advantage
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-            ratio = (agent.log_prob(state, action) - old).exp()
+            ratio = (agent.log_prob((action - agent.mean(state)) / agent.log_std.exp()) - old).exp()
             gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
             optimiser.zero_grad()
             (error.square().mean() / 2 - gain.mean()).backward()
@@ -127,44 +73,30 @@ def learn(agent: Agent, optimiser: torch.optim.Optimizer, rollout: list[torch.Te
             optimiser.step()
 
 
-def train(stack: str, env_id: str, updates: int, whole_batches: bool = False) -> dict:
-    """Trains an agent, and returns the figures to print.
-
-    They are the seconds spent in rollouts and in all, the mean return of the latest episodes, and a
-    digest of the weights.
-    """
-    start, rolling, returns = time.perf_counter(), 0.0, deque(maxlen=ENVS)
-    vector_env, wrappers = STACKS[stack]
-    env_fns = [partial(make_env, env_id, wrappers)] * ENVS
-    envs = vector_env(env_fns, autoreset_mode=AutoresetMode.SAME_STEP)
+def train(envs: Any, updates: int, seed: int, **options: Any) -> tuple[Agent, float, float]:
+    """Returns the agent, its latest mean return, and the seconds spent in `rollout(**options)`."""
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     agent = Agent(envs.single_observation_space.shape[0], envs.single_action_space.shape[0])
     optimiser = torch.optim.Adam(agent.parameters(), 5e-4, fused=True)
-    first = envs.reset(seed=0)[0]
-    source = envs if stack == "shmvec" else Stepped(envs, first)
+    envs.reset(seed=seed * ENVS)
+    returns, seconds = deque(maxlen=ENVS), 0.0
     for _ in range(updates):
         began = time.perf_counter()
-        rollout = roll_out(source, agent, returns, ENVS if whole_batches else None)
-        rolling += time.perf_counter() - began
+        rollout = envs.rollout(agent, **options)
+        seconds += time.perf_counter() - began
+        if "episode" in rollout.infos:
+            returns.extend(rollout.infos["episode"]["r"][rollout.infos["_episode"]])
         learn(agent, optimiser, rollout)
-    envs.close()
-    weights = nn.utils.parameters_to_vector(agent.parameters()).detach().numpy()
-    return {
-        "rollouts": rolling,
-        "whole": time.perf_counter() - start,
-        "return": np.mean(returns) if returns else np.nan,
-        "weights": hashlib.sha256(weights).hexdigest()[:16],
-    }
+    return agent, np.mean(returns or np.nan), seconds
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stack", nargs="?", choices=STACKS, default="shmvec")
     parser.add_argument("--env", default="HalfCheetah-v5")
-    parser.add_argument("--updates", type=int, default=50, help=f"of {HORIZON * ENVS} steps each")
-    parser.add_argument("--whole-batches", action="store_true", help="waits for all envs each time")
-    options = parser.parse_args()
-    line = "rollouts {rollouts:.1f} s, whole {whole:.1f} s, return {return:.0f}, weights {weights}"
-    result = train(options.stack, options.env, options.updates, options.whole_batches)
-    print(line.format_map(result))
+    parser.add_argument("--updates", type=int, default=50, help=f"of {TOTAL} steps each")
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    with shmvec.ShmVectorEnv([partial(make_env, given.env)] * ENVS, num_workers="auto") as envs:
+        _, score, seconds = train(envs, given.updates, given.seed, steps=TOTAL, total_steps=TOTAL)
+    print(f"return {score:.0f}, after {seconds:.1f} s in rollouts")

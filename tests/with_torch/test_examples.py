@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from training import train_on
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ELSEWHERE = {"metaworld_suite.py"}  # in tests/with_robots
@@ -11,9 +12,10 @@ RUNS = {
     "checkpoint.py": (["run.pickle", "--steps", "20"], "step 20"),
     "clone_cartpole.py": (["data"], "clone: mean return 500"),
     "custom_manager.py": ([], "episodes in 16000 steps"),
+    "dqn_cartpole.py": ([], "reached a return of 200"),
     "nested_robot.py": ([], "camera (4, 120, 160, 3) is a view: True"),
     "ppo_cartpole.py": ([], "solved in"),
-    "ppo_continuous.py": (["--updates", "1"], "weights"),
+    "ppo_continuous.py": (["--updates", "1"], "s in rollouts"),
     "sb3_agents.py": (["2400"], "mean return"),
     "sb3_atari.py": (["300"], "policy_gradient_loss"),
 }
@@ -30,8 +32,7 @@ def test_example(name, tmp_path):
 
 @pytest.mark.timeout(240)
 def test_ppo_ends_with_the_same_weights_on_either_stack():
-    train = runpy.run_path(str(EXAMPLES / "ppo_continuous.py"))["train"]
-    ours, theirs = (train(stack, "Hopper-v5", 2, True) for stack in ("shmvec", "sync"))
+    ours, theirs = (train_on(stack, "Hopper-v5", 2) for stack in ("whole", "sync"))
     assert ours["weights"] == theirs["weights"] and ours["return"] == theirs["return"]
 
 
