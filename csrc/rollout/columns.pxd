@@ -18,6 +18,7 @@ cdef class InfoStore:
 
 cdef class Columns:
     cdef Py_ssize_t envs, steps
+    cdef bint is_padded  # whether many cells may stay unused
     cdef readonly cnp.ndarray done  # by env: how many of its entries are stored
     cdef readonly cnp.ndarray sent  # by env: how many steps it may have been sent
     # By observation.
@@ -30,6 +31,7 @@ cdef class Columns:
     cdef list action_leaves
     cdef readonly list actions  # a column for each leaf
     cdef readonly dict extras
+    cdef dict given  # by an action's leaf or an extra's name: the dtype that the policy gave last
     cdef readonly cnp.ndarray rewards, terminations, truncations, lost, valid
 
     cdef read_observations(self, const Py_ssize_t* places, Py_ssize_t count)

@@ -10,6 +10,8 @@ import pickle
 
 import numpy as np
 
+from shmvec.system.segment import zero_array
+
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
@@ -90,7 +92,7 @@ cdef class Columns:
         self.packed = {} if codec.packed_paths else None
         self.infos, self.starts = InfoStore(codec.n, envs), np.zeros(codec.n, bool)
         self.action_leaves, self.actions = action_leaves, [None] * len(action_leaves)
-        self.extras = {}
+        self.extras, self.given, self.is_padded = {}, {}, memory is not None
         self.rewards = (np.zeros(cells) if reward_shape is None
                         else np.zeros((cells, *reward_shape), np.float32))
         self.terminations, self.truncations, self.lost, self.valid = [
@@ -127,7 +129,7 @@ cdef class Columns:
                     values = np.fromiter(copy.deepcopy(values), object, len(cells))
                 elif not cnp.PyArray_CheckExact(values):
                     values = np.array([np.reshape(each, node.shape) for each in values])
-                values = values.reshape(len(cells), *node.shape)
+                values, self.given[leaf] = values.reshape(len(cells), *node.shape), values.dtype
                 self.actions[leaf] = widened(self, self.actions[leaf], cells, values)
         return 0
 
@@ -136,10 +138,14 @@ cdef class Columns:
         for name, given in arrays.items():
             values = given if cnp.PyArray_CheckExact(given) else np.asarray(to_arrays(given))
             column = self.extras.get(name)
-            shape = len(cells), *(values if column is None else column).shape[1:]
-            if values.shape != shape:
-                raise ValueError(f"rows.keep(): {name} has the shape {values.shape}, and needs "
-                                 f"{shape}: an entry for each row, of the same shape each time")
+            if values.shape[:1] != (len(cells),):
+                raise ValueError(
+                    f"rows.keep(): {name} has the shape {values.shape}, but its first axis must be "
+                    f"the {len(cells)} rows. Give each array of a tuple or dict a name of its own")
+            if column is not None and values.shape[1:] != column.shape[1:]:
+                raise ValueError(f"rows.keep(): {name} has the shape {values.shape[1:]} for each "
+                                 f"row, where it had {column.shape[1:]}")
+            self.given[name] = values.dtype
             if not copy_rows(column, cells, values):
                 self.extras[name] = widened(self, column, cells, values)
 
@@ -183,9 +189,14 @@ cdef class Columns:
             copy_observation(self, row, source, cells[row])
         if len(rows := np.flatnonzero(source.sent > steps)):
             self.sent[rows] = 1
-            self.actions = [widened(self, None, rows, each[cells[rows]]) for each in source.actions]
-            for name, each in source.extras.items():
-                self.extras[name] = widened(self, None, rows, each[cells[rows]])
+            for leaf, column in enumerate(source.actions):
+                values = as_given(column[cells[rows]], source.given.get(leaf))
+                self.actions[leaf] = widened(self, None, rows, values)
+            for name, column in source.extras.items():
+                values = as_given(column[cells[rows]], source.given.get(name))
+                # A name that the policy has stopped giving must not be handed on for ever.
+                if name in source.given or np.count_nonzero(values):
+                    self.extras[name], self.given[name] = widened(self, None, rows, values), None
         return 0
 
     cdef int copy_first_result(self, Columns source, Py_ssize_t row) except -1:
@@ -222,12 +233,24 @@ cdef widened(Columns self, column, cells, values):
 
     A column keeps the dtype that the policy gave. If that dtype changes, it gets one for both.
     """
-    if column is None:
-        column = np.zeros((len(self.valid), *values.shape[1:]), values.dtype)
-    elif column.dtype != values.dtype:
-        column = column.astype(np.result_type(column, values), copy=False)
+    dtype = values.dtype if column is None else np.result_type(column, values)
+    if column is None or column.dtype != dtype:
+        old, shape = column, (len(self.valid), *values.shape[1:])
+        column = (zero_array if self.is_padded else np.zeros)(shape, dtype)
+        if old is not None:
+            used = np.flatnonzero(np.arange(self.steps)[:, None] <= self.done)
+            column[used] = old[used]
     column[cells] = values
     return column
+
+
+cdef as_given(values, dtype):
+    """Returns the values in the `dtype` that the policy gave last, unless that would change any."""
+    if dtype is None or dtype.kind not in "biuf" or values.dtype.kind not in "biuf":
+        return values
+    with np.errstate(all="ignore"):
+        narrow = values.astype(dtype, copy=False)
+    return narrow if np.array_equal(narrow, values) else values
 
 
 cdef bint copy_rows(column, cnp.ndarray cells, values) noexcept:

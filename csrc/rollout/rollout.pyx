@@ -36,6 +36,7 @@ cdef class RolloutRun(Schedule):
     """One rollout, which fills `columns` with `entries` entries.
 
     If `columns` has no memory, it gets an area. `new_carry()` makes a Columns of one step.
+    `order` is the order in which the envs get their first turn.
     """
     cdef EnvTable table
     cdef readonly Columns columns
@@ -44,11 +45,13 @@ cdef class RolloutRun(Schedule):
     cdef list arrived     # the envs whose carried step has its result in `earlier`, not yet here
     cdef AreaLease lease
     cdef object policy, to_arrays, new_carry, read_infos, store_extras
-    cdef bint has_small_batches
+    cdef bint has_small_batches, has_asked
 
-    def __init__(self, EnvTable table not None, Columns columns not None, entries, new_carry):
+    def __init__(self, EnvTable table not None, Columns columns not None, entries, new_carry,
+                 list order):
         Schedule.__init__(self, table, table.rows)
         self.table, self.columns, self.new_carry = table, columns, new_carry
+        self.queue = order
         self.unfinished, self.carried, self.arrived = entries, np.zeros(self.envs, bool), []
 
     def fill(self, repeat, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
@@ -77,7 +80,6 @@ cdef class RolloutRun(Schedule):
                 table.wait()
                 for row in table.find("ready"):
                     self.columns.take_reply(table, row)
-                self.queue += everyone
             else:
                 resume(self, table.carry)
             if listener is not None:
@@ -112,6 +114,8 @@ cdef class RolloutRun(Schedule):
         cdef uint32_t* eager = self.table.open_reader().block.eager
         if eager[0] != <uint32_t>(self.has_small_batches or self.pacer.overlaps):
             store_release(eager, not eager[0])
+        if not self.has_asked:  # until now, the names in the carry have stood for the policy's
+            self.columns.given, self.has_asked = {}, True
         return serve(self, envs)
 
 
@@ -166,7 +170,7 @@ cdef int resume(RolloutRun self, Columns earlier) except -1:
     self.columns.continue_from(earlier, self.columns.done)
     self.earlier, self.carried = earlier, earlier.sent > 0
     self.arrived = np.flatnonzero(earlier.done).tolist()
-    self.queue += np.flatnonzero(~self.carried).tolist()
+    self.queue = [row for row in self.queue if not self.carried[row]]
     if self.columns.steps == 1:
         self.active = len(self.queue)
     return 0

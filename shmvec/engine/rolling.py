@@ -17,7 +17,7 @@ from shmvec.native.pacer import Pacer
 from shmvec.native.rollout import RolloutRun
 from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, Kind, LayoutNode
 from shmvec.spaces.tree import Part, SpaceTree, map_leaves
-from shmvec.system.segment import check_memory, zero_pages
+from shmvec.system.segment import check_memory, zero_array, zero_pages
 
 MAX_CELLS = 1 << 31
 _BYTES_PER_CELL = 32  # for the reward, the flags and the place of the info
@@ -92,6 +92,7 @@ class Rollouts:
         self._observations, self._actions = observations, ActionTree(actions)
         self._reward_shape, self._is_same_step = reward_shape, is_same_step
         self._pacer = pacer
+        self._entries = np.zeros(self._envs, np.int64)  # by env, in all rollouts so far
         self._shortest = 0  # the fewest entries of an env, in the last rollout
         self._codecs: dict[tuple[int, int], tuple[BatchLayout, Codec, Codec]] = {}
 
@@ -105,10 +106,13 @@ class Rollouts:
         size = _BYTES_PER_CELL + sum(node.row_nbytes for node in nodes)
         check_memory((entries + envs) * size, "the rollout")
         columns = self._columns(ask.steps, in_area=not has_total)
-        run = RolloutRun(self._table, columns, entries, partial(self._columns, 1, in_area=False))
+        order = self._entries.argsort(kind="stable").tolist()  # so that small totals favour no env
+        new_carry = partial(self._columns, 1, in_area=False)
+        run = RolloutRun(self._table, columns, entries, new_carry, order)
         report = None if listener is None else lambda run: listener(Progress(run, self._actions))
         pacer, batch_size = self._pacer, ask.batch_size or 0
         run.fill(REPEAT_WITH_INFO, ask.policy, ask.to_arrays, pacer, batch_size, report)
+        self._entries += columns.done
         self._shortest = int(columns.done.min())
         last = columns.observations_at(columns.done * envs + np.arange(envs))
         return self._result(run, ask.steps, has_total), last
@@ -175,9 +179,6 @@ class Rollouts:
 def _padded(cells: np.ndarray, count: int, values: np.ndarray) -> np.ndarray:
     """Returns a column of `count` cells, with `values` in `cells`."""
     shape = count, *values.shape[1:]
-    if values.dtype.hasobject:
-        column = np.full(shape, None, values.dtype)
-    else:
-        column = np.ndarray(shape, values.dtype, zero_pages(count * values[:1].nbytes))
+    column = np.full(shape, None) if values.dtype == object else zero_array(shape, values.dtype)
     column[cells] = values
     return column

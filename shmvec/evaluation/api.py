@@ -170,7 +170,8 @@ def evaluate_suite(
             that shows in none of those trials is not seen. A policy may sample from `np.random`,
             `random` or torch's generator on the CPU. Such a policy is also asked about up to 1,000
             steps of each trial that is stored for the check, which leaves those generators as they
-            were. With False, no trial is stored for a later check.
+            were. With `batch_size`, each such batch has that many copies of one row. With False,
+            no trial is stored for a later check.
         **options: As in `evaluate`. `max_restarts` counts for each trial.
 
     An env's error is raised after the envs are closed. It has its `task`, `seed` and `trial`, also

@@ -102,6 +102,9 @@ class Ledger:
         if self._folder and self.is_accepted:
             self._folder.append_passed(task)
 
+    def has_trace(self, task: Name) -> bool:
+        return bool(self._traced[task])
+
     def wants_trace(self, trace: Trace, score: Score, is_costly: bool) -> bool:
         """Whether the trace of this new trial would tell more than those that its task has.
 
@@ -130,13 +133,13 @@ class Ledger:
         """The gap between the best and the worst of a task's earlier trials."""
         return float(np.ptp([np.sum(self.earlier[trial].total) for trial in self._played[task]]))
 
-    def add(self, trial: int, score: Score) -> None:
+    def add(self, trial: int, score: Score, is_stored: bool) -> None:
         self.scores[trial], task = score, self.trials[trial].task
         if self._folder and task in self._to_mark:
             self._to_mark.remove(task)
             self._folder.append_trace(Trace(trial, Ending.of(score)))
             self._unproven[task] = trial
-        if self._folder:
+        if self._folder and is_stored:
             self._folder.append(trial, score, None)
         if self._lacks_key(score) and task not in self._warned:
             self._warned.add(task)

@@ -16,7 +16,9 @@ from shmvec.engine import as_reward, seed_globals, sendable
 from shmvec.errors import OLD_STYLE, ScoringError
 from shmvec.evaluation.video import Video
 from shmvec.native.leaf import Leaf
+from shmvec.native.message import needs_pickle
 from shmvec.spaces.inference import space_of
+from shmvec.spaces.tree import map_leaves
 from shmvec.wrappers.chunks import Observe, run_chunk
 
 
@@ -85,7 +87,7 @@ class Player:
     def share_infos(self) -> Any:
         """Returns the last info. The trial's later steps bring theirs along."""
         self._shares_infos = True
-        return self._info
+        return self._shown()["info"]
 
     def reset(
         self, seed: int, video: str | None = None, infos: bool = False, **options: Any
@@ -95,9 +97,7 @@ class Player:
             self._peeked = False
         else:
             self._begin(seed, video, options)
-        # The checks ask for infos before they know if the policy reads them, so none may fail here.
-        shown = {key: sendable(each) for key, each in (self._info or {}).items()} if infos else None
-        return self._observation, {} if shown is None else {"info": shown}
+        return self._observation, self._shown()
 
     def _begin(self, seed: int, video: str | None, options: dict[str, Any]) -> None:
         if self._owns_process:
@@ -120,8 +120,7 @@ class Player:
             observation, _, terminated, truncated, info = result
             if not (terminated or truncated):
                 self._look(observation, info)
-                shown = {"info": info} if self._shares_infos else {}
-                return self._observation, self._total, False, False, shown
+                return self._observation, self._total, False, False, self._shown()
         except Exception:
             with contextlib.suppress(Exception):  # the env's error is the one to report
                 self._end_video(keep=True)
@@ -159,6 +158,14 @@ class Player:
             )
         cut = self._succeeded or self._length == self._rules.max_steps
         return observation, 0.0, terminated, truncated or cut, info
+
+    def _shown(self) -> dict[str, Any]:
+        """The checks take infos that the policy may never read, so no value must make that fail."""
+        if not self._shares_infos:
+            return {}
+        return {
+            "info": map_leaves(lambda x: sendable(x) if needs_pickle(x) else x, self._info or {})
+        }
 
     def _look(self, observation: Any, info: Any) -> None:
         observe, self._info = self._rules.observe, info

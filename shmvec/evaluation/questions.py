@@ -26,6 +26,10 @@ _ROUNDS = 8  # how often a policy that samples is asked, before a wrong answer c
 _seeding = threading.RLock()  # held while the global generators are seeded for questions
 
 
+class NoInfo(BaseException):
+    """The policy reads an info that the trace lacks. This passes through the user's policy."""
+
+
 class Questioner:
     """Calls the policy about one trial, in the order of its steps, in the place of the env `env`.
 
@@ -61,10 +65,10 @@ class Questioner:
         The observation's `leaves` may be followed by its info.
         """
         width, count = self._trace.width, len(self._spaces.paths)
-        leaves, (info, *_) = leaves[:count], (*leaves[count:], {})
+        leaves, infos = leaves[:count], leaves[count:] * width
         columns = self._env, place * self._chunk, place == 0, self._trace.trial
         arrays: Any = (np.full(width, each) for each in columns)
-        rows = Rows(*arrays, infos=partial(merge_dicts, [info] * width))  # type: ignore[misc]
+        rows = Rows(*arrays, infos=partial(_merged, infos))  # type: ignore[misc]
         actions = policy_actions(self._policy(self._spaces.batch_of(leaves, width), rows))
         return copied(self._spaces.action_rows(actions)(0))
 
@@ -135,6 +139,12 @@ class Questioner:
             return all(_are_alike(*each) for each in zip(*pairs, self._scales, strict=True))
         except ValueError:  # the actions have another structure or size now
             return False
+
+
+def _merged(infos: list[Any]) -> dict[str, Any]:
+    if not infos:
+        raise NoInfo
+    return merge_dicts(infos)
 
 
 def _shown(action: Any) -> str:

@@ -32,6 +32,7 @@ from shmvec.evaluation.checks import Changed, SeedCheck, Unrepeatable
 from shmvec.evaluation.infos import BatchInfos, InfosLost
 from shmvec.evaluation.ledger import Ledger
 from shmvec.evaluation.player import Score
+from shmvec.evaluation.questions import NoInfo
 from shmvec.evaluation.request import Request
 from shmvec.evaluation.scripts import Script, Scripts, Seat
 from shmvec.evaluation.traces import Trace
@@ -101,7 +102,9 @@ class EvaluationRun(Schedule):
         if traced:
             columns = self._scripts.spaces.observation_columns(batch[0])
             for row, env in traced:
-                self._traces[env].note_result([each[row] for each in columns], batch[1][row])
+                self._traces[env].note_result(
+                    [each[row] for each in columns], batch[1][row], batch[4][row]
+                )
                 self._follow_trace(env)
         rows = Rows(
             ids.copy(),
@@ -122,8 +125,6 @@ class EvaluationRun(Schedule):
             action_in = self._scripts.spaces.action_rows(actions)
             for row, env in traced:
                 if env in self._traces:
-                    if "info" in batch[4][row]:
-                        self._traces[env].note_info(batch[4][row]["info"])
                     self._traces[env].note_action(action_in(row))
         if time.monotonic() >= self._next_look:
             self._look_for_long_episode()
@@ -255,31 +256,41 @@ class EvaluationRun(Schedule):
     def _finish(self, outcome: Outcome, may_ask: bool = True) -> None:
         """Enters a trial's score. Without `may_ask`, the policy is not called for its trace."""
         seat, score = self._seats[env := outcome.row], Score(*outcome.info["score"])
+        is_offered = not self._request.check_resume
         try:
             if trace := self._traces.get(env):
                 self._scripts.note_result(trace, outcome)
                 self._follow_trace(env)
             if trace and self._request.check_resume:
-                self._offer_trace(env, trace, score, may_ask)
+                is_offered = self._offer_trace(env, trace, score, may_ask)
         finally:
-            self._ledger.add(seat.trial, score)
+            # If an interrupt has cost the task its first trace, no later call could check this
+            # score. So the trial is left to run again.
+            is_stored = is_offered or self._ledger.has_trace(seat.job.task.name)
+            self._ledger.add(seat.trial, score, is_stored)
         self._report(len(self._ledger.scores))
         seat.job.task.trial_seconds = time.monotonic() - seat.started
         self._vacate(env)
 
-    def _offer_trace(self, env: int, trace: Trace, score: Score, may_ask: bool) -> None:
+    def _offer_trace(self, env: int, trace: Trace, score: Score, may_ask: bool) -> bool:
         """Stores the trace of a finished trial, if a later call should check by it.
 
         The actions of a policy that samples cannot be had again. So it is now asked for answers
-        that can, in the place of `env`, whose next observation starts a new episode.
+        that can, in the place of `env`, whose next observation starts a new episode. Returns False
+        if that is needed, and not allowed.
         """
         samples = global_states() != self._generators
-        if self._ledger.wants_trace(trace, score, samples) and (may_ask or not samples):
+        if not self._ledger.wants_trace(trace, score, samples):
+            return True
+        if samples and not may_ask:
+            return False
+        with contextlib.suppress(NoInfo):
             if samples:
                 self._scripts.questioner(env, trace).sample()
             else:
                 trace.width = 1
             self._ledger.keep_trace(trace, score)
+        return True
 
     def _look_for_long_episode(self) -> None:
         now, seat = time.monotonic(), min(self._seats.values(), key=lambda each: each.started)

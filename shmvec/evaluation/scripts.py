@@ -5,6 +5,7 @@ waits, so building and resetting hold up no other env. It returns the reset that
 trial, or None if the env's job was only a check.
 """
 
+import contextlib
 import logging
 import math
 import pickle
@@ -19,11 +20,11 @@ from shmvec.engine import Call, Make, Open, Outcome, Reset, Step, global_states
 from shmvec.evaluation.assignment import Group, Job
 from shmvec.evaluation.checks import MAX_STEPS, Changed, EnvChanged, SeedCheck, Unrepeatable
 from shmvec.evaluation.ledger import Ledger
-from shmvec.evaluation.player import Player, Score
-from shmvec.evaluation.questions import ROUNDING, Questioner
+from shmvec.evaluation.player import Player
+from shmvec.evaluation.questions import ROUNDING, NoInfo, Questioner
 from shmvec.evaluation.request import Request
 from shmvec.evaluation.spaces import SharedSpaces
-from shmvec.evaluation.traces import Ending, Trace
+from shmvec.evaluation.traces import Ending, Trace, with_info
 
 logger = logging.getLogger("shmvec")
 
@@ -136,9 +137,8 @@ class Scripts:
     def note_result(self, trace: Trace, outcome: Outcome) -> list[Any]:
         """Adds a Player's outcome to the trace. Returns its observation's leaves, and its info."""
         leaves = self.spaces.observation_tree.flatten(outcome.value)
-        score = Score(*outcome.info["score"]) if "score" in outcome.info else None
-        trace.note_result(leaves, outcome.reward, score)
-        return [*leaves, outcome.info.get("info", {})]
+        trace.note_result(leaves, outcome.reward, outcome.info)
+        return with_info(leaves, outcome.info)
 
     def compare_start(self, check: SeedCheck, trace: Trace, occasion: str) -> None:
         """Raises Unrepeatable unless `trace`, which has only a reset, starts as the others have."""
@@ -244,9 +244,10 @@ class Scripts:
         env, task, _ = seat.job
         for stored in task.stored:
             seat.checked, questioner = stored.trial, self.questioner(env, stored)
-            for place, leaves in stored.shown.items():
-                questioner.check(place, leaves)
-            questioner.conclude()
+            with contextlib.suppress(NoInfo):
+                for place, leaves in stored.shown.items():
+                    questioner.check(place, leaves)
+                questioner.conclude()
         unseen = "env" if any(each.shown for each in task.stored) else "env or the policy"
         message = "task %r does not repeat its episodes, so a change of the %s cannot be seen"
         logger.warning(message, task.name, unseen)
@@ -288,7 +289,10 @@ class Scripts:
         keywords: dict[str, Any] = {} if options is None else {"options": options}
         if seat.checked is None and (video := self._ledger.video_path(seat.trial)):
             keywords["video"] = video
-        if seat.job.task.stored or (self.policy_reads_infos and seat.checked is None):
+        # A task's first trace must have the infos, even if the policy only reads them when it is
+        # asked again.
+        is_first = self._request.check_resume and not self._ledger.has_trace(seat.job.task.name)
+        if seat.job.task.stored or (seat.checked is None and (self.policy_reads_infos or is_first)):
             keywords["infos"] = True
         return Reset(seed, keywords)
 

@@ -54,7 +54,7 @@ class Trace:
     # For the reset and for each action: a checksum of each leaf of the observation, and one of the
     # return so far.
     marks: list[list[int]] = field(default_factory=list)
-    # By an observation's number: its leaves, and after those its info, if the policy reads infos.
+    # By an observation's number: its leaves, and after those its info, if the worker has sent it.
     shown: dict[int, list[Any]] = field(default_factory=dict)
     last: list[float] = field(default_factory=list)  # some numbers of the last observation
     # Only for a policy that samples: its actions for the shown observations, with the generators
@@ -69,30 +69,25 @@ class Trace:
     def is_full(self) -> bool:
         return len(self.marks) > _MOST_ACTIONS
 
-    def note_result(self, leaves: list[Any], total: Any, score: Score | None = None) -> None:
-        """Adds the result of the reset or of the last action. Only the last result has a score."""
+    def note_result(self, leaves: list[Any], total: Any, reply: dict[str, Any]) -> None:
+        """Adds the result of the reset or of the last action. `reply` is the Player's info."""
         if self.is_full:
             return
         self.marks.append([*map(_mark, leaves), _mark(total)])
-        if score is not None:
-            self.ending, self.last = Ending.of(score), _some_numbers(leaves)
+        if "score" in reply:
+            self.ending, self.last = Ending.of(Score(*reply["score"])), _some_numbers(leaves)
         elif (place := len(self.actions)) == self._first or place % self._stride == 0:
-            self._show(place, list(map(copied, leaves)))
+            self._show(place, list(map(copied, with_info(leaves, reply))))
 
     def _show(self, place: int, leaves: list[Any]) -> None:
         self.shown[place] = leaves
-        size = len(self.shown) * sum(map(sys.getsizeof, leaves))
+        size = len(self.shown) * sum(map(_size, leaves))
         if place == self._first < _MOST_FIRST and (place == 0 or size <= _FIRST_BYTES):
             self._first += 1
         elif len(self.shown) > _MOST_SHOWN or size > _SHOWN_BYTES:
             self._stride *= 2
             for each in [i for i in self.shown if i >= self._first and i % self._stride]:
                 del self.shown[each]
-
-    def note_info(self, info: Any) -> None:
-        """Adds the info that came with the latest observation, if that is among the shown."""
-        if not self.is_full and len(self.actions) in self.shown:
-            self.shown[len(self.actions)].append(copied(info))
 
     def note_action(self, action: Any) -> None:
         if not self.is_full:
@@ -126,6 +121,8 @@ class Trace:
         row: dict[str, Any] = {"trial": self.trial, "ending": self.ending}
         row |= {"marks": self.marks, "last": self.last, "salt": self.salt, "width": self.width}
         first = [self.shown[place] for place in range(self._first if with_shown else 0)]
+        count = len(self.marks[0]) - 1 if first else 0  # an info need not be restored exactly
+        first = [[*each[:count], *from_json(*to_json(each[count:]))] for each in first]
         lists = {"actions": self.actions, "answers": [*self.answers.values()], "shown": first}
         try:
             row |= {name: to_json(each, True) for name, each in lists.items()}
@@ -143,6 +140,14 @@ class Trace:
             answers=dict(zip(row["asked"], from_json(*row["answers"]), strict=True)),
             **{name: row[name] for name in ("marks", "last", "salt", "width")},
         )
+
+
+def with_info(leaves: list[Any], reply: dict[str, Any]) -> list[Any]:
+    return [*leaves, reply["info"]] if "info" in reply else leaves
+
+
+def _size(value: Any) -> int:
+    return sum(map(_size, value.values())) if isinstance(value, dict) else sys.getsizeof(value)
 
 
 def copied(value: Any) -> Any:

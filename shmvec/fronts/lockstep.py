@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.error import ClosedEnvironmentError
 
-from shmvec.engine import REPEAT, Call, Restart
+from shmvec.engine import REPEAT, Call, Restart, checked_seed
 from shmvec.fronts import conventions
 from shmvec.fronts.front import Front
 
@@ -65,6 +65,7 @@ class Lockstep(Front):
 
     def _send_resets(self, seed: Any, options: conventions.ResetOptions) -> None:
         seeds = conventions.seeds(seed, range(len(self.env_fns)))
+        seeds = [checked_seed(env, each) for env, each in enumerate(seeds)]  # before any is dropped
         mask, options = conventions.split_reset_mask(options, len(seeds))
         resets = conventions.resets(seeds, options)
         if not self._announced:

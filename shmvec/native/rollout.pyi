@@ -13,7 +13,12 @@ class RolloutRun(Schedule):
     columns: Columns
     carried: np.ndarray
     def __init__(
-        self, table: EnvTable, columns: Columns, entries: int, new_carry: Callable[[], Columns]
+        self,
+        table: EnvTable,
+        columns: Columns,
+        entries: int,
+        new_carry: Callable[[], Columns],
+        order: list[int],
     ) -> None: ...
     def fill(
         self,

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -125,6 +126,7 @@ class Recorder(VectorWrapper):
         # Only a vector env without wrappers can give the steps that its failure would drop.
         self._direct = envs if isinstance(envs, ShmVectorEnv) else None
         self._rolling: _Rolling | None = None
+        self._lock = threading.RLock()  # a rollout may run on another thread than `close`
 
         self.run_path = new_run_folder(root, header.env_id)
         files = FileSeries(self.run_path, header, rows_per_file, compression, compressed)
@@ -232,12 +234,12 @@ class Recorder(VectorWrapper):
         Each frame holds the next step of every env that has one left. Signals wait meanwhile,
         since a handler may call `close()`.
         """
-        if (rolling := self._rolling) is None or self._writer.closing:
+        if (rolling := self._rolling) is None:
             return
-        with rolling.interrupts.held():
-            while (progress := rolling.progress) and (
-                moved := rolling.recorded < progress.done
-            ).any():
+        with self._lock, rolling.interrupts.held():
+            progress = None if self._writer.closing else rolling.progress
+            done = progress.done.copy() if progress else 0
+            while progress and (moved := rolling.recorded < done).any():
                 cells = rolling.cells(moved)
                 (observations, *rest), lost = progress.results_at(cells)
                 actions = self._actions(progress.actions_at(cells))
@@ -254,7 +256,8 @@ class Recorder(VectorWrapper):
         is_due = rolling.recorded < rolling.progress.sent
         if steps := {row: step for row, step in steps.items() if is_due[row]}:
             actions = self._actions(rolling.progress.actions_at(rolling.cells(is_due)))
-            self._record_each(actions, [], rolling.starting, steps)
+            with self._lock:
+                self._record_each(actions, [], rolling.starting, steps)
 
     def _record_endings(
         self, action_leaves: Leaves, notes: Any, starting: Any, steps: dict[int, tuple[Any, ...]]
@@ -382,10 +385,11 @@ class Recorder(VectorWrapper):
         is_open = "_finalize" in vars(self) and self._finalize.still_active()
         try:
             if is_open:
-                try:
-                    self._catch_up()  # a signal's handler may close in the middle of a rollout
-                finally:
-                    self._writer.close()
+                with self._lock:
+                    try:
+                        self._catch_up()  # a signal's handler may close in the middle of a rollout
+                    finally:
+                        self._writer.close()
                 self._finalize.cancel()
         finally:
             self.env.close(*arguments, **keywords)

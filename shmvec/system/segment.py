@@ -4,10 +4,13 @@ The kernel frees a segment when its last user is gone.
 """
 
 import contextlib
+import math
 import mmap
 from collections.abc import Iterable
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
+
+import numpy as np
 
 from shmvec.native.memory import Memory
 from shmvec.native.sparse_file import SparseFile, resize
@@ -105,6 +108,14 @@ def zero_pages(size: int, dense: Iterable[tuple[int, int]] = ()) -> mmap.mmap:
             if length > _HUGE_PAGE:
                 pages.madvise(mmap.MADV_HUGEPAGE, start - start % PAGE_BYTES, length)
     return pages
+
+
+def zero_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """As `np.zeros`, for an array that may stay mostly unused, and be larger than the memory."""
+    size = math.prod(shape) * dtype.itemsize
+    if dtype.hasobject or size < PAGE_BYTES:
+        return np.zeros(shape, dtype)
+    return np.ndarray(shape, dtype, zero_pages(size))
 
 
 def open_memory(memory: Any, size: int, what: str) -> tuple[Segment | None, Memory]:

@@ -1,7 +1,9 @@
 """`rows.infos` in an evaluation: action masks, which cost nothing unless the policy reads them."""
 
+import itertools
 import os
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -63,12 +65,53 @@ def test_a_policy_that_reads_infos_is_checked_with_them(policy, observe, tmp_pat
         run(lambda observations, rows: policy(observations, rows) + 1)
 
 
-def test_an_info_that_is_not_read_never_leaves_its_worker():
+def test_an_info_that_cannot_be_sent_does_no_harm(tmp_path):
     class Private(Maze):
         def hinted(self, *result):
             return *super().hinted(*result)[:-1], {"x": (x for x in "")} if self.steps < 6 else {}
 
     assert shmvec.evaluate(Private, push_right, range(3)).lengths.tolist() == [6] * 3
+    for _ in "ab":
+        result = shmvec.evaluate_suite(
+            {"maze": Private}, lambda o, _: o[:, 1], TRIALS, out=tmp_path
+        )
+        assert set(result.lengths) == {6}
+
+
+def test_an_info_that_is_not_read_never_leaves_its_worker():
+    class Fatal:
+        def __reduce__(self):
+            os._exit(1)
+
+    class Private(Maze):
+        def hinted(self, *result):
+            return *super().hinted(*result)[:-1], {"x": Fatal()} if self.steps < 6 else {}
+
+    assert shmvec.evaluate(Private, push_right, range(3)).lengths.tolist() == [6] * 3
+
+
+def test_a_policy_that_reads_infos_only_by_chance(tmp_path):
+    def policy(observations, rows):
+        return rows.infos["hint"] if random.random() < 0.1 else push_right(observations)
+
+    for seed in range(6):
+        random.seed(seed)
+        run = partial(shmvec.evaluate_suite, {"maze": Maze}, policy, TRIALS, num_envs=2)
+        first = run(out=tmp_path / str(seed)).returns.tolist()
+        assert run(out=tmp_path / str(seed)).returns.tolist() == first
+
+
+@pytest.mark.parametrize("stop", [7, 9])
+def test_a_sampled_score_whose_trace_ctrl_c_has_cost_is_not_stored(stop, tmp_path):
+    def stopping(observations, rows):
+        if next(calls) == stop:
+            raise KeyboardInterrupt
+        return sampling(observations, rows)
+
+    calls, run = itertools.count(1), partial(shmvec.evaluate_suite, out=tmp_path, num_envs=2)
+    with pytest.raises(KeyboardInterrupt):
+        run({"maze": Maze}, stopping, TRIALS, batch_size=2)
+    assert not run({"maze": Maze}, lambda *both: sampling(*both) + 9, TRIALS).returns.any()
 
 
 def test_a_worker_that_dies_when_it_is_asked_costs_no_trial(tmp_path):

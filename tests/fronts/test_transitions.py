@@ -3,6 +3,7 @@
 import copy
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium
@@ -259,12 +260,16 @@ def test_padding_costs_no_memory():
         def step(self, action):
             return *super().step(action)[:4], {"depth": np.ones(10_000)}
 
+    def keeping(observations, rows):
+        rows.keep(inputs=observations["image"].astype("u2" if rows.steps[0] > 9 else "u1"))
+        return still(observations, rows)
+
     with vector([Camera] * 4) as envs:
         envs.reset()
         before = psutil.Process().memory_info().rss
-        rollout = envs.rollout(still, 200_000, total_steps=100)  # 150 GB, with its padding
+        rollout = envs.rollout(keeping, 200_000, total_steps=100)  # 300 GB, with its padding
         assert rollout.observations["image"][:1000].sum() == 104 * 100_000
-        assert psutil.Process().memory_info().rss - before < 60e6
+        assert psutil.Process().memory_info().rss - before < 90e6
 
 
 def test_what_is_kept_may_change_its_dtype_and_come_late():
@@ -281,6 +286,47 @@ def test_what_is_kept_may_change_its_dtype_and_come_late():
         extras = envs.rollout(policy, 3, batch_size=2).extras
     assert extras["wide"][:, 0].tolist() == [1, 0.5, 1] and extras["pair"].shape == (3, 2, 2)
     assert extras["late"].tolist() == [[0, 0], [0, 0], [2, 2]]
+
+
+def test_an_earlier_policys_names_and_dtypes_end_with_its_carried_steps():
+    def earlier(observations, rows):
+        rows.keep(old=np.ones(len(rows)), both=np.full(len(rows), 0.1))
+        return np.zeros(len(rows))
+
+    def later(observations, rows):
+        rows.keep(both=np.ones(len(rows), np.float32))
+        return np.zeros(len(rows), np.int8)
+
+    with vector(counters(), num_workers=0) as envs:
+        envs.reset()
+        envs.rollout(earlier, 9, total_steps=6)
+        first, *_, last = (envs.rollout(later, 9, total_steps=4) for _ in range(3))
+    assert first.extras["both"][0, first.carried].tolist() == [0.1, 0.1] and last.carried.any()
+    assert {name: each.dtype for name, each in last.extras.items()} == {"both": np.float32}
+    assert last.actions.dtype == np.int8
+
+
+def test_small_totals_favour_no_env_and_a_refused_reset_drops_nothing():
+    with vector(counters(8), num_workers=0) as envs:
+        envs.reset()
+        lengths = [envs.rollout(still, 9, total_steps=2, batch_size=2).lengths for _ in range(8)]
+        assert sum(lengths).tolist() == [2] * 8
+        envs.rollout(still, 9, total_steps=1)
+        with pytest.raises(ValueError, match="seed"):
+            envs.reset(seed=-1)
+        assert envs.rollout(still, 1).carried.sum() == 7
+
+
+def test_a_recorder_may_be_closed_while_another_thread_is_in_its_rollout(tmp_path):
+    for attempt in range(8):
+        with ThreadPoolExecutor(1) as thread:
+            with Recorder(vector(counters(length=50)), tmp_path / str(attempt)) as envs:
+                envs.reset()
+                coming = thread.submit(envs.rollout, still, 10**5, total_steps=3 * 10**5)
+                time.sleep(0.02 * attempt)
+            assert coming.exception()
+    for episode in Dataset(tmp_path):
+        assert episode.observations[:, 1].tolist() == list(range(len(episode.rewards) + 1))
 
 
 def test_keep_refuses_what_it_cannot_store():
