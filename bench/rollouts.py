@@ -119,6 +119,9 @@ class Case:
     turns: int
     reset_ahead: bool = False
     envpool: str | None = None  # its task
+    # Where the scheduler has put the workers changes a quick env's speed by a tenth. So those cases
+    # run all ways on one vector env.
+    shares_envs: bool = False
 
 
 def _sleeping(reset: float, lengths: tuple[int, int], policy: float, *rest: Any) -> Case:
@@ -146,8 +149,10 @@ for _name, _make, _turns, _task in [
     ("cheetah", WORKLOADS["cheetah"].make, 50, "HalfCheetah-v5"),
     ("breakout", breakout, 8, "Breakout-v5"),
 ]:
-    CASES[f"{_name}, a process each"] = Case(_make, 16, None, torch_policy, 1, _turns)
-    CASES[f"{_name}, auto"] = Case(_make, 16, "auto", torch_policy, 1, _turns, False, _task)
+    CASES[f"{_name}, a process each"] = Case(
+        _make, 16, None, torch_policy, 1, _turns, shares_envs=True
+    )
+    CASES[f"{_name}, auto"] = Case(_make, 16, "auto", torch_policy, 1, _turns, False, _task, True)
 
 
 def loop_of_steps(envs: Any, policy: Policy) -> Callable[[], None]:
@@ -206,9 +211,10 @@ def _compare(case: Case) -> dict[str, float]:
     subjects: dict[str, tuple[Callable[[], None], Callable[[], None]]] = {}
     with contextlib.ExitStack() as stack:
         for name, (way, ahead) in ways.items():
-            env_fns = [case.make] * case.envs
-            envs = shmvec.ShmVectorEnv(env_fns, num_workers=case.workers, reset_ahead=ahead)
-            stack.enter_context(envs).reset(seed=0, options={"under_way": True})
+            if not (case.shares_envs and subjects):
+                env_fns = [case.make] * case.envs
+                envs = shmvec.ShmVectorEnv(env_fns, num_workers=case.workers, reset_ahead=ahead)
+                stack.enter_context(envs).reset(seed=0, options={"under_way": True})
             policy = case.policy(envs)
             policy(envs.observations)
             # A setting waits for the steps and resets in the background, so they are timed too.
@@ -224,6 +230,8 @@ def _compare(case: Case) -> dict[str, float]:
                     run()
                 finish()
                 seconds[name] += time.perf_counter() - start
+                if case.shares_envs:  # this leaves no step carried, for the next way
+                    envs.rollout(lambda batch, _, policy=policy: policy(batch), 1)
     steps = case.turns * case.rollouts * ENTRIES
     return {name: steps / each for name, each in seconds.items()}
 
