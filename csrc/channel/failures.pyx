@@ -28,7 +28,7 @@ Activity = namedtuple("Activity", "replies env op phase")
 cdef class History:
     """What is remembered of one env, beyond the record that every step touches."""
 
-    def __init__(self):
+    def __cinit__(self):
         self.replays = {}
 
     def last_step(self):

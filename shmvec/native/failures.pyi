@@ -26,7 +26,6 @@ class History:
     needs_recipe: bool
     is_ending_lost: bool
     replays: dict[Any, Any]
-    def __init__(self) -> None: ...
     def last_step(self) -> tuple[Any, ...] | None: ...
 
 class EnvHistories(EnvRecords):
