@@ -29,7 +29,8 @@ def single_agent(env: Any, index: int = 0) -> Any:
 def check_spaces(env: Any, are_optional: bool = False) -> None:
     """Raises TypeError unless `env` has Gymnasium's spaces or, if they `are_optional`, none."""
     name = type(env).__name__
-    if hasattr(env, "agent_iter"):
+    has_agents = inspect.ismethod(getattr(env, "observation_space", None))
+    if has_agents and hasattr(env, "agent_iter"):
         raise TypeError(
             f"a {name} is a turn-based (AEC) env. For one in which all agents act in each cycle, "
             "use pettingzoo.utils.aec_to_parallel(env) with shmvec.integrations.pettingzoo. For a "
@@ -40,7 +41,7 @@ def check_spaces(env: Any, are_optional: bool = False) -> None:
             f"a {name} is a vector env already. Have each factory return a single env, as "
             "gymnasium.make does, or use that vector env by itself"
         )
-    if inspect.ismethod(getattr(env, "observation_space", None)):
+    if has_agents:
         raise TypeError(
             f"a {name} has spaces for each agent, so it needs ParallelVectorEnv or "
             "AgentVectorEnv of shmvec.integrations.pettingzoo, or sb3's AgentVecEnv"
