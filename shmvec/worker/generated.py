@@ -76,5 +76,6 @@ def _find_or_add(module_name: str, name: str, definition: bytes, origin: int) ->
     present = names.get(name)
     if not isinstance(present, type) or (present in received and received[present][1] != origin):
         names[name] = pickle.loads(definition)
+        names[name].__module__ = module_name  # cloudpickle 2 drops it if a base class has the same
         received[names[name]] = definition, origin
     return names[name]
