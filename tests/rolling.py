@@ -1,17 +1,19 @@
 """What the tests of rollouts and of reset_ahead share: their oracles above all."""
 
+import copy
 import time
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
-from envs import Sampler
+from envs import SPACES, Sampler
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 from support import assert_identical, assert_same
 
+import shmvec
 from shmvec.engine.options import derived_seed
 
 MODES = pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
@@ -95,3 +97,47 @@ class TakingTurns(gymnasium.Wrapper):
         self.env, self.spare = self.spare, self.env
         result, self.prepared = self.prepared, self.spare.reset()
         return result
+
+
+class Masked(Sampler):
+    """Takes a random time. Its info has a mask, in a buffer that it reuses and `render` spoils."""
+
+    def __init__(self, space=SPACES["vector"]):
+        super().__init__(space)
+        self.action_space, self.mask = spaces.Discrete(3), np.zeros(3, bool)
+
+    def masked(self, *result):
+        time.sleep(np.random.choice([0, 0, 0.002 * shmvec.env_index(default=0)]))
+        self.mask[:] = np.arange(3) == self.np_random.integers(3)
+        return *result, {"mask": self.mask}
+
+    def reset(self, **arguments):
+        return self.masked(super().reset(**arguments)[0])
+
+    def step(self, action):
+        assert self.mask[action]
+        return self.masked(*super().step(action)[:4])
+
+    def render(self):
+        allowed = self.mask.argmax()
+        self.mask[:] = False
+        self.mask = np.arange(3) == allowed
+
+
+def allowed(observations, rows):
+    assert rows.infos["_mask"].all()
+    actions = rows.infos["mask"].argmax(1)
+    rows.keep(twice=2.0 * actions, env=rows.env_ids, start=rows.starts)
+    return actions
+
+
+def plain_loop(env, seed, number):
+    """Yields what `Rollout.transitions` should have, for the policy `allowed`."""
+    (observation, info), start = env.reset(seed=seed), True
+    while True:
+        action = info["mask"].argmax()
+        following, reward, terminated, truncated, info = env.step(action)
+        extras = {"env": number, "start": start, "twice": 2.0 * action}
+        yield copy.deepcopy((observation, action, reward, following, terminated, truncated, extras))
+        start = terminated or truncated
+        observation, info = env.reset() if start else (following, info)

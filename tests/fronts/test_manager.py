@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from envs import FAULTS, SPACES, Counter, Sampler, Stubborn, counters, events
 from gymnasium.error import ClosedEnvironmentError
-from support import assert_same, eventually, gone, sigkill
+from support import QUICKEST, assert_same, eventually, gone, sigkill
 
 import shmvec
 from shmvec import EnvManager, EnvState
@@ -162,7 +162,7 @@ def test_abnormal_envs_stop_and_the_others_go_on(caplog):
 
 
 def test_connect_timeout():
-    manager = EnvManager(counters(faults={"build": "block"}), connect_timeout=0.3)
+    manager = EnvManager(counters(faults={"build": "block"}), connect_timeout=1, context=QUICKEST)
     with pytest.raises(shmvec.EnvTimeoutError, match="env 2: building"):
         manager.launch()
 

@@ -1,69 +1,22 @@
 """What a rollout tells a trainer, and rollouts with a total, beside a plain loop over each env."""
 
-import copy
 import pickle
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium
 import numpy as np
 import psutil
 import pytest
-from envs import SPACES, UNSIZED_SPACES, Counter, Sampler, action_for, counters, events
+from envs import SPACES, UNSIZED_SPACES, Counter, action_for, counters, events
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
-from rolling import MODES, TakingTurns, row_of, still
+from rolling import MODES, Masked, TakingTurns, allowed, plain_loop, row_of, still
 from support import QUICKEST, assert_same, interrupter, vector
 
 import shmvec
-from shmvec.recording import Dataset, Recorder
 
 RAISE, EXIT, SLOW, BLOCK = (action_for(f, 0, 1)[0] for f in ("raise", "exit", "slow", "block"))
-
-
-class Masked(Sampler):
-    """Takes a random time. Its info has a mask, in a buffer that it reuses and `render` spoils."""
-
-    def __init__(self, space=SPACES["vector"]):
-        super().__init__(space)
-        self.action_space, self.mask = spaces.Discrete(3), np.zeros(3, bool)
-
-    def masked(self, *result):
-        time.sleep(np.random.choice([0, 0, 0.002 * shmvec.env_index(default=0)]))
-        self.mask[:] = np.arange(3) == self.np_random.integers(3)
-        return *result, {"mask": self.mask}
-
-    def reset(self, **arguments):
-        return self.masked(super().reset(**arguments)[0])
-
-    def step(self, action):
-        assert self.mask[action]
-        return self.masked(*super().step(action)[:4])
-
-    def render(self):
-        allowed = self.mask.argmax()
-        self.mask[:] = False
-        self.mask = np.arange(3) == allowed
-
-
-def allowed(observations, rows):
-    assert rows.infos["_mask"].all()
-    actions = rows.infos["mask"].argmax(1)
-    rows.keep(twice=2.0 * actions, env=rows.env_ids, start=rows.starts)
-    return actions
-
-
-def plain_loop(env, seed, number):
-    """Yields what `Rollout.transitions` should have, for the policy `allowed`."""
-    (observation, info), start = env.reset(seed=seed), True
-    while True:
-        action = info["mask"].argmax()
-        following, reward, terminated, truncated, info = env.step(action)
-        extras = {"env": number, "start": start, "twice": 2.0 * action}
-        yield copy.deepcopy((observation, action, reward, following, terminated, truncated, extras))
-        start = terminated or truncated
-        observation, info = env.reset() if start else (following, info)
 
 
 def check_transitions(rollout, loops):
@@ -229,24 +182,6 @@ def test_ctrl_c_at_any_moment():
                     envs.rollout(still, 5, total_steps=7), envs.get_attr("steps")
 
 
-@MODES
-def test_a_recording_has_each_transition_once(mode, tmp_path):
-    count = 0
-    with Recorder(vector([Masked] * 3, autoreset_mode=mode), tmp_path) as envs:
-        envs.reset(seed=0)
-        for number in range(30):
-            count += envs.rollout(allowed, 9, total_steps=1 + number % 9).valid.sum()
-            with pytest.raises(ValueError, match="total_steps is 28"):
-                envs.rollout(allowed, 9, total_steps=28)
-    episodes = sorted(Dataset(tmp_path), key=lambda each: [*map(int, each.id.split("-")[-2:])])
-    assert sum(len(each.rewards) for each in episodes) == count
-    assert sum(each.unfinished for each in episodes) <= 3
-    loops = [plain_loop(Masked(), env, env) for env in range(3)]
-    for episode in episodes:
-        loop = loops[int(episode.id.split("-")[-2])]
-        assert episode.rewards.tolist() == [next(loop)[2] for _ in episode.rewards]
-
-
 @pytest.mark.linux("a count of resident memory")
 def test_padding_costs_no_memory():
     class Camera(Counter):
@@ -315,18 +250,6 @@ def test_small_totals_favour_no_env_and_a_refused_reset_drops_nothing():
         with pytest.raises(ValueError, match="seed"):
             envs.reset(seed=-1)
         assert envs.rollout(still, 1).carried.sum() == 7
-
-
-def test_a_recorder_may_be_closed_while_another_thread_is_in_its_rollout(tmp_path):
-    for attempt in range(8):
-        with ThreadPoolExecutor(1) as thread:
-            with Recorder(vector(counters(length=50)), tmp_path / str(attempt)) as envs:
-                envs.reset()
-                coming = thread.submit(envs.rollout, still, 10**5, total_steps=3 * 10**5)
-                time.sleep(0.02 * attempt)
-            assert coming.exception()
-    for episode in Dataset(tmp_path):
-        assert episode.observations[:, 1].tolist() == list(range(len(episode.rewards) + 1))
 
 
 def test_keep_refuses_what_it_cannot_store():
