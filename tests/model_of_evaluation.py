@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 from envs import FAULTS
-from model import EPISODE, GAIN, LIFETIME, SEED, STEPS, Ledger, ctrl_c_after
+from model import ctrl_c_after
+from model_fronts import EPISODE, GAIN, LIFETIME, SEED, STEPS, Ledger
 
 import shmvec
 

@@ -1,7 +1,8 @@
 """Random walks of steps, resets, calls, timeouts, failures, kills and Ctrl-C: see model.py."""
 
 import pytest
-from model import ManagerFront, PoolFront, VectorFront, walk
+from model import walk
+from model_fronts import ManagerFront, PoolFront, VectorFront
 from model_of_evaluation import walk_evaluation
 from support import QUICKEST
 

@@ -348,7 +348,8 @@ def test_a_stall_is_reported(monkeypatch, caplog):
     assert "env 2" in caplog.text and "step() has taken" in caplog.text
 
 
-def test_ctrl_c_at_any_moment():
+@pytest.mark.parametrize("total_steps", [None, 7])
+def test_ctrl_c_at_any_moment(total_steps):
     with vector(counters(), num_workers=2) as envs, interrupter() as interrupt:
         for attempt in range(60):
             envs.reset(seed=attempt)
@@ -356,5 +357,7 @@ def test_ctrl_c_at_any_moment():
             with pytest.raises(KeyboardInterrupt):
                 interrupt(attempt * 3e-5)
                 while True:
-                    envs.rollout(still, 5)
+                    envs.rollout(still, 5, total_steps=total_steps)
+                    if total_steps:
+                        envs.get_attr("steps")  # this call waits for the carried steps
     gc.collect()

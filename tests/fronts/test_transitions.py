@@ -12,7 +12,7 @@ from envs import SPACES, UNSIZED_SPACES, Counter, action_for, counters, events
 from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from rolling import MODES, Masked, TakingTurns, allowed, plain_loop, row_of, still
-from support import QUICKEST, assert_same, interrupter, vector
+from support import QUICKEST, assert_same, vector
 
 import shmvec
 
@@ -169,17 +169,6 @@ def test_a_carried_step_that_fails(action, error, with_call):
         assert rollout.valid[:, 0].tolist() == [False, False, True]
         with pytest.raises(error):
             carry_a_fault()
-
-
-def test_ctrl_c_at_any_moment():
-    with vector(counters(), num_workers=2) as envs, interrupter() as interrupt:
-        for attempt in range(60):
-            envs.reset(seed=attempt)
-            assert envs.rollout(still, 3).rewards.T.tolist() == [[1, 2, 3]] * 4
-            with pytest.raises(KeyboardInterrupt):
-                interrupt(attempt * 3e-5)
-                while True:
-                    envs.rollout(still, 5, total_steps=7), envs.get_attr("steps")
 
 
 @pytest.mark.linux("a count of resident memory")
