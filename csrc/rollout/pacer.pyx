@@ -11,7 +11,7 @@ meanwhile. Each round of steps then needs two calls.
 
 Which is faster depends on the policy, the envs and the CPUs in ways that are hard to foresee. So
 the pacer times *stretches* of a few rounds, and now and then runs one at the other pace as a trial.
-The more that pace has lost by, the rarer are its trials, so they cost well under 1% in all.
+The more that pace has lost by, the rarer are its trials.
 
 In an evaluation the work is `uneven`: a fast env goes on to the next trial, whose task may be much
 slower. There, an env waits for the others no longer than a few calls of the policy take.

@@ -17,8 +17,8 @@ class ForeignEnvError(TypeError):
 def single_agent(env: Any, index: int = 0) -> Any:
     """Returns `env` if it is a Gymnasium env, and raises TypeError for any other kind.
 
-    The fronts give this to the engine as its adapter, which runs in the worker and also gets the
-    env's `index`.
+    This is the default `adapt` of a Builder, which runs in the worker and also gets the env's
+    `index`.
     """
     check_spaces(env)
     if not takes_keyword(env.reset, "seed", or_any=True):

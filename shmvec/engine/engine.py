@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
+from gymnasium.vector import AutoresetMode
 
 from shmvec.engine.commands import Call, Command, Make, Open, Reset
 from shmvec.engine.options import Options, checked_seed, checked_shape
@@ -242,8 +243,9 @@ class Engine:
         codec = Codec(layout, smallest_view=SMALLEST_VIEW)
         splitter = ActionSplitter(actions, setup.keyless)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
-        facts = setup.autoreset.name == "SAME_STEP", Pacer(envs, not options.has_caller)
-        self._rollouts = Rollouts(self._table, layout, actions, shape, *facts)
+        is_same_step = setup.autoreset == AutoresetMode.SAME_STEP
+        pacer = Pacer(envs, may_split=not options.has_caller)
+        self._rollouts = Rollouts(self._table, layout, actions, shape, is_same_step, pacer)
         return Attach(layout, stride, slots, *output)
 
     def _packed(self, env: int, command: AnyCommand) -> Command:

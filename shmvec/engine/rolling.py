@@ -110,8 +110,9 @@ class Rollouts:
         new_carry = partial(self._columns, 1, in_area=False)
         run = RolloutRun(self._table, columns, entries, new_carry, order)
         report = None if listener is None else lambda run: listener(Progress(run, self._actions))
-        pacer, batch_size = self._pacer, ask.batch_size or 0
-        run.fill(REPEAT_WITH_INFO, ask.policy, ask.to_arrays, pacer, batch_size, report)
+        run.fill(
+            REPEAT_WITH_INFO, ask.policy, ask.to_arrays, self._pacer, ask.batch_size or 0, report
+        )
         self._entries += columns.done
         self._shortest = int(columns.done.min())
         last = columns.observations_at(columns.done * envs + np.arange(envs))

@@ -124,8 +124,9 @@ def split_reset_mask(options: Any, count: int) -> tuple[np.ndarray, Any]:
 
 def check_call(caller: str, name: str, function: Any, *arguments: str) -> None:
     """Raises TypeError unless the user's function can be called with that many arguments."""
-    if inspect.isfunction(function) and function.__code__.co_argcount == len(arguments):
-        return  # the usual case, in a hundredth of the time
+    code = function.__code__ if inspect.isfunction(function) else None
+    if code and code.co_argcount == len(arguments) and not code.co_kwonlyargcount:
+        return  # every rollout comes here, and reading a whole signature is slow
     try:
         with contextlib.suppress(ValueError):  # some compiled functions have no signature
             inspect.signature(function).bind(*arguments)

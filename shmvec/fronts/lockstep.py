@@ -30,7 +30,7 @@ class Lockstep(Front):
 
     def render(self) -> tuple[Any, ...]:
         """Calls each env's `render()`, and returns the results."""
-        return self.get_attr("render")
+        return self.call("render")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Returns each env's attribute, from whichever wrapper has it. A method is called."""
@@ -65,7 +65,8 @@ class Lockstep(Front):
 
     def _send_resets(self, seed: Any, options: conventions.ResetOptions) -> None:
         seeds = conventions.seeds(seed, range(len(self.env_fns)))
-        seeds = [checked_seed(env, each) for env, each in enumerate(seeds)]  # before any is dropped
+        # The seeds are checked here, so that a refused reset drops no pending step.
+        seeds = [checked_seed(env, each) for env, each in enumerate(seeds)]
         mask, options = conventions.split_reset_mask(options, len(seeds))
         resets = conventions.resets(seeds, options)
         if not self._announced:
