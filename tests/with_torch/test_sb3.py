@@ -10,7 +10,8 @@ import pytest
 import torch
 from envs import SPACES, Counter, Sampler, action_for, counters, push_right
 from gymnasium import spaces
-from model import Front, Row, walk
+from model import walk
+from model_fronts import Front, Row
 from rolling import TakingTurns
 from stable_baselines3 import A2C, DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common import vec_env
