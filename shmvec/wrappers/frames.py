@@ -1,5 +1,6 @@
 """The wrappers of images: grayscale, resizing, stacking and Atari's preprocessing."""
 
+from collections.abc import Container
 from functools import cache, partial
 from typing import Any
 
@@ -21,7 +22,7 @@ _BLIND_WRAPPERS = {
     wrappers.RecordEpisodeStatistics,
     wrappers.TimeLimit,
 }
-_CHECKED_STEPS = 2
+CHECKED_STEPS = 2
 _RESIZE_KEEPS_ONE_CHANNEL = INSTALLED >= (1, 4)
 
 
@@ -70,7 +71,8 @@ class AtariPreprocessing(YieldsToMixins, wrappers.AtariPreprocessing):
 
     def step(self, action: Any) -> Step:
         """Repeats the action for `frame_skip` frames."""
-        game = self._unwatched_game() if self._steps >= _CHECKED_STEPS else None
+        is_plain = self._steps >= CHECKED_STEPS and not self._mixed
+        game = unwatched_game(self.env) if is_plain else None
         if game is None:
             result = super().step(action)
             self._steps += 1
@@ -82,17 +84,9 @@ class AtariPreprocessing(YieldsToMixins, wrappers.AtariPreprocessing):
         finally:
             game._obs_type = kind
 
-    def _unwatched_game(self) -> Any:
-        """Returns ALE's env, or None if a wrapper in between may use its observations."""
-        env: Any = self.env
-        while type(env) in _BLIND_WRAPPERS:
-            env = env.env
-        is_ale = type(env).__module__ == "ale_py.env" and hasattr(env, "_obs_type")
-        return env if is_ale and not self._mixed else None
-
     def _get_obs(self) -> np.ndarray:
         latest, earlier = self.obs_buffer
-        shrinker = _shrinker(latest.shape, self.screen_size[::-1])
+        shrinker = checked_shrinker(latest.shape, self.screen_size[::-1])
         if shrinker is None or self._mixed:
             return super()._get_obs()
         if self.frame_skip > 1:
@@ -103,15 +97,22 @@ class AtariPreprocessing(YieldsToMixins, wrappers.AtariPreprocessing):
         return frame[..., None] if self.grayscale_obs and self.grayscale_newaxis else frame
 
 
+def unwatched_game(env: Any, also_blind: Container[type] = ()) -> Any:
+    """Returns ALE's env, or None if a wrapper on the way to it may use its observations."""
+    while type(env) in _BLIND_WRAPPERS or type(env) in also_blind:
+        env = env.env
+    return env if type(env).__module__ == "ale_py.env" and hasattr(env, "_obs_type") else None
+
+
 def _resize(source: tuple[int, ...], target: tuple[int, int], otherwise: Any, frame: Any) -> Any:
-    shrinker = _shrinker(source, target)
+    shrinker = checked_shrinker(source, target)
     if shrinker is None or (shrunk := shrinker(frame)) is None:
         return otherwise(frame)
     return shrunk if _RESIZE_KEEPS_ONE_CHANNEL or source[2:] != (1,) else shrunk[..., 0]
 
 
 @cache
-def _shrinker(source: tuple[int, ...], target: tuple[int, int]) -> Shrinker | None:
+def checked_shrinker(source: tuple[int, ...], target: tuple[int, int]) -> Shrinker | None:
     """Returns the kernel for these sizes, or None if it differs from the installed OpenCV.
 
     OpenCV's rounding depends on how it was compiled. The comparison waits for the first frame, so
