@@ -57,6 +57,13 @@ cdef class InfoStore:
                 infos[row] = <Cell*>(PyByteArray_AS_STRING(data) + chosen[row])
         return merge_infos(infos, count, <Py_ssize_t*>cnp.PyArray_DATA(envs), "info", thrifty)
 
+    def each(self, places):
+        """Returns the infos at `places` as an array of dicts."""
+        cdef Py_ssize_t place
+        return np.fromiter([
+            unpacked(place % self.envs, self.get(place), "info") if self.offsets[place] else {}
+            for place in places.tolist()], object, len(places))
+
     cdef int put(self, Py_ssize_t place, const Cell* info) except -1:
         if info == NULL or not info.size:
             return 0

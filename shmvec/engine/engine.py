@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
-from gymnasium.vector import AutoresetMode
 
 from shmvec.engine.commands import Call, Command, Make, Open, Reset
 from shmvec.engine.options import Options, checked_seed, checked_shape
@@ -243,9 +242,8 @@ class Engine:
         codec = Codec(layout, smallest_view=SMALLEST_VIEW)
         splitter = ActionSplitter(actions, setup.keyless)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
-        is_same_step = setup.autoreset == AutoresetMode.SAME_STEP
         pacer = Pacer(envs, may_split=not options.has_caller)
-        self._rollouts = Rollouts(self._table, layout, actions, shape, is_same_step, pacer)
+        self._rollouts = Rollouts(self._table, layout, actions, shape, setup, pacer)
         return Attach(layout, stride, slots, *output)
 
     def _packed(self, env: int, command: AnyCommand) -> Command:

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from shmvec.engine.commands import REPEAT_WITH_INFO
 from shmvec.engine.rollouts import Rollout
+from shmvec.engine.setup import Setup
 from shmvec.native.codec import Codec
 from shmvec.native.columns import Columns
 from shmvec.native.env_table import EnvTable
@@ -85,12 +87,12 @@ class Rollouts:
         observations: BatchLayout,
         actions: BatchLayout,
         reward_shape: Any,
-        is_same_step: bool,
+        setup: Setup,
         pacer: Pacer,
     ) -> None:
         self._table, self._envs = table, table.rows
         self._observations, self._actions = observations, ActionTree(actions)
-        self._reward_shape, self._is_same_step = reward_shape, is_same_step
+        self._reward_shape, self._setup = reward_shape, setup
         self._pacer = pacer
         self._entries = np.zeros(self._envs, np.int64)  # by env, in all rollouts so far
         self._shortest = 0  # the fewest entries of an env, in the last rollout
@@ -151,7 +153,8 @@ class Rollouts:
     def _result(self, run: RolloutRun, steps: int, has_total: bool) -> Rollout:
         columns, envs = run.columns, self._envs
         cells = np.flatnonzero(np.arange(columns.done.max())[:, None] < columns.done)
-        infos = columns.infos.merged(cells + envs, thrifty=True)
+        store, after = columns.infos, cells + envs
+        infos = store.merged(after, thrifty=True) if self._setup.merge_infos else store.each(after)
         if len(cells) < steps * envs:
             infos = map_leaves(partial(_padded, cells, steps * envs), infos)
         codec = self._codecs_for(steps, not has_total)[2]
@@ -173,7 +176,7 @@ class Rollouts:
             ),
             lengths=columns.done.copy(),
             carried=run.carried & (columns.done > 0),
-            _is_same_step=self._is_same_step,
+            _is_same_step=self._setup.autoreset == AutoresetMode.SAME_STEP,
         )
 
 

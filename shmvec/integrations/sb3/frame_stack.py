@@ -24,10 +24,17 @@ class VecFrameStack(vec_env.VecFrameStack):
         channels_order: str | Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(venv, n_stack, channels_order)
-        stacks = self.stacked_obs
-        for leaf in getattr(stacks, "sub_stacked_observations", {None: stacks}).values():
-            if hasattr(leaf, "stacked_obs"):
-                leaf.__class__ = _Stacks
+        compiled_leaves(self)
+
+
+def compiled_leaves(wrapper: vec_env.VecFrameStack) -> dict[Any, Any]:
+    """Gives the wrapper the kernel. Returns its stacks by key, or for a Box under None."""
+    stacks = wrapper.stacked_obs
+    leaves = getattr(stacks, "sub_stacked_observations", {None: stacks})
+    for leaf in leaves.values():
+        if hasattr(leaf, "stacked_obs"):
+            leaf.__class__ = _Stacks
+    return leaves
 
 
 class _Stacks(vec_env.StackedObservations):

@@ -32,6 +32,9 @@ from shmvec.engine import (
     Options,
     Reset,
     ResetAhead,
+    Rollout,
+    RolloutRequest,
+    Rows,
     Setup,
     may_run_twice,
 )
@@ -45,8 +48,8 @@ class ShmVecEnv(Front, VecEnv):
 
     It also takes `ShmVectorEnv`'s `num_workers`, `caller_steps`, timeouts, `max_restarts` and
     `reset_ahead`, raises that class's errors, and has its `apply`, `stats` and `worker_pids`. It
-    has no `rollout`. In every method, `indices` is an env's number, a sequence of them, or None for
-    all.
+    has no `rollout`, but shmvec's `PPO` and `A2C` collect with one. In every method, `indices` is
+    an env's number, a sequence of them, or None for all.
 
     Args:
         env_fns: For each env, a function that makes it.
@@ -56,6 +59,11 @@ class ShmVecEnv(Front, VecEnv):
     `Monitor` goes on with its file, but what `env_method` has changed is gone. So change envs with
     `set_attr` or `apply(..., persist=True)`.
     """
+
+    # For RolloutMixin. `_replayed` is a step of a rollout, for `step_wait` to return. `_watcher` is
+    # told of each use of the envs, by name.
+    _replayed: Batch | None = None
+    _watcher: Callable[[str], None] | None = None
 
     def __init__(
         self,
@@ -81,6 +89,7 @@ class ShmVecEnv(Front, VecEnv):
 
     def reset(self) -> VecEnvObs:
         """Resets every env, with the seeds and options that were set. A pending step is dropped."""
+        self._tell_watcher("reset")
         self._engine.cancel()
         self._engine.send(self._resets(self._options))
         self._engine.wait()
@@ -91,14 +100,16 @@ class ShmVecEnv(Front, VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         """Starts a step of each env, with its row of `actions`."""
+        self._tell_watcher("step")
         self._engine.step(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
         """Returns the step's observations, rewards, dones and infos. Ended envs are reset."""
-        if not self._engine.find("step", 1):
-            raise NoAsyncCallError("step_wait() needs a call to step_async() first", "step")
-        self._engine.wait()
-        observations, rewards, terminations, truncations, infos = self._take()
+        if self._replayed is None:
+            if not self._engine.find("step", 1):
+                raise NoAsyncCallError("step_wait() needs a call to step_async() first", "step")
+            self._engine.wait()
+        observations, rewards, terminations, truncations, infos = self._replayed or self._take()
         dones = terminations | truncations
         for env in set_unless(infos, "TimeLimit.truncated", False, dones):
             reset_info = self.reset_infos[env] = infos[env]
@@ -156,6 +167,15 @@ class ShmVecEnv(Front, VecEnv):
             indices, Call(wrapper_class.__name__, env_util.is_wrapped, (wrapper_class,))
         )
 
+    def _rollout(self, policy: Callable[[Any, Rows], Any], steps: int) -> Rollout:
+        """Its `infos` are an array of dicts, by step and env."""
+        request = RolloutRequest(policy, conventions.policy_actions, steps, None, None)
+        return self._engine.rollout(request)[0]
+
+    def _tell_watcher(self, name: str) -> None:
+        if self._watcher is not None:
+            self._watcher(name)
+
     def _set_up(self, descriptions: list[Description]) -> Setup:
         self._metadata = dict(descriptions[0].metadata)
         setup, self._shape = self._describe(descriptions)
@@ -193,6 +213,7 @@ class ShmVecEnv(Front, VecEnv):
             raise IndexError(f"indices {indices!r} are not all below {len(rows)}") from None
 
     def _call(self, indices: Any, call: Call) -> list[Any]:
+        self._tell_watcher(call.name)
         envs = self._rows(indices)
         if len(set(envs)) < len(envs):
             return [self._call([env], call)[0] for env in envs]

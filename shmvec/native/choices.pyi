@@ -1,0 +1,3 @@
+import numpy as np
+
+def choose(logits: np.ndarray, uniforms: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray: ...
