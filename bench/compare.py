@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import draw_chart
+from collection import sb3_atari, sb3_collection, sb3_learning
 from fronts import evaluation, managers, sb3, sb3_training, tianshou
 from many_agents import agents, crowds
 from recorders import recording, recording_day, recording_many
@@ -62,6 +63,9 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         sb3,
         sb3_training,
         sb3_crafter,
+        sb3_collection,
+        sb3_atari,
+        sb3_learning,
         tianshou,
         rollouts,
         evaluation,

@@ -2,16 +2,16 @@
 
 import sys
 
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.env_util import make_vec_env
 
-from shmvec.integrations.sb3 import ShmVecEnv, VecFrameStack
+from shmvec.integrations.sb3 import PPO, AtariWrapper, ShmVecEnv, VecFrameStack
 
 if __name__ == "__main__":
-    envs = make_atari_env(
+    envs = make_vec_env(
         "ale_py:PongNoFrameskip-v4",
         n_envs=8,
         seed=0,
+        wrapper_class=AtariWrapper,
         vec_env_cls=ShmVecEnv,  # type: ignore[arg-type]
         vec_env_kwargs={"num_workers": "auto", "max_restarts": 3},
     )
