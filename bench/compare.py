@@ -14,12 +14,12 @@ from typing import Any
 
 from chart import draw_chart
 from collection import sb3_atari, sb3_collection, sb3_learning
-from fronts import evaluation, managers, sb3, sb3_training, tianshou
+from fronts import evaluation, managers, sb3, tianshou
 from many_agents import agents, crowds
 from recorders import recording, recording_day, recording_many
 from rich.console import Console
 from rich.table import Table
-from rollouts import rollouts, sb3_crafter
+from rollouts import rollouts
 from subjects import SUBJECTS
 from suites import (
     Options,
@@ -61,8 +61,6 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         policy,
         agents,
         sb3,
-        sb3_training,
-        sb3_crafter,
         sb3_collection,
         sb3_atari,
         sb3_learning,

@@ -139,26 +139,6 @@ def tianshou(options: Options) -> Results:
     return results
 
 
-def sb3_training(options: Options) -> Results:
-    """Milliseconds for PPO to learn from 8,192 steps: the median of three."""
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-
-    torch.set_num_threads(1)
-    results = {}
-    for key in options.workloads(["cartpole", "cheetah"]):
-        times: dict[str, list[float]] = {}
-        for name, cls in [*_sb3_classes().items()] * 3:
-            with closing(make_vec_env(WORKLOADS[key].make, ENVS, vec_env_cls=cls)) as envs:
-                model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, seed=0)
-                start = time.perf_counter()
-                model.learn(8192)
-                times.setdefault(name, []).append(1e3 * (time.perf_counter() - start))
-        results[key] = {name: float(np.median(found)) for name, found in times.items()}
-    return results
-
-
 def evaluation(options: Options) -> Results:
     """Milliseconds for 128 episodes of unequal length, start-up included: the median of five."""
     from stable_baselines3.common.evaluation import evaluate_policy

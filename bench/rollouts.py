@@ -240,20 +240,3 @@ def rollouts(options: Options) -> Results:
     """Env steps per second, over rollouts of 2,048 entries. The sleeping ones are simulations."""
     chosen = [key for key in CASES if not options.only or key.partition(",")[0] in options.only]
     return {key: _compare(CASES[key]) for key in chosen}
-
-
-def sb3_crafter(options: Options) -> Results:
-    """Seconds for Stable-Baselines3's PPO to learn from 4,096 steps of 8 Crafter envs."""
-    import torch
-    from stable_baselines3 import PPO
-
-    from shmvec.integrations.sb3 import ShmVecEnv
-
-    torch.set_num_threads(1)
-    seconds = {}
-    for name, ahead in {"ShmVecEnv": False, "with reset_ahead": True}.items():
-        start = time.perf_counter()
-        with ShmVecEnv([Crafter] * 8, reset_ahead=ahead) as envs:
-            PPO("CnnPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, seed=0).learn(4096)
-            seconds[name] = time.perf_counter() - start
-    return {"PPO": seconds}

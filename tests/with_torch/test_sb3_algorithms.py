@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import random
 import time
@@ -116,16 +117,18 @@ def hold_statistics(model):
         each.update = each.held.append
 
 
-def learn(algorithm, cls, make, wrap, policy, callback, actions=None, **settings):
+def learn(algorithm, cls, make, wrap, policy, callback, actions=None, change=id, **settings):
     """With `actions`, the model takes those."""
     with closing(wrap(cls([make] * ENVS))) as envs:
         model = algorithm(policy, envs, n_steps=STEPS, seed=3, **settings)
         model.train = partial(nudge, model)
+        change(model)
         if actions is not None:
 
             def forward(observations):
                 chosen = torch.as_tensor(next(actions))
-                flat = chosen.flatten(1) if chosen.ndim > 1 else chosen
+                is_flat = isinstance(model.action_space, spaces.Discrete)
+                flat = chosen if is_flat else chosen.reshape(ENVS, -1)
                 return chosen, *model.policy.evaluate_actions(observations, flat)[:2]
 
             model.policy.forward = forward
@@ -191,6 +194,7 @@ class Extractor(BaseFeaturesExtractor):
 ACTIONS = {
     "box": BOX,
     "matrix": spaces.Box(-1, 1, (2, 2), np.float64),
+    "scalar": spaces.Box(-1, 1, ()),
     "discrete": spaces.Discrete(3),
     "multi": spaces.MultiDiscrete([2, 4]),
     "binary": spaces.MultiBinary(3),
@@ -356,12 +360,13 @@ def test_stopping_early_and_going_on(tmp_path, rollouts):
     assert inner == outer
 
 
-def test_after_ctrl_c_the_next_learn_resets():
+@pytest.mark.parametrize("earlier", [0, 1])  # the first rollout is on the original loop
+def test_after_ctrl_c_the_next_learn_resets(earlier):
     with closing(sb3.ShmVecEnv([Late] * ENVS)) as envs:
-        model, calls = sb3.A2C("MlpPolicy", envs, n_steps=STEPS), iter(range(5))
+        model, calls = sb3.A2C("MlpPolicy", envs, n_steps=STEPS), itertools.count()
 
         def interrupt(*_):
-            if next(calls, None) is None:
+            if model._n_updates == earlier and model.rollout_buffer.pos < 6 and next(calls) == 5:
                 raise KeyboardInterrupt
 
         hook = model.policy.action_net.register_forward_hook(interrupt)
@@ -420,6 +425,24 @@ class Greedy(nn.Module):
         return batch * (random.random() < 2)
 
 
+class Rarely(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.draw = np.random.default_rng(0).random
+
+    def forward(self, batch):
+        return batch + (self.draw() < 0.05)
+
+
+def add_hook(model):
+    model.policy.features_extractor.register_forward_hook(lambda *given: Centred()(given[2]))
+
+
+def replace_forward(model):
+    forward = model.policy.forward
+    model.policy.forward = lambda batch: forward(batch + torch.randn_like(batch))
+
+
 class Squashed(ActorCriticPolicy):
     def _build(self, schedule):
         self.action_dist = distributions.SquashedDiagGaussianDistribution(2)
@@ -439,6 +462,9 @@ def ending_in(layer):
         ("distribution of its own", {"policy": Squashed}),
         ("mixes rows", ending_in(Centred)),
         ("random numbers of its own", ending_in(Greedy)),
+        ("random numbers of its own", ending_in(Rarely)),
+        ("mixes rows", {"change": add_hook}),
+        ("random numbers of its own", {"change": replace_forward}),
     ],
 )
 def test_anything_else_gets_the_original_loop(reason, settings, rollouts):
@@ -458,6 +484,13 @@ def test_an_algorithm_with_a_loop_of_its_own_keeps_it():
     with closing(sb3.ShmVecEnv([Late] * 2)) as envs, pytest.warns(UserWarning, match="Recurrent"):
         model = Recurrent("MlpLstmPolicy", envs, n_steps=4, batch_size=8, n_epochs=1).learn(8)
     assert model.num_timesteps == 8
+
+
+def test_the_mixin_refuses_a_class_that_it_cannot_serve():
+    with pytest.raises(TypeError, match="not on-policy"):
+        type("SAC", (sb3.RolloutMixin, stable_baselines3.SAC), {})
+    with pytest.raises(TypeError, match="must come first"):
+        type("TRPO", (sb3_contrib.TRPO, sb3.RolloutMixin), {})
 
 
 LATE = ENVS * (2 * STEPS + 4)  # in the third rollout
@@ -515,6 +548,36 @@ def test_a_callback_that_touches_the_envs_gets_the_original_loop(make_callback, 
         learn(sb3.A2C, sb3.ShmVecEnv, Late, lambda e: e, "MlpPolicy", [make_callback(), diary])
     raised = [bool((step["rewards"] > 50).all()) for step in diary.steps]
     assert raised.index(True) == LATE // ENVS and len(caught) == 1 and not rollouts
+
+
+def blank(seen, _):
+    seen["new_obs"][:, 0] = 0
+    return True
+
+
+def freeze(seen, _):
+    seen["env"].training = seen["self"].num_timesteps < LATE
+    return True
+
+
+def ask_entropy(seen, _):
+    return len(seen["self"].policy.action_dist.entropy()) == ENVS
+
+
+@pytest.mark.parametrize("function", [blank, freeze, ask_entropy])
+def test_a_callback_that_reaches_into_the_step_gets_the_original_loop(function, rollouts):
+    with pytest.warns(UserWarning, match="move that to _on_rollout_end"):
+        model = learn(sb3.A2C, sb3.ShmVecEnv, Late, normalized, "MlpPolicy", function)
+    assert model.num_timesteps == TOTAL and not rollouts
+
+
+def test_a_list_of_callbacks_is_read_again_at_each_learn():
+    with closing(sb3.ShmVecEnv([Late] * ENVS)) as envs:
+        both = callbacks.CallbackList([])
+        model = sb3.A2C("MlpPolicy", envs, n_steps=STEPS).learn(1, both)
+        both.callbacks.append(Curriculum())
+        with pytest.warns(UserWarning, match="Curriculum may touch"):
+            model.learn(1, both)
 
 
 def test_an_unforeseen_touch_is_reported_and_does_not_recur():

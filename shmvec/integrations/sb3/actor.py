@@ -17,7 +17,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
-from shmvec.engine import Rows, global_states, restore_globals
+from shmvec.engine import Rows
 from shmvec.integrations.sb3.noise import NOISES
 from shmvec.spaces.tree import map_leaves
 
@@ -38,10 +38,10 @@ class Actor:
     def act(self, observations: Any, rows: Rows) -> np.ndarray:
         """Returns the actions for the envs, and keeps in `rows` what `results` will need."""
         ready: Any = slice(None) if len(rows) == len(self.envs) else rows.env_ids
-        _copy_rows(self.inputs, ready, observations, slice(None))
+        copy_rows(self.inputs, ready, observations, slice(None))
         if self.newcomers:  # the model already has these observations, as its wrappers gave them
             new = rows.env_ids[rows.steps == 0]
-            _copy_rows(self.inputs, new, self.first, new)
+            copy_rows(self.inputs, new, self.first, new)
             self.newcomers -= len(new)
         self.steps[ready] = rows.steps
         kept = self.run(self.inputs, ready)
@@ -110,9 +110,9 @@ class LeanActor(Actor):
             for name in ("actions", "outputs", "features")
         )
         values = self.policy.value_net(self.policy.mlp_extractor.value_net(features))
-        log_probs = self.noise.log_probs(
-            outputs, actions.flatten(1) if self.space.shape else actions
-        )
+        if not isinstance(self.space, spaces.Discrete):
+            actions = actions.reshape(len(actions), -1)
+        log_probs = self.noise.log_probs(outputs, actions)
         return values.unflatten(0, shape), log_probs.unflatten(0, shape)
 
 
@@ -127,24 +127,6 @@ def actor_for(model: Any, steps: int) -> Actor:
         and policy.features_dim + spaces.flatdim(model.action_space) <= MOST_KEPT
     )
     return (LeanActor if is_lean else Actor)(model, steps)
-
-
-@torch.no_grad()
-def treats_rows_alone(model: Any, other: Any) -> bool:
-    """Whether an env's results follow from its observation and our random numbers alone.
-
-    This shows the policy its last observations, and then the same with half of the rows taken from
-    `other`, which is an earlier batch.
-    """
-    untouched, actor = global_states(), Actor(model, 1)
-    before, kept = global_states(), slice(0, None, 2)
-    first = map_leaves(np.array, actor.run(actor.inputs, kept))
-    _copy_rows(actor.inputs, kept, actor.first, kept)  # the policy may have changed its input
-    _copy_rows(actor.inputs, slice(1, None, 2), other, slice(1, None, 2))
-    second = actor.run(actor.inputs, kept)
-    has_drawn = global_states() != before
-    restore_globals(untouched)
-    return not has_drawn and all(np.array_equal(first[k], second[k]) for k in first)
 
 
 def _is_standard(policy: Any, *methods: str) -> bool:
@@ -167,7 +149,7 @@ def _as_function(layer: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
     return layer.forward
 
 
-def _copy_rows(target: Any, target_rows: Any, source: Any, source_rows: Any) -> None:
+def copy_rows(target: Any, target_rows: Any, source: Any, source_rows: Any) -> None:
     if isinstance(target, dict):
         for key in target:
             target[key][target_rows] = source[key][source_rows]

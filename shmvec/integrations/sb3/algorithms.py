@@ -7,13 +7,16 @@ from typing import Any
 import stable_baselines3
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec.integrations.sb3.actor import actor_for
 from shmvec.integrations.sb3.choosing import Chooser
+from shmvec.integrations.sb3.vec_env import ShmVecEnv
 from shmvec.integrations.sb3.wrappers import replay, seen_through
 
 # These are kept outside the models, because `save` stores all that a model has.
@@ -41,6 +44,13 @@ class RolloutMixin:
 
     _last_obs: Any
 
+    def __init_subclass__(cls) -> None:
+        if issubclass(cls, BaseAlgorithm) and not issubclass(cls, OnPolicyAlgorithm):
+            raise TypeError(f"{cls.__name__} is not on-policy. Use it as it is, on a ShmVecEnv")
+        if OnPolicyAlgorithm in cls.__mro__[: cls.__mro__.index(RolloutMixin)]:
+            raise TypeError(f"RolloutMixin must come first among the bases of {cls.__name__}")
+        super().__init_subclass__()
+
     def collect_rollouts(
         self: Any,
         env: VecEnv,
@@ -54,20 +64,16 @@ class RolloutMixin:
         loop = super().collect_rollouts  # type: ignore[misc]
         original = partial(loop, env, callback, rollout_buffer, n_rollout_steps, *args, **kwargs)
         chooser = _choosers.get(self) or _choosers.setdefault(self, Chooser())
-        if reason := chooser.obstacle(self, loop, env, callback):
-            chooser.tell(self, reason)
-            return original()
-        if chooser.needs_trial(env):
-            return chooser.run_trial(self, env, n_rollout_steps, original)
-        self.policy.set_training_mode(False)
-        rollout_buffer.reset()
-        if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
-        callback.on_rollout_start()
         try:
+            if reason := chooser.obstacle(self, loop, env, callback):
+                chooser.tell(self, reason)
+                return original()
+            if chooser.needs_trial(env):
+                return chooser.run_trial(self, env, callback, original)
             return _collect(self, env, callback, rollout_buffer, n_rollout_steps)
         except BaseException:
-            self._last_obs = None  # the envs are at unlike steps, so the next `learn` resets them
+            if isinstance(env.unwrapped, ShmVecEnv):
+                self._last_obs = None  # the envs are at unlike steps, so the next `learn` resets
             raise
 
 
@@ -82,6 +88,11 @@ class A2C(RolloutMixin, stable_baselines3.A2C):
 def _collect(model: Any, env: Any, callback: BaseCallback, buffer: Any, steps: int) -> bool:
     """Runs the envs, and then tells the callback and the buffer of each vector step."""
     base, chooser = env.unwrapped, _choosers[model]
+    model.policy.set_training_mode(False)
+    buffer.reset()
+    if model.use_sde:
+        model.policy.reset_noise(env.num_envs)
+    callback.on_rollout_start()
     with torch.no_grad():
         actor = actor_for(model, steps)
         rollout = base._rollout(seen_through(env, actor.act), steps)

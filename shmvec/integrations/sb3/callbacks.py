@@ -6,6 +6,7 @@ may first act after a million steps. So this module reads the names in the code 
 reach. If it errs, it errs towards Stable-Baselines3's own loop, which is always right.
 """
 
+import dis
 import functools
 import inspect
 import itertools
@@ -33,7 +34,10 @@ _VERBS = _SURE_VERBS | {
     "reset",
     "seed",
     "step",
+    # Assigning to these changes what a VecNormalize shows the policy.
+    *(f"{name} =" for name in ("training", "norm_obs", "clip_obs", "obs_rms")),
 }
+_LAST_DISTRIBUTION = "action_dist"  # the policy's, which only the original loop leaves at each step
 
 _ITEMS_READ = 64  # of a list or dict, which may be a callback's whole history
 _TRUSTED = {"shmvec", "stable_baselines3", *sys.stdlib_module_names}
@@ -68,6 +72,7 @@ class Reach:
         has_way = self._has_envs or self._names & _WAYS
         verbs = self._names & _SURE_VERBS or self._names & _VERBS
         self.verb = min(verbs, default=None) if has_way else None
+        self.verb = _LAST_DISTRIBUTION if _LAST_DISTRIBUTION in self._names else self.verb
 
     def _visit(self, value: Any) -> Iterator[Any]:
         """Notes what `value` tells, and yields the values that it leads to."""
@@ -109,7 +114,9 @@ class Reach:
             self.code.add(code)
             # A string such as "step" is more often a key of the logger than a method's name.
             texts = {each for each in code.co_consts if type(each) is str}
+            stores = [each for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"]
             self._names |= {*code.co_names, *texts & (_WAYS | _SURE_VERBS)}
+            self._names |= {f"{each.argval} =" for each in stores}
             yield from [function.__globals__.get(name) for name in code.co_names]
         closure = inspect.getclosurevars(function).nonlocals
         yield from (*closure.values(), function.__defaults__, function.__kwdefaults__)

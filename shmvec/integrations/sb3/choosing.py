@@ -10,15 +10,16 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from shmvec.integrations.sb3.actor import treats_rows_alone
+from shmvec.diagnostics.comparing import difference
 from shmvec.integrations.sb3.callbacks import foresee
 from shmvec.integrations.sb3.noise import NOISES
+from shmvec.integrations.sb3.policies import treats_rows_alone, users_code
 from shmvec.integrations.sb3.vec_env import ShmVecEnv
 from shmvec.integrations.sb3.wrappers import VIEWS, learning_statistics, wrappers_of
 from shmvec.spaces.tree import map_leaves
 
-_STANDARD = ("torch.nn.", "stable_baselines3.")  # the modules of layers that need no trial
 _STEPPING = "step", "step_async", "step_wait", "_take"
+_REMEDY = "For full speed, move that to _on_rollout_end"
 
 
 class Chooser:
@@ -32,9 +33,9 @@ class Chooser:
         self._verdicts: dict[Hashable, str | None] = {frozenset(): None}  # by the code on trial
         self._warmed = weakref.WeakSet[Any]()  # the statistics that have had a trial
         self._told: set[str] = set()
-        self._callback: Callable[[], Any] = lambda: None
+        self._learning: tuple[int, int] | None = None  # tells one call of `learn` from another
         self._callback_code: frozenset[Any] = frozenset()
-        self._layers: frozenset[type] = frozenset()
+        self._layers: frozenset[Hashable] = frozenset()
 
     def obstacle(self, model: Any, loop: Any, env: VecEnv, callback: BaseCallback) -> str | None:
         """Returns why the model needs `loop`, which is its own `collect_rollouts`, or None."""
@@ -48,13 +49,11 @@ class Chooser:
                 return f"shmvec does not know the wrapper {type(wrapper).__name__}"
         if type(getattr(model.policy, "action_dist", None)) not in NOISES:
             return "its policy has a distribution of its own"
-        if self._callback() is not callback:  # this is a new call of `learn`
+        if self._learning != (learning := (model.start_time, id(callback))):
             self._callback_code, reason = foresee(callback, env)
             if reason:
-                return reason
-            classes = set(map(type, model.policy.modules()))
-            self._layers = frozenset(c for c in classes if not c.__module__.startswith(_STANDARD))
-            self._callback = weakref.ref(callback)
+                return f"{reason}. {_REMEDY}"
+            self._layers, self._learning = users_code(model.policy), learning
         return self._verdicts.get(self._callback_code) or self._verdicts.get(self._layers)
 
     def needs_trial(self, env: VecEnv) -> bool:
@@ -63,23 +62,30 @@ class Chooser:
             and self._warmed.issuperset(learning_statistics(env))
         )
 
-    def run_trial(self, model: Any, env: Any, steps: int, collect: Callable[[], bool]) -> bool:
+    def run_trial(self, model: Any, env: Any, callback: Any, collect: Callable[[], bool]) -> bool:
         """Runs `collect`, the original loop, and returns its result."""
         base, first = env.unwrapped, map_leaves(np.array, model._last_obs)
-        uses: list[tuple[str, int]] = []
-        start, end = model.num_timesteps, model.num_timesteps + steps * env.num_envs
-        base._watcher = lambda name: uses.append((name, model.num_timesteps))
+        uses: list[str] = []
+
+        def watched_step() -> bool:
+            seen = map_leaves(np.array, observations := callback.locals["new_obs"])
+            base._watcher = uses.append
+            try:
+                return on_step()
+            finally:
+                base._watcher = None
+                if difference(seen, map_leaves(np.asarray, observations), "new_obs"):
+                    uses.append("new_obs")
+
+        on_step, callback.on_step = callback.on_step, watched_step
         try:
             if not collect():
                 return False
         finally:
-            base._watcher = None
-        # Between the first step and the last, the loop itself steps once at each count.
-        during = [name for name, count in uses if start < count < end]
-        touched = len(during) > steps - 1
+            del callback.on_step
         self._verdicts.setdefault(self._callback_code, None)
-        if touched:
-            self.note_touch(next((name for name in during if name != "step"), "step"))
+        if uses:
+            self.note_touch(uses[0])
         if self._layers not in self._verdicts:
             self._verdicts[self._layers] = (
                 None
@@ -91,9 +97,9 @@ class Chooser:
 
     def note_touch(self, name: str, ahead: int = 0) -> str:
         """Notes that a callback has used the envs, which were `ahead` steps on. Returns why."""
-        reason = f"a callback has touched the envs on a step ({name})"
+        reason = f"a callback has touched the envs on a step ({name}). {_REMEDY}"
         if ahead:
-            reason += f". That was not foreseen, and they were {ahead} steps further on that once"
+            reason += f". This first call was not foreseen, and found them {ahead} steps further on"
         self._verdicts[self._callback_code] = reason
         return reason
 
@@ -101,4 +107,4 @@ class Chooser:
         if reason not in self._told:
             self._told.add(reason)
             name = type(model).__name__
-            warnings.warn(f"{name} collects with its original, slower loop: {reason}", stacklevel=4)
+            warnings.warn(f"{name} collects with its original, slower loop: {reason}", stacklevel=5)

@@ -24,7 +24,14 @@ class VecFrameStack(vec_env.VecFrameStack):
         channels_order: str | Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(venv, n_stack, channels_order)
-        compiled_leaves(self)
+        self._leaves = compiled_leaves(self)
+
+    def reset(self) -> Any:
+        """Resets the envs. Unlike the original, it leaves the batch that it returned last alone."""
+        for leaf in self._leaves.values():
+            if isinstance(leaf, _Stacks):
+                leaf.stacked_obs = np.empty_like(leaf.stacked_obs)
+        return super().reset()
 
 
 def compiled_leaves(wrapper: vec_env.VecFrameStack) -> dict[Any, Any]:
@@ -41,10 +48,6 @@ class _Stacks(vec_env.StackedObservations):
     """The frame stacks of one Box, for all envs."""
 
     stacked_obs: np.ndarray
-
-    def reset(self, observation: Any) -> Any:
-        self.stacked_obs = np.empty_like(self.stacked_obs)  # the parent would wipe the last result
-        return super().reset(observation)
 
     def update(self, observations: Any, dones: Any, infos: list[dict[str, Any]]) -> Any:
         ended = np.asarray(dones).nonzero()[0].tolist()

@@ -5,7 +5,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
@@ -86,6 +86,11 @@ class ShmVecEnv(Front, VecEnv):
         with closing_on_error(self):
             super().__init__(*self._shape)
         self.metadata = self._metadata
+
+    @property
+    def envs(self) -> NoReturn:
+        """Raises AttributeError, since only a `DummyVecEnv` has its envs at hand."""
+        raise AttributeError("a ShmVecEnv has no .envs: use get_attr, env_method or apply")
 
     def reset(self) -> VecEnvObs:
         """Resets every env, with the seeds and options that were set. A pending step is dropped."""
