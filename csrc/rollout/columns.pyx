@@ -20,67 +20,14 @@ from libc.string cimport memcpy
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport IN_AREA, LOST, STEP, is_transition
 from shmvec.native.env_table cimport EnvTable
-from shmvec.native.infos cimport merge_infos
+from shmvec.native.info_store cimport InfoStore
 from shmvec.native.memory cimport Memory
-from shmvec.native.message cimport Cell, MessageWriter, after, unpack
+from shmvec.native.message cimport Cell, MessageWriter, unpack
 from shmvec.native.records cimport AT_START, READY
 from shmvec.native.replies cimport (Reply, ReplyReader, Restart, decode, mailbox_of, store_numbers,
                                     unpacked)
 
-
-cdef extern from "Python.h":
-    char* PyByteArray_AS_STRING(bytearray array)
-    bytearray PyByteArray_FromStringAndSize(const char* contents, Py_ssize_t size)
-
 cnp.import_array()
-
-
-@cython.final
-cdef class InfoStore:
-    """The info that came with each observation. It stays packed until somebody reads it."""
-
-    def __init__(self, Py_ssize_t observations, Py_ssize_t envs):
-        self.envs, self.offsets = envs, np.zeros(observations, np.int64)
-        self.size = sizeof(Cell)  # so that no info has the offset 0
-        self.data = bytearray(self.size)
-
-    def merged(self, places, bint thrifty=False):
-        """Returns the infos at `places` as columns and masks, as `merge_infos` does."""
-        cdef int64_t[::1] chosen = np.asarray(self.offsets)[places]
-        cdef Py_ssize_t row, count = len(chosen)
-        cdef cnp.ndarray addresses = np.zeros(count, np.intp)
-        cdef cnp.ndarray envs = (places % self.envs).astype(np.intp)
-        cdef const Cell** infos = <const Cell**>cnp.PyArray_DATA(addresses)
-        cdef bytearray data = self.data  # `put` may replace it meanwhile, on another thread
-        for row in range(count):
-            if chosen[row]:
-                infos[row] = <Cell*>(PyByteArray_AS_STRING(data) + chosen[row])
-        return merge_infos(infos, count, <Py_ssize_t*>cnp.PyArray_DATA(envs), "info", thrifty)
-
-    def each(self, places):
-        """Returns the infos at `places` as an array of dicts."""
-        cdef Py_ssize_t place
-        return np.fromiter([
-            unpacked(place % self.envs, self.get(place), "info") if self.offsets[place] else {}
-            for place in places.tolist()], object, len(places))
-
-    cdef int put(self, Py_ssize_t place, const Cell* info) except -1:
-        if info == NULL or not info.size:
-            return 0
-        cdef Py_ssize_t size = <char*>after(info) - <char*>info
-        cdef bytearray larger
-        if self.size + size > len(self.data):
-            larger = PyByteArray_FromStringAndSize(NULL, 2 * self.size + size)
-            memcpy(PyByteArray_AS_STRING(larger), PyByteArray_AS_STRING(self.data), self.size)
-            self.data = larger
-        memcpy(PyByteArray_AS_STRING(self.data) + self.size, info, size)
-        self.offsets[place], self.size = self.size, self.size + size
-        return 0
-
-    cdef const Cell* get(self, Py_ssize_t place) noexcept:
-        if not self.offsets[place]:
-            return NULL
-        return <Cell*>(PyByteArray_AS_STRING(self.data) + self.offsets[place])
 
 
 @cython.final

@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from shmvec.engine import Description, Reset, Rows
+from shmvec.spaces.tensors import without_tensors
 
 Policy = Callable[[Any, Rows], Any]
 ObservationMode = str | tuple[Space, Space]
@@ -164,28 +165,6 @@ def policy_actions(result: Any) -> Any:
     if type(result) is tuple and len(result) == 2 and result[1] is None:
         raise ValueError("the policy returned (actions, None), as predict() does: return its [0]")
     return without_tensors(result)
-
-
-def without_tensors(actions: Any) -> Any:
-    """`actions` with a NumPy array for each array of torch, JAX or another library.
-
-    A tensor may be on a GPU, or have gradients.
-    """
-    if isinstance(actions, np.ndarray | np.generic | int | float):
-        return actions
-    if isinstance(actions, Mapping):
-        return {key: without_tensors(part) for key, part in actions.items()}
-    if type(actions) in (tuple, list):
-        return type(actions)(map(without_tensors, actions))
-    if hasattr(actions, "detach"):
-        tensor = actions.detach().cpu()
-        array = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
-    elif hasattr(type(actions), "__dlpack__"):
-        array = np.asarray(actions)
-        array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-    else:
-        return actions
-    return array[()]  # a single number becomes a NumPy number, as a row of a batch does
 
 
 def check_callable_name(name: str) -> None:

@@ -29,6 +29,7 @@ from shmvec.errors import needs_extra
 from shmvec.fronts import conventions
 from shmvec.fronts.front import Front, closing_on_error
 from shmvec.spaces.inference import ANYTHING
+from shmvec.spaces.tensors import without_tensors
 from shmvec.spaces.tree import ARRAY_SPACES
 
 with needs_extra("tianshou"):
@@ -178,7 +179,7 @@ class ShmvecVectorEnv(Front, BaseVectorEnv):
         are_arrays = isinstance(first, ARRAY_SPACES) and all(
             is_space_dtype_shape_equiv(first, each) for each in self._action_spaces
         )
-        self._as_batch = conventions.without_tensors if are_arrays else _by_row
+        self._as_batch = without_tensors if are_arrays else _by_row
         column = descriptions[0].observation_space
         self._has_column = all(each.observation_space == column for each in descriptions)
         observations = Tuple((column if self._has_column else _NO_COLUMN, ANYTHING))

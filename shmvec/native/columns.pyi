@@ -5,14 +5,9 @@ import numpy as np
 
 from shmvec.native.codec import Codec
 from shmvec.native.env_table import EnvTable
+from shmvec.native.info_store import InfoStore
 from shmvec.native.memory import Memory
 from shmvec.spaces.layout import LayoutNode
-
-@final
-class InfoStore:
-    def __init__(self, observations: int, envs: int) -> None: ...
-    def merged(self, places: np.ndarray, thrifty: bool = False) -> dict[str, Any]: ...
-    def each(self, places: np.ndarray) -> np.ndarray: ...
 
 @final
 class Columns:

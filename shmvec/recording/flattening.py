@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from shmvec.fronts.conventions import without_tensors
 from shmvec.native.leaf import Leaf
 from shmvec.recording.storable import Leaves, are_storable_strings, is_registered, is_text
 from shmvec.spaces.layout import BatchLayout, adapter_of
+from shmvec.spaces.tensors import without_tensors
 from shmvec.spaces.tree import Part, SpaceTree
 
 Flatten = Callable[[Any], Leaves]

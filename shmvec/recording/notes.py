@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.fronts.conventions import without_tensors
 from shmvec.recording.chunks import FrameNotes
 from shmvec.recording.pieces import Key
 from shmvec.recording.steps_layout import RESERVED
 from shmvec.recording.storable import are_storable_strings
+from shmvec.spaces.tensors import without_tensors
 from shmvec.spaces.tree import MAX_DEPTH
 
 _MAX_KEYS = 1024

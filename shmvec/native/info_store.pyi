@@ -1,0 +1,9 @@
+from typing import Any, final
+
+import numpy as np
+
+@final
+class InfoStore:
+    def __init__(self, observations: int, envs: int) -> None: ...
+    def merged(self, places: np.ndarray, thrifty: bool = False) -> dict[str, Any]: ...
+    def each(self, places: np.ndarray) -> np.ndarray: ...

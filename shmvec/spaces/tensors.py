@@ -1,0 +1,28 @@
+"""Turns the arrays of other libraries into NumPy's, without importing those libraries."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def without_tensors(value: Any) -> Any:
+    """`value` with a NumPy array for each array of torch, JAX or another library.
+
+    A tensor may be on a GPU, or have gradients.
+    """
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: without_tensors(part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(without_tensors, value))
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        array = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    elif hasattr(type(value), "__dlpack__"):
+        array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    else:
+        return value
+    return array[()]  # a single number becomes a NumPy number, as a row of a batch does
