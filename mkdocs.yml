@@ -16,6 +16,7 @@ nav:
       - guides/evaluation.md
       - guides/recording.md
       - guides/workers.md
+      - guides/batches.md
       - guides/wrappers.md
       - guides/failures.md
       - guides/inside.md

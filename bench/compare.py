@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from batches import batches, batches_memory
 from chart import draw_chart
 from collection import sb3_atari, sb3_collection, sb3_learning
 from fronts import evaluation, managers, sb3, tianshou
@@ -51,6 +52,8 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         writes,
         anatomy,
         serial,
+        batches,
+        batches_memory,
         unequal,
         busy,
         managers,

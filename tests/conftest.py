@@ -15,7 +15,7 @@ from leaks import keep_in_sight, resources
 
 START_METHODS = sorted(multiprocessing.get_all_start_methods())
 
-pytest.register_assert_rewrite("model", "rolling", "support")
+pytest.register_assert_rewrite("batching", "model", "rolling", "support")
 
 settings.register_profile(
     "shmvec",

@@ -82,10 +82,16 @@ class Walk:
             self.random.sample(range(ENVS), self.random.randint(1, ENVS) if allowed else ENVS)
         )
 
+    def pids(self):
+        return np.repeat(self.front.envs.worker_pids, self.front.size).tolist()
+
+    def batch_of(self, env):
+        return {each for each in range(ENVS) if each // self.front.size == env // self.front.size}
+
     def neighbours(self, env):
         """Those that share its process, or None if that is the caller."""
         eventually(lambda: all(self.front.envs.worker_pids))
-        pids = self.front.envs.worker_pids
+        pids = self.pids()
         return (
             None if pids[env] == os.getpid() else {e for e in range(ENVS) if pids[e] == pids[env]}
         )
@@ -165,7 +171,7 @@ class Walk:
             faults += ["exit"] + ["block"] * self.may_block
         actions[env] = FAULT_ACTIONS[fault := self.random.choice(faults)]
         self.blocks += fault == "block"
-        self.maybe_lost |= {env} if fault == "raise" else neighbours
+        self.maybe_lost |= self.batch_of(env) if fault == "raise" else neighbours
         self.done["fault"] += 1
         return env
 
@@ -188,7 +194,11 @@ class Walk:
         faulty = self.plan_fault(first) if self.restarts and self.random.random() < 0.4 else None
         later = [self.draw_actions() for _ in range(self.random.randrange(4))]
         actions = np.array([list(each.values()) for each in (first, *later)])
-        return faulty, actions, self.random.choice([None, None, 1, 3])
+        return (
+            faulty,
+            actions,
+            self.random.choice([None, None, self.front.size, 2 + self.front.size]),
+        )
 
     def rollout(self):
         faulty, actions, batch_size = self.draw_rollout()
@@ -212,7 +222,9 @@ class Walk:
         first, is_dropped = self.draw_actions(), self.random.random() < 0.3
         if self.restarts and not is_dropped and self.random.random() < 0.4:
             self.lost |= {self.plan_fault(first)} - {None}
-        totals = [self.random.randint(1, 8) for _ in range(3)] + [None] * (not is_dropped)
+        size = self.front.size
+        totals = [size * self.random.randint(1, 8 // size) for _ in range(3)]
+        totals += [None] * (not is_dropped)
         for number, total in enumerate(totals):
             done = self.front.envs.rollout(policy, 3, total_steps=total)
             assert done.lengths.sum() == (total or 3 * ENVS)
@@ -275,7 +287,7 @@ class Walk:
     def kill(self):
         env = self.random.randrange(ENVS)
         if self.restarts and (neighbours := self.neighbours(env)):
-            if gone(pid := self.front.envs.worker_pids[env]):
+            if gone(pid := self.pids()[env]):
                 return
             sigkill(pid)
             eventually(lambda: gone(pid))
@@ -302,7 +314,9 @@ class Walk:
         rollouts = [partial(self.front.rollout, twice, None)] * 2 if self.front.rolls else []
         if rollouts:
             policy = partial(from_table, twice)
-            rollouts.append(partial(self.front.envs.rollout, policy, 2, total_steps=3))
+            rollouts.append(
+                partial(self.front.envs.rollout, policy, 2, total_steps=3 * self.front.size)
+            )
         move = self.random.choice(moves + rollouts)
         try:
             with ctrl_c_after(int(400 ** self.random.random())):
@@ -366,7 +380,25 @@ class WalkWithSpares(Walk):
             self.spares[env].may_be_new = True
 
 
+class WalkOfBatches(Walk):
+    """A restart ends all rows of a batch, even those whose episode has just ended."""
+
+    def check(self, env, action, row):
+        if row.restarted:
+            self.ended.discard(env)
+        super().check(env, action, row)
+
+    def reset(self, envs, unknown_steps=0):
+        fragile = self.new | self.lost | self.maybe_lost
+        whole = {each for env in fragile & set(envs) for each in self.batch_of(env)}
+        super().reset(sorted(whole | set(envs)), unknown_steps)
+
+    def fail_after_last_step(self):
+        """To shmvec, a row's reset is a part of its batch's step."""
+
+
 def walk(front, request, restarts, **options):
     with contextlib.closing((opened := front(restarts, **options)).envs):
         kind = WalkWithSpares if options.get("reset_ahead") else Walk
+        kind = WalkOfBatches if opened.size > 1 else kind
         kind(opened, restarts, seed=request.node.name).run(request.config.getoption("walk"))

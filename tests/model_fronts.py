@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from batching import syncs
 from envs import FAULTS
 from gymnasium import spaces
 from support import eventually
@@ -106,6 +107,7 @@ class Front:
     mode = "NextStep"
     overlap_faults = ()
     rolls = False
+    size = 1  # the rows of each env
 
     def __init__(self, restarts, **options):
         if options.get("num_workers") != 0:
@@ -144,6 +146,13 @@ class VectorFront(Front):
 
     def gains(self):
         return list(self.envs.get_attr("gain"))
+
+
+class BatchFront(VectorFront):
+    size = 2
+
+    def open(self, env_fns, restarts, mode, **options):
+        return super().open(syncs(Ledger, [2, 2], mode), restarts, mode, **options)
 
 
 class PoolFront(Front):

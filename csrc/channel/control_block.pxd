@@ -57,7 +57,9 @@ cdef struct Mailbox:
     uint32_t spilled  # the size of the message, if it is in the spill file
     float step_seconds, reset_seconds  # how long the env's call took, or NOT_CALLED
     double reward
-    int64_t spill_start, spill_size  # the mailbox's own stretch of the spill file
+    uint32_t endings  # for a batched env: how many of its rows' episodes its step has ended
+    uint32_t spill_size  # of the mailbox's own stretch of the spill file
+    int64_t spill_start
 
 cdef struct SpillHeader:
     int64_t end      # where the last stretch that was handed out ends

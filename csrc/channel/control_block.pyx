@@ -69,7 +69,7 @@ cdef class ControlBlock:
         if mailbox.spill_size < writer.size:
             # The old stretch is wasted until the file is compacted, which needs all envs to be
             # idle. Growing by a factor bounds the waste if that never happens.
-            mailbox.spill_size = max(writer.size, mailbox.spill_size * 3 // 2)
+            mailbox.spill_size = max(writer.size, mailbox.spill_size // 2 * 3)
             mailbox.spill_start = fetch_and_add_64(&self.spill_header.end, mailbox.spill_size)
         cdef Py_ssize_t size = writer.size
         try:

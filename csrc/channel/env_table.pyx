@@ -74,6 +74,7 @@ cdef class EnvTable(EnvHistories):
         With `setup.lockstep`, no row can be sent a command while any row is pending.
         """
         self.splitter = splitter
+        self.set_sizes(setup.sizes)
         self.reader = ReplyReader(self, codec, ring, setup.merge_infos, reward_shape)
         self.autoreset = setup.autoreset
         self.lockstep, self.steps_on = setup.lockstep, setup.steps_on
@@ -237,6 +238,9 @@ cdef class EnvTable(EnvHistories):
                 self.unheard[env], self.next_check = self.errors[env].value, 0
         self.drop(rows)
 
+    def valid(self):
+        return self.open_reader().valid()
+
     # For the recovery.
 
     def failed_envs(self):
@@ -361,7 +365,7 @@ cdef int post(EnvTable self, CommandQueues queues, list rows, list targets) exce
         record = self.records + (env := env_in(self, rows, place))
         record.op = queues.block.mailbox(env).op
         record.in_area = targets is not None
-        record.target = record.row if targets is None else targets[place]
+        record.target = self.firsts[record.row] if targets is None else targets[place]
         move(self, env, BUSY)
         if has_spares and record.ended and record.op == STEP:
             self.held[env] = FOR_SPARE

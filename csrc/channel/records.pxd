@@ -47,6 +47,9 @@ cdef class EnvRecords:
     cdef readonly Py_ssize_t rows
     cdef Py_ssize_t envs
     cdef int32_t* env_at     # by row, and then by spare row
+    # By row: where it starts in a batch. That is its own number, unless the envs are batched.
+    cdef int32_t* firsts
+    cdef readonly list sizes  # by row: the size of its batched env; None for single envs
     cdef EnvRecord* records  # one for each env, then one as the head of the READY list
     cdef Py_ssize_t counts[<int>STATES]
     cdef dict errors         # by env: the Outcome of each that is GIVEN_UP, in order of arrival
@@ -55,6 +58,7 @@ cdef class EnvRecords:
     cdef readonly bint is_rolling
     cdef readonly object carry  # None unless steps are carried between rollouts: see rollout.pyx
 
+    cdef int set_sizes(self, list sizes) except -1
     cdef list checked(self, list rows)
     cdef int refuse_out_of_turn(self, bint is_step) except -1
     cdef int raise_closed(self) except -1
@@ -74,6 +78,11 @@ cdef inline Py_ssize_t count_of(EnvRecords self, list rows) noexcept:
 cdef inline Py_ssize_t env_in(EnvRecords self, list rows, Py_ssize_t place) noexcept:
     """The env of the row at `place` in `rows`, which have been `checked`."""
     return self.env_at[place if rows is None else PyLong_AsSsize_t(PyList_GET_ITEM(rows, place))]
+
+
+cdef inline Py_ssize_t size_of(EnvRecords self, Py_ssize_t row) noexcept:
+    """How many rows of a batch the row stands for."""
+    return self.firsts[row + 1] - self.firsts[row]
 
 
 cdef inline Py_ssize_t partner(EnvRecords self, Py_ssize_t env) noexcept:

@@ -3,6 +3,9 @@
 The fronts know only *rows*: the rows of a batch. Workers, failures and timeouts know only *envs*.
 Usually row i points at env i. With `reset_ahead`, n rows have 2n envs: row i points at env i or at
 env n + i, whichever is playing, and the *spare row* n + i points at the other.
+
+A batched env has a *span* of rows in the user's batch. They are always sent, waited for and failed
+together. So the table keeps one row for the whole span, and `firsts` tells where that span lies.
 """
 import operator
 from collections import Counter
@@ -60,8 +63,10 @@ cdef class EnvRecords:
         self.envs = self.counts[<int>IDLE] = sum(map(len, shares))
         self.records = <EnvRecord*>PyMem_Calloc(self.envs + 1, sizeof(EnvRecord))
         self.env_at = <int32_t*>PyMem_Calloc(self.envs, sizeof(int32_t))
-        if self.records == NULL or self.env_at == NULL:
+        self.firsts = <int32_t*>PyMem_Calloc(self.envs + 1, sizeof(int32_t))
+        if self.records == NULL or self.env_at == NULL or self.firsts == NULL:
             raise MemoryError()
+        self.set_sizes(None)
         self.records[self.envs].previous = self.records[self.envs].next = self.envs
         for worker, share in enumerate(shares):
             for env in share:
@@ -71,6 +76,7 @@ cdef class EnvRecords:
     def __dealloc__(self):
         PyMem_Free(self.records)
         PyMem_Free(self.env_at)
+        PyMem_Free(self.firsts)
 
     @property
     def closed(self):
@@ -115,6 +121,13 @@ cdef class EnvRecords:
             return found[:most]
         chosen = set(among)
         return [each for each in found if each in chosen]
+
+    cdef int set_sizes(self, list sizes) except -1:
+        cdef Py_ssize_t row
+        for row in range(self.envs):
+            self.firsts[row + 1] = self.firsts[row] + (1 if sizes is None else sizes[row])
+        self.sizes = sizes
+        return 0
 
     cdef list checked(self, list rows):
         """Guards the table's memory. What users have named has already passed `chosen_rows`."""

@@ -1,4 +1,5 @@
 cimport numpy as cnp
+from libc.stdint cimport uint8_t
 from libc.string cimport memcpy
 
 from shmvec.native.codec cimport Codec
@@ -11,7 +12,7 @@ from shmvec.native.slots cimport SlotRing
 # The reply to a step or a reset, as `decode` gives it.
 cdef struct Reply:
     const Mailbox* mailbox  # has the flags, and the reward unless that is a vector
-    const Cell* rewards     # the vector reward, or NULL
+    const Cell* rewards     # the vector reward, the cell of a batched env's Span, or NULL
     const Cell* info        # is followed by the observation's leaves that have no column, if any
 
 
@@ -29,6 +30,7 @@ cdef class Outcome:
     cdef readonly dict info
     cdef readonly Restart restart  # or None
     cdef public tuple ending
+    cdef readonly dict steps
 
 
 cdef class ReplyReader:
@@ -40,6 +42,8 @@ cdef class ReplyReader:
     cdef char* area
     cdef bint merging
     cdef tuple reward_shape  # None if rewards are scalars
+    cdef bint has_reward_cell
+    cdef bytearray marks     # for batched envs: each row's Mark, as it was read last
     # By place in the batch that is being read.
     cdef Py_ssize_t* rows     # its row of the table
     cdef Py_ssize_t* targets  # the slot's row that has its observation
@@ -48,6 +52,10 @@ cdef class ReplyReader:
 
     cdef tuple read_batch(self, list rows, int slot, dict causes)
     cdef Outcome read_one(self, Py_ssize_t row, str cause)
+    cdef const uint8_t* read_marks(self, Py_ssize_t row, const Reply* reply) noexcept
+    cdef void store_span(self, Py_ssize_t row, const Reply* reply, Py_ssize_t place,
+                         cnp.ndarray rewards, cnp.ndarray terminations,
+                         cnp.ndarray truncations) noexcept
     cdef bytes keep_packed(self, Py_ssize_t row, const Cell* info)
     cdef read_backup(self, Py_ssize_t row, int backup)
 
@@ -64,7 +72,7 @@ cdef inline int decode(ReplyReader self, Py_ssize_t row, list keep, Reply* reply
     """Finds the parts of a row's reply. They are valid while `keep` lives."""
     cdef Mailbox* mailbox = mailbox_of(self, row)
     cdef const Cell* first = open_reply(self.block, mailbox, keep)
-    if self.reward_shape is None:
+    if not self.has_reward_cell:
         reply[0] = Reply(mailbox, NULL, first)
     else:
         reply[0] = Reply(mailbox, first, after(first))

@@ -18,7 +18,7 @@ cdef class Totals:
         cdef EnvTotals* totals = self.envs + env
         if reply.step_seconds != NOT_CALLED:
             totals.steps += 1
-            totals.episodes += reply.terminated or reply.truncated
+            totals.episodes += reply.endings + (reply.terminated | reply.truncated)
             totals.step_seconds += reply.step_seconds
         if reply.reset_seconds != NOT_CALLED:
             totals.resets += 1

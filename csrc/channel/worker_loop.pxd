@@ -25,7 +25,9 @@ cdef class Output:
     cdef Codec area_codec
     cdef dict areas       # the memory and codec of the latest few areas, by their header
     cdef Autoreset autoreset
-    cdef Leaf reward  # None if rewards are scalars
+    cdef Leaf reward  # None if rewards are scalars, or the envs are batched
+    cdef dict spans   # by env: its Span; None for single envs
+    cdef bint is_plain  # whether an observation is one row, with a column for each leaf
     cdef bint has_spares  # after an episode's last step, the row's other env does the autoreset
     cdef bint eager  # publish each reply at once, not just the last in the queue
 

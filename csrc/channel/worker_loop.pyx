@@ -8,7 +8,6 @@ cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
-from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport memcmp, memset
 
@@ -27,6 +26,7 @@ from shmvec.native.ownership cimport process_stamp
 from shmvec.native.placement cimport spread_out
 from shmvec.native.process_table cimport is_retiring
 from shmvec.native.slots cimport SlotRing
+from shmvec.native.spans cimport Span
 from shmvec.native.stopwatch cimport stopwatch_start, stopwatch_stop
 from shmvec.native.wait cimport (BELL_SEATS, bell_arrive, bell_wait, load_acquire, seat_of,
                                  store_release)
@@ -55,8 +55,10 @@ cdef class Output:
     """
 
     def open(self, layout, bint stream, SlotRing ring, Autoreset autoreset, bint eager,
-             reward_shape, bint has_spares):
-        self.reward = None if reward_shape is None else Leaf("reward", np.float32, reward_shape)
+             reward_shape, bint has_spares, dict spans):
+        if reward_shape is not None and spans is None:
+            self.reward = Leaf("reward", np.float32, reward_shape)
+        self.spans, self.is_plain = spans, spans is None and not layout.packed_paths
         self.has_spares = has_spares
         self.codec = Codec(layout, stream)
         self.layout, self.areas = layout, {}
@@ -197,8 +199,8 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     return end_message(self.block, mailbox, self.writer)
 
 
-# Autoreset. What follows an episode's end is decided in the next two functions, for restarted envs
-# and for spares too: both get the episode's last step in their plan.
+# Autoreset. What follows an episode's end is decided in the next three functions, for restarted
+# envs and for spares too: both get the episode's last step in their plan.
 
 cdef inline bint is_only_a_reset(WorkerLoop self, plan) except -1:
     """Whether a step of an env whose episode has ended only starts the next episode."""
@@ -217,6 +219,8 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
         result = step(self, holder, mailbox, action)
     else:
         result, mailbox.kind, is_own = plan.step, LOST if plan.lost else RESULT, plan.is_stand_in
+    if self.output.spans is not None:
+        return answer_batch_step(self, holder, env, mailbox, result, plan)
     holder.observation, reward, terminated, truncated, info = result
     mailbox.terminated = terminated is not False and TERMINATED.as_flag(terminated)
     mailbox.truncated = truncated is not False and TRUNCATED.as_flag(truncated)
@@ -250,6 +254,25 @@ cdef int answer_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox*
     return 0
 
 
+cdef int answer_batch_step(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox,
+                           tuple result, plan) except -1:
+    """A batched env resets its own rows. It only ends as a whole, in a step that a restart lost."""
+    cdef Span span = self.output.spans[env]
+    holder.observation, rewards, terminations, truncations, info = result
+    if mailbox.kind == RESULT:
+        mailbox.endings = span.put_step(self.writer, rewards, terminations, truncations)
+    else:
+        span.put_lost_step(self.writer)
+        mailbox.ended = mailbox.truncated = True
+        if self.output.autoreset == SAME_STEP:
+            holder.observation, info = autoreset(self, holder, mailbox, plan)
+            info = holder.env.with_endings(info, result[0])
+    opened = open_info(self, None)
+    self.writer.put_entries(info, "info")
+    holder.info = info
+    return close_info(self, env, mailbox, opened, holder.observation)
+
+
 cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox* mailbox, argument,
                       plan) except -1:
     """Answers a RESET, a REPEAT, or a STEP that is only a reset."""
@@ -261,6 +284,8 @@ cdef int answer_reset(WorkerLoop self, EnvHolder holder, Py_ssize_t env, Mailbox
             reset(self, holder, mailbox, RESETTING, argument, plan) if mailbox.op == RESET
             else autoreset(self, holder, mailbox, plan))
         holder.info = info
+    if self.output.spans is not None:
+        (<Span>self.output.spans[env]).put_without_rewards(self.writer)
     opened = open_info(self, None)
     self.writer.put_entries(info, "info")
     return close_info(self, env, mailbox, opened, holder.observation)
@@ -311,6 +336,8 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
     leave_env(self)
     mailbox.reset_seconds = stopwatch_stop(&holder.resets)
     mailbox.ended = False
+    if self.output.spans is not None:
+        (<Span>self.output.spans[self.current]).note_reset(keywords.get("mask"))
     return checked(result, 2, "reset() must return (observation, info)")
 
 
@@ -340,7 +367,7 @@ cdef inline bint is_urgent(WorkerLoop self, const Mailbox* reply) noexcept:
     With restarts, an episode's last step is urgent, because a crash of another env in this worker
     would lose it. A rollout can also ask for each reply at once.
     """
-    return (reply.backup and reply.ended) or load_acquire(self.block.eager)
+    return (reply.backup and (reply.ended or reply.endings)) or load_acquire(self.block.eager)
 
 
 cdef call(WorkerLoop self, function, EnvHolder holder):
@@ -350,8 +377,8 @@ cdef call(WorkerLoop self, function, EnvHolder holder):
     return result
 
 
-# The reply to a step or a reset has up to three cells, in this order: the reward if it is a vector,
-# the info, and the observation's leaves that have no column, if there are any.
+# The reply to a step or a reset has up to three cells, in this order: the reward if it is a vector
+# (or a Span's cell), the info, and the observation's leaves that have no column, if there are any.
 
 cdef inline Py_ssize_t open_info(WorkerLoop self, rewards) except -1:
     if self.output.reward is not None:
@@ -363,8 +390,7 @@ cdef inline int close_info(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, Py
                            observation) except -1:
     """Ends the info that `open_info` began, and then writes the observation."""
     self.writer.close(opened)
-    if (mailbox.backup or mailbox.slot == IN_AREA
-            or PyTuple_GET_SIZE(self.output.codec.packed_paths)):
+    if mailbox.backup or mailbox.slot == IN_AREA or not self.output.is_plain:
         return write_in_full(self, env, mailbox, observation)
     return self.output.codec.write_row(
         self.output.ring.address(mailbox.slot), mailbox.row, observation, None)
@@ -375,14 +401,24 @@ cdef int write_in_full(WorkerLoop self, Py_ssize_t env, Mailbox* mailbox, observ
     cdef Codec codec = self.output.codec
     cdef list packed = [] if codec.packed_paths else None
     write_row(self, mailbox, observation, packed)
-    if packed is not None:
+    if packed is not None and self.output.spans is None:
+        put_packed(self.writer, packed, codec.packed_paths)
+    elif packed is not None:
         opened = self.writer.open(TUPLE_OF)
-        for leaf, path in zip(packed, codec.packed_paths):
-            self.writer.put(leaf, path)
+        for leaves in zip(*packed):
+            put_packed(self.writer, leaves, codec.packed_paths)
         self.writer.close(opened)
-    if mailbox.backup:
-        row = env % codec.n  # a row's two envs share its backups
-        codec.write_row(self.output.ring.address(mailbox.backup), row, observation, packed)
+    if mailbox.backup:  # a row's two envs share its backups
+        row = env % codec.n if self.output.spans is None else (<Span>self.output.spans[env]).first
+        write(self, codec, self.output.ring.address(mailbox.backup), row, observation, packed)
+    return 0
+
+
+cdef int put_packed(MessageWriter writer, leaves, tuple paths) except -1:
+    opened = writer.open(TUPLE_OF)
+    for leaf, path in zip(leaves, paths):
+        writer.put(leaf, path)
+    writer.close(opened)
     return 0
 
 
@@ -390,11 +426,20 @@ cdef int write_row(WorkerLoop self, const Mailbox* mailbox, observation, list pa
     """Writes the observation into the row that the command names, in a slot or in the area."""
     cdef Output output = self.output
     if mailbox.slot != IN_AREA:
-        return output.codec.write_row(
-            output.ring.address(mailbox.slot), mailbox.row, observation, packed)
+        return write(
+            self, output.codec, output.ring.address(mailbox.slot), mailbox.row, observation, packed)
     if memcmp(&output.area, self.block.area, sizeof(AreaHeader)):
         open_area(output, self.block)
-    return output.area_codec.write_row(output.area_memory.start, mailbox.row, observation, packed)
+    return write(
+        self, output.area_codec, output.area_memory.start, mailbox.row, observation, packed)
+
+
+cdef inline int write(WorkerLoop self, Codec codec, char* batch, Py_ssize_t row, observation,
+                      list packed) except -1:
+    if self.output.spans is None:
+        return codec.write_row(batch, row, observation, packed)
+    cdef Span span = self.output.spans[self.current]
+    return codec.write_span(batch, row, span.count, observation, packed)
 
 
 cdef int open_area(Output output, ControlBlock block) except -1:

@@ -27,5 +27,5 @@ cdef class Columns:
     cdef read_observations(self, const Py_ssize_t* places, Py_ssize_t count)
     cdef int store_actions(self, cnp.ndarray cells, list leaves) except -1
     cpdef int take_reply(self, EnvTable table, Py_ssize_t row) except -1
-    cdef int copy_first_result(self, Columns source, Py_ssize_t row) except -1
+    cdef int copy_first_results(self, Columns source, Py_ssize_t first, Py_ssize_t stop) except -1
     cdef int continue_from(self, Columns source, cnp.ndarray steps) except -1

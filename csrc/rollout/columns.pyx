@@ -10,22 +10,24 @@ import pickle
 
 import numpy as np
 
+from shmvec.native.info_store import BatchInfoStore
 from shmvec.system.segment import zero_array
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy, memset
 
 from shmvec.native.codec cimport Codec
 from shmvec.native.control_block cimport IN_AREA, LOST, STEP, is_transition
 from shmvec.native.env_table cimport EnvTable
 from shmvec.native.info_store cimport InfoStore
 from shmvec.native.memory cimport Memory
-from shmvec.native.message cimport Cell, MessageWriter, unpack
-from shmvec.native.records cimport AT_START, READY
+from shmvec.native.message cimport Cell, MessageWriter, after, copy_of, unpack
+from shmvec.native.records cimport AT_START, READY, size_of
 from shmvec.native.replies cimport (Reply, ReplyReader, Restart, decode, mailbox_of, store_numbers,
                                     unpacked)
+from shmvec.native.spans cimport START, TRANSITION, store_mark
 
 cnp.import_array()
 
@@ -36,15 +38,17 @@ cdef class Columns:
 
     `codec` is for all their observations, and so decides the number of steps. The observations lie
     in `memory`, which may be given later. `action_leaves` has the layout's node for each leaf.
+    If the envs are batched, `sizes` has their sizes, and `envs` counts all their rows.
     """
 
     def __init__(self, Py_ssize_t envs, Codec codec not None, Memory memory, list action_leaves,
-                 reward_shape):
+                 reward_shape, list sizes):
         cells = codec.n - envs
         self.envs, self.steps, self.codec, self.memory = envs, cells // envs, codec, memory
         self.done, self.sent = np.zeros(envs, np.int64), np.zeros(envs, np.int64)
         self.packed = {} if codec.packed_paths else None
-        self.infos, self.starts = InfoStore(codec.n, envs), np.zeros(codec.n, bool)
+        self.infos = InfoStore(codec.n, envs) if sizes is None else BatchInfoStore(codec.n, sizes)
+        self.starts = np.zeros(codec.n, bool)
         self.action_leaves, self.actions = action_leaves, [None] * len(action_leaves)
         self.extras, self.given, self.is_padded = {}, {}, memory is not None
         self.rewards = (np.zeros(cells) if reward_shape is None
@@ -114,16 +118,21 @@ cdef class Columns:
         cdef list keep = [] if mailbox_of(reader, row).spilled else None
         cdef Reply reply
         decode(reader, row, keep, &reply)
-        cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(self.done) + row
+        cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(self.done) + table.firsts[row]
         cdef bint is_entry = reply.mailbox.op == STEP, is_lost = reply.mailbox.kind == LOST
-        cdef Py_ssize_t cell = done[0] * self.envs + row, place = cell + is_entry * self.envs
+        cdef Py_ssize_t cell = done[0] * self.envs + table.firsts[row]
+        cdef Py_ssize_t place = cell + is_entry * self.envs
         if table.news and (cause := table.news.get(row)) is not None:
             put_with_restart(self.infos, place, reply.info, Restart(cause, is_lost))
         else:
             self.infos.put(place, reply.info)
         if reply.mailbox.slot != IN_AREA:
-            self.codec.copy_row(self.memory.start, place, reader.codec,
-                                reader.ring.address(reply.mailbox.slot), reply.mailbox.row)
+            self.codec.copy_rows(
+                self.memory.start, place, reader.codec, reader.ring.address(reply.mailbox.slot),
+                reply.mailbox.row, size_of(table, row))
+        if table.sizes is not None:
+            store_span(self, reader, row, &reply, cell, place)
+            return table.finish(env)
         if self.packed is not None:
             self.packed[place] = reader.keep_packed(row, reply.info)
         cnp.PyArray_BYTES(self.starts)[place] = table.records[env].age == AT_START
@@ -153,16 +162,40 @@ cdef class Columns:
                     self.extras[name], self.given[name] = widened(self, None, rows, values), None
         return 0
 
-    cdef int copy_first_result(self, Columns source, Py_ssize_t row) except -1:
-        copy_observation(self, self.envs + row, source, self.envs + row)
+    cdef int copy_first_results(self, Columns source, Py_ssize_t first, Py_ssize_t stop) except -1:
+        cdef Py_ssize_t place
+        for place in range(self.envs + first, self.envs + stop):
+            copy_observation(self, place, source, place)
         for name in ("rewards", "terminations", "truncations", "lost", "valid", "done"):
-            getattr(self, name)[row] = getattr(source, name)[row]
+            getattr(self, name)[first:stop] = getattr(source, name)[first:stop]
         return 0
+
+
+cdef int store_span(Columns self, ReplyReader reader, Py_ssize_t row, const Reply* reply,
+                    Py_ssize_t cell, Py_ssize_t place) except -1:
+    """The rest of `take_reply` for a batched env, whose first row has `cell` and `place`."""
+    cdef Py_ssize_t index, count = size_of(reader.table, row)
+    cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(self.done) + reader.table.firsts[row]
+    cdef const uint8_t* marks = reader.read_marks(row, reply)
+    cdef const Cell* leaves
+    if self.packed is not None:
+        reader.keep_packed(row, reply.info)
+        leaves = after(reply.info) + 1
+        for index in range(count):
+            self.packed[place + index], leaves = copy_of(leaves), after(leaves)
+    store_mark(marks, count, START, cnp.PyArray_BYTES(self.starts) + place)
+    if reply.mailbox.op == STEP:
+        reader.store_span(row, reply, cell, self.rewards, self.terminations, self.truncations)
+        memset(cnp.PyArray_BYTES(self.lost) + cell, reply.mailbox.kind == LOST, count)
+        store_mark(marks, count, TRANSITION, cnp.PyArray_BYTES(self.valid) + cell)
+        for index in range(count):
+            done[index] += 1
+    return 0
 
 
 cdef int copy_observation(Columns self, Py_ssize_t place, Columns source,
                           Py_ssize_t origin) except -1:
-    self.codec.copy_row(self.memory.start, place, source.codec, source.memory.start, origin)
+    self.codec.copy_rows(self.memory.start, place, source.codec, source.memory.start, origin, 1)
     if self.packed is not None:
         self.packed[place] = source.packed[origin]
     cnp.PyArray_BYTES(self.starts)[place] = cnp.PyArray_BYTES(source.starts)[origin]

@@ -1,5 +1,11 @@
 """Keeps a rollout's infos, by the place of their observation: see columns.pyx."""
+from bisect import bisect
+from itertools import accumulate
+
 import numpy as np
+
+from shmvec.native.joins import join_infos, join_lists
+from shmvec.spaces.tree import map_leaves
 
 cimport cython
 cimport numpy as cnp
@@ -18,7 +24,6 @@ cdef extern from "Python.h":
 cnp.import_array()
 
 
-@cython.final
 cdef class InfoStore:
     """The info that came with each observation. It stays packed until somebody reads it."""
 
@@ -64,3 +69,46 @@ cdef class InfoStore:
         if not self.offsets[place]:
             return NULL
         return <Cell*>(PyByteArray_AS_STRING(self.data) + self.offsets[place])
+
+
+@cython.final
+cdef class BatchInfoStore(InfoStore):
+    """For batched envs of the given `sizes`. Each info is kept at the place of the first row."""
+    cdef list firsts
+
+    def __init__(self, Py_ssize_t observations, list sizes):
+        InfoStore.__init__(self, observations, sum(sizes))
+        self.firsts = list(accumulate(sizes, initial=0))
+
+    def merged(self, places, bint thrifty=False):
+        if self.size == sizeof(Cell):
+            return {}
+        infos, sizes, rows = batches_at(self, places)
+        return map_leaves(lambda column: column[rows], join_infos(infos, sizes, True, thrifty))
+
+    def each(self, places):
+        infos, sizes, rows = batches_at(self, places)
+        return np.fromiter(join_lists(infos, sizes), object, sum(sizes))[rows]
+
+
+cdef tuple batches_at(BatchInfoStore self, cnp.ndarray chosen):
+    """Returns the infos of the batches that have the `chosen` places, and those batches' sizes.
+
+    The third result is the index that picks the chosen rows once the infos are joined.
+    """
+    cdef const int64_t[::1] places = chosen.astype(np.int64, copy=False)
+    cdef int64_t[::1] rows = np.empty(len(places), np.int64)
+    cdef Py_ssize_t row, first, size, index = 0, total = 0, count = len(places)
+    cdef list infos = [], sizes = []
+    cdef bint in_order = True
+    while index < count:
+        env = bisect(self.firsts, row := places[index] % self.envs) - 1
+        first = places[index] - row + self.firsts[env]
+        sizes.append(size := self.firsts[env + 1] - self.firsts[env])
+        infos.append(unpacked(env, self.get(first), "info") if self.offsets[first] else {})
+        while index < count and first <= places[index] < first + size:
+            rows[index] = total + places[index] - first
+            in_order &= rows[index] == index
+            index += 1
+        total += size
+    return infos, sizes, slice(count) if in_order else np.asarray(rows)

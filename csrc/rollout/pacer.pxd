@@ -4,6 +4,7 @@ cdef enum:
 
 cdef class Pacer:
     cdef Py_ssize_t envs
+    cdef Py_ssize_t round  # the rows in one step of all envs
     cdef bint may_split  # a batch may be split, so that one half steps while the policy runs
     cdef bint uneven     # envs take different numbers of steps, as in an evaluation
     cdef double calls[<int>SAMPLES]   # how long the policy took, in seconds

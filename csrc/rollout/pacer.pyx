@@ -42,10 +42,12 @@ cdef double MOST_ADVANTAGE = 0.5    # of one trial, since a slow reset may have 
 cdef class Pacer:
     """Times the policy and the envs, and chooses the pace from those times.
 
-    `may_split` is False if the caller steps envs itself, and so cannot overlap with them.
+    `may_split` is False if the caller steps envs itself, and so cannot overlap with them. `rows` is
+    the number of rows of all envs, if those are batched.
     """
 
-    def __init__(self, envs, may_split, uneven=False):
+    def __init__(self, envs, may_split, uneven=False, rows=None):
+        self.round = rows or envs
         self.envs, self.may_split, self.uneven = envs, may_split and envs > 1, uneven
         self.is_settling, self.stretches_to_trial = True, 1
         for i in range(<int>SAMPLES):
@@ -62,9 +64,9 @@ cdef class Pacer:
     cdef call(self, policy, observations, rows):
         cdef double start = seconds()
         self.elapsed, self.mark = self.elapsed + start - self.mark, start
-        if self.is_settling and self.rows >= self.envs and self.elapsed > STRETCH_SECONDS / 2:
+        if self.is_settling and self.rows >= self.round and self.elapsed > STRETCH_SECONDS / 2:
             self.is_settling, self.rows, self.elapsed = False, 0, 0
-        elif self.rows >= ROUNDS_IN_STRETCH * self.envs and self.elapsed > STRETCH_SECONDS:
+        elif self.rows >= ROUNDS_IN_STRETCH * self.round and self.elapsed > STRETCH_SECONDS:
             end_stretch(self)
         self.rows += len(rows)
         actions = policy(observations, rows)

@@ -6,6 +6,9 @@ observations come through a slot, and are copied.
 
 Such steps are *carried*: they stay pending in the env table, and the table's `carry` is a Columns
 of one step. That has each env's last observation, and what the policy gave for each carried step.
+
+A batched env is one env to the schedule, and each of its steps counts as one entry. Only the
+Columns and the policy see its rows.
 """
 from functools import partial
 
@@ -14,14 +17,14 @@ from gymnasium.error import ResetNeeded
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from shmvec.native.areas cimport AreaLease
 from shmvec.native.arrays cimport new_array
 from shmvec.native.columns cimport Columns
 from shmvec.native.env_table cimport EnvTable
 from shmvec.native.pacer cimport Pacer
-from shmvec.native.records cimport NEVER_RESET
+from shmvec.native.records cimport NEVER_RESET, size_of
 from shmvec.native.rows cimport Rows
 from shmvec.native.schedule cimport Schedule
 from shmvec.native.wait cimport store_release
@@ -52,7 +55,7 @@ cdef class RolloutRun(Schedule):
         Schedule.__init__(self, table, table.rows)
         self.table, self.columns, self.new_carry = table, columns, new_carry
         self.queue = order
-        self.unfinished, self.carried, self.arrived = entries, np.zeros(self.envs, bool), []
+        self.unfinished, self.carried, self.arrived = entries, np.zeros(columns.envs, bool), []
 
     def fill(self, repeat, policy, to_arrays, Pacer pacer, Py_ssize_t batch_size, listener):
         """Runs the rollout to its end.
@@ -75,8 +78,8 @@ cdef class RolloutRun(Schedule):
             if self.lease is not None:
                 self.columns.memory = self.lease.area.memory
             if table.carry is None:
-                everyone = list(range(self.envs))
-                table.send_commands(dict.fromkeys(everyone, repeat), self.lease and everyone, None)
+                targets = self.lease and [table.firsts[row] for row in range(self.envs)]
+                table.send_commands(dict.fromkeys(range(self.envs), repeat), targets, None)
                 table.wait()
                 for row in table.find("ready"):
                     self.columns.take_reply(table, row)
@@ -101,7 +104,7 @@ cdef class RolloutRun(Schedule):
     cpdef int collect(self) except -1:
         cdef Py_ssize_t row
         while self.arrived and self.unfinished:
-            self.columns.copy_first_result(self.earlier, row := self.arrived.pop())
+            copy_arrived(self, self.columns, row := self.arrived.pop())
             count_entry(self, row)
         for row in self.table.find("ready", self.unfinished):
             self.columns.take_reply(self.table, row)
@@ -121,7 +124,7 @@ cdef class RolloutRun(Schedule):
 
 cdef inline int count_entry(RolloutRun self, Py_ssize_t row) except -1:
     self.unfinished -= 1
-    if (<int64_t*>cnp.PyArray_DATA(self.columns.done))[row] < self.columns.steps:
+    if (<int64_t*>cnp.PyArray_DATA(self.columns.done))[self.table.firsts[row]] < self.columns.steps:
         self.queue.append(row)
     return 0
 
@@ -129,20 +132,25 @@ cdef inline int count_entry(RolloutRun self, Py_ssize_t row) except -1:
 cdef int serve(RolloutRun self, list envs) except -1:
     """Calls the policy on `envs`, and sends them its actions."""
     cdef Columns columns = self.columns
-    cdef cnp.npy_intp place, env, cell, count = len(envs)
-    cdef int64_t* done = <int64_t*>cnp.PyArray_DATA(columns.done)
+    cdef const int32_t* firsts = self.table.firsts
+    cdef cnp.npy_intp env, row, step, start, place = 0, count = 0
+    for env in envs:
+        count += size_of(self.table, env)
     cdef cnp.ndarray cells = new_array(INT64, 1, &count), env_ids = new_array(INT64, 1, &count)
     cdef cnp.ndarray steps = new_array(INT64, 1, &count), starts = new_array(BOOL, 1, &count)
-    cdef list targets = None if self.lease is None else [None] * count
-    for place in range(count):
-        env = envs[place]
-        (<int64_t*>cnp.PyArray_DATA(cells))[place] = cell = done[env] * self.envs + env
-        (<int64_t*>cnp.PyArray_DATA(env_ids))[place] = env
-        (<int64_t*>cnp.PyArray_DATA(steps))[place] = done[env]
-        cnp.PyArray_BYTES(starts)[place] = cnp.PyArray_BYTES(columns.starts)[cell]
+    cdef list targets = None if self.lease is None else []
+    for env in envs:
+        step = (<int64_t*>cnp.PyArray_DATA(columns.done))[firsts[env]]
+        start = step * columns.envs
+        for row in range(firsts[env], firsts[env + 1]):
+            (<int64_t*>cnp.PyArray_DATA(cells))[place] = start + row
+            (<int64_t*>cnp.PyArray_DATA(env_ids))[place] = row
+            (<int64_t*>cnp.PyArray_DATA(steps))[place] = step
+            cnp.PyArray_BYTES(starts)[place] = cnp.PyArray_BYTES(columns.starts)[start + row]
+            place += 1
         if targets is not None:
-            targets[place] = cell + self.envs
-        self.active -= done[env] + 1 == columns.steps
+            targets.append(start + columns.envs + firsts[env])
+        self.active -= step + 1 == columns.steps
     cdef Rows rows = Rows.__new__(Rows)
     rows.env_ids, rows.steps, rows.starts = env_ids, steps, starts
     rows.source = partial(self.read_infos, cells)
@@ -154,23 +162,37 @@ cdef int serve(RolloutRun self, list envs) except -1:
         rows.keeper = False
     if not cnp.PyArray_CheckExact(actions):
         actions = self.to_arrays(actions)
-    for env in envs:
-        (<int64_t*>cnp.PyArray_DATA(columns.sent))[env] += 1
+    count_sent(self, envs, 1)
     try:
         leaves = self.table.step_in_rollout(actions, envs, targets)
     except ValueError as error:
-        columns.sent[envs] -= 1
+        count_sent(self, envs, -1)
         error.args = (f"the policy got {count} rows, and must return their actions and nothing "
                       f"else. In the {type(actions).__name__} that it returned, {error}",)
         raise
     return columns.store_actions(cells, leaves)
 
 
+cdef inline int count_sent(RolloutRun self, list envs, int change) except -1:
+    cdef int64_t* sent = <int64_t*>cnp.PyArray_DATA(self.columns.sent)
+    cdef Py_ssize_t env, row
+    for env in envs:
+        for row in range(self.table.firsts[env], self.table.firsts[env + 1]):
+            sent[row] += change
+    return 0
+
+
+cdef int copy_arrived(RolloutRun self, Columns target, Py_ssize_t env) except -1:
+    cdef const int32_t* firsts = self.table.firsts
+    return target.copy_first_results(self.earlier, firsts[env], firsts[env + 1])
+
+
 cdef int resume(RolloutRun self, Columns earlier) except -1:
     self.columns.continue_from(earlier, self.columns.done)
     self.earlier, self.carried = earlier, earlier.sent > 0
-    self.arrived = np.flatnonzero(earlier.done).tolist()
-    self.queue = [row for row in self.queue if not self.carried[row]]
+    cdef Py_ssize_t env
+    self.arrived = [env for env in range(self.envs) if earlier.done[self.table.firsts[env]]]
+    self.queue = [env for env in self.queue if not self.carried[self.table.firsts[env]]]
     if self.columns.steps == 1:
         self.active = len(self.queue)
     return 0
@@ -184,7 +206,7 @@ cdef Columns carry_on(RolloutRun self):
     carry = self.new_carry()
     carry.continue_from(columns, columns.done)
     for row in self.arrived:
-        carry.copy_first_result(self.earlier, row)
+        copy_arrived(self, carry, row)
     for column in (*columns.actions, *columns.extras.values()):
-        column[columns.done[rows] * self.envs + rows] = np.zeros((), column.dtype)
+        column[columns.done[rows] * columns.envs + rows] = np.zeros((), column.dtype)
     return carry

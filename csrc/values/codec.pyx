@@ -78,6 +78,16 @@ cdef class Codec:
         finally:
             close_copies(&copies)
 
+    cdef int write_span(self, char* batch, Py_ssize_t first, Py_ssize_t count, values,
+                        list packed) except -1:
+        cdef PendingCopies copies
+        open_copies(&copies)
+        try:
+            plan_span(&copies, self.root, batch, first, count, values, packed)
+            return commit_copies(&copies, self.stream)
+        finally:
+            close_copies(&copies)
+
     cdef read_row(self, char* batch, Py_ssize_t row, packed):
         return decode_row(self.root, batch, row, packed)
 
@@ -92,9 +102,9 @@ cdef class Codec:
             selection.owner = NULL
         return decode_rows(self.root, &selection, packed)
 
-    cdef void copy_row(self, char* batch, Py_ssize_t row, Codec other, char* source,
-                       Py_ssize_t origin) noexcept:
-        copy_columns(self.root, batch, row, other.root, source, origin)
+    cdef void copy_rows(self, char* batch, Py_ssize_t row, Codec other, char* source,
+                        Py_ssize_t origin, Py_ssize_t count) noexcept:
+        copy_columns(self.root, batch, row, other.root, source, origin, count)
 
 
 cdef inline char* address(CodecNode node, char* batch, Py_ssize_t row) noexcept:
@@ -102,13 +112,13 @@ cdef inline char* address(CodecNode node, char* batch, Py_ssize_t row) noexcept:
 
 
 cdef void copy_columns(CodecNode node, char* batch, Py_ssize_t row, CodecNode other, char* source,
-                       Py_ssize_t origin) noexcept:
+                       Py_ssize_t origin, Py_ssize_t count) noexcept:
     cdef Py_ssize_t i
     if node.leaf is not None:
-        memcpy(address(node, batch, row), address(other, source, origin), node.leaf.nbytes)
+        memcpy(address(node, batch, row), address(other, source, origin), count * node.leaf.nbytes)
     for i in range(len(node.children)):
         copy_columns(<CodecNode>node.children[i], batch, row,
-                     <CodecNode>other.children[i], source, origin)
+                     <CodecNode>other.children[i], source, origin, count)
 
 
 cdef int plan_row(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t row, value,
@@ -164,13 +174,37 @@ cdef int plan_rows(PendingCopies* copies, CodecNode node, char* batch, list rows
         for child in node.children:
             plan_rows(copies, <CodecNode>child, batch, rows, node.pick(<CodecNode>child, values))
         return 0
-    if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-        raise ValueError(f"{node.path} is {reprlib.repr(values)}, expected {len(rows)} rows")
-    if len(values) != len(rows):
-        raise ValueError(f"{node.path} has {len(values)} rows, expected {len(rows)}")
-    for row, value in zip(rows, values):
+    for row, value in zip(rows, checked_rows(node, values, len(rows))):
         plan_row(copies, node, batch, row, value, None)
     return 0
+
+
+cdef int plan_span(PendingCopies* copies, CodecNode node, char* batch, Py_ssize_t first,
+                   Py_ssize_t count, values, list packed) except -1:
+    cdef Leaf column
+    if node.kind == ARRAY:
+        column = Leaf(node.path, node.leaf.dtype, (count, *node.leaf.shape_tuple()))
+        return plan_leaf(copies, column, address(node, batch, first), values)
+    if node.kind == DICT or node.kind == TUPLE:
+        node.check_length(values)
+        for child in node.children:
+            part = node.pick(<CodecNode>child, values)
+            plan_span(copies, <CodecNode>child, batch, first, count, part, packed)
+        return 0
+    if node.layout_node.split is not None:
+        values = list(node.layout_node.split(values))
+    if node.kind != PACKED:
+        return plan_rows(copies, node, batch, list(range(first, first + count)), values)
+    packed.append(tuple(checked_rows(node, values, count)))
+    return 0
+
+
+cdef checked_rows(CodecNode node, values, Py_ssize_t count):
+    if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+        raise ValueError(f"{node.path} is {reprlib.repr(values)}, expected {count} rows")
+    if len(values) != count:
+        raise ValueError(f"{node.path} has {len(values)} rows, expected {count}")
+    return values
 
 
 cdef int detach_views(PendingCopies* copies, char* batch, Py_ssize_t nbytes) except -1:

@@ -21,8 +21,6 @@ cdef cnp.dtype BOOL = np.dtype(np.bool_)
 cdef enum:
     KEPT_KEYS = 256
     LONGEST_KEPT = 64
-    LARGE_VALUE = 1024  # bytes
-    SPARSE_ONE_IN = 4
 
 cdef list kept_texts = [b""] * KEPT_KEYS, kept_names = [("", "_")] * KEPT_KEYS
 
@@ -165,7 +163,7 @@ cdef merge_column(Column column, Py_ssize_t count, const Py_ssize_t* envs, str p
             alike &= equal(column.cells[row], first, axes)
     if dicts and not opaque:
         return merge_infos(column.cells, count, envs, f"{path}[{column.key!r}]", thrifty)
-    opaque |= thrifty and first.size >= LARGE_VALUE and present * SPARSE_ONE_IN < count
+    opaque |= thrifty and is_sparse(first.size, present, count)
     if alike and not opaque and (first.tag == NUMBER or first.tag == NDARRAY or (
             first.tag == SCALAR and first.type_num != cnp.NPY_BOOL)):
         return stack_cells(column, count)

@@ -9,9 +9,7 @@ from rich.table import Table
 from shmvec.cli import common
 from shmvec.cli.keywords import as_arguments
 from shmvec.diagnostics.bench import SECONDS, bench
-from shmvec.diagnostics.contenders import (
-    as_keywords,
-)
+from shmvec.diagnostics.contenders import BATCHED, as_keywords
 from shmvec.errors import UsageError
 
 
@@ -27,9 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, out: IO[str]) -> int:
-    target = common.find_env(arguments.env, arguments.env_kwargs)
+    target = common.find_env(arguments.env, arguments.env_kwargs, may_be_batched=True)
     try:
-        measured, options = bench(target.make, arguments.num_envs, arguments.seconds)
+        measured, options = bench(target.make, arguments.num_envs, arguments.seconds, target.spec)
     except UsageError:
         raise
     except Exception as error:
@@ -52,7 +50,9 @@ def _call(target: common.Target, num_envs: int, options: dict[str, Any]) -> str:
             factory = f"lambda: {factory}({', '.join(env_kwargs)})"
         return f"shmvec.ShmVectorEnv([{factory}] * {num_envs}, {as_keywords(options)})"
     arguments = [json.dumps(target.env_id), f"num_envs={num_envs}", *env_kwargs]
-    if options != {"num_workers": target.num_workers}:
+    if options == BATCHED:
+        arguments.append(as_keywords(options))
+    elif options != {"num_workers": target.num_workers}:
         arguments.append(f"vector_kwargs=dict({as_keywords(options)})")
     return f"shmvec.make_vec({', '.join(arguments)})"
 
@@ -65,7 +65,8 @@ def _show(report: dict[str, Any], out: IO[str]) -> None:
         "share": ("share", "{:.0%}"),
         "compiled": ("faster, with equal results", "{}"),
     }
-    _print_table(f"{report['env']}: one step of one env, in microseconds", columns, rows, out)
+    if rows:
+        _print_table(f"{report['env']}: one step of one env, in microseconds", columns, rows, out)
     if report["wrappers"]:
         print(f"{report['wrappers']}.", file=out)
     columns = {

@@ -10,11 +10,11 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import gymnasium
-from gymnasium.envs.registration import _find_spec
+from gymnasium.envs.registration import EnvSpec, _find_spec
 from rich.console import Console
 
 from shmvec.cli.keywords import keywords
@@ -53,6 +53,7 @@ class Target:
     name: str
     kwargs: dict[str, Any]  # the keyword arguments that `make` passes to the env or factory
     num_workers: NumWorkers = None  # the default `num_workers` for this env
+    spec: EnvSpec | None = None  # with `kwargs` in it; None for a factory
 
 
 def add_env_arguments(parser: argparse.ArgumentParser, nargs: Any = None) -> None:
@@ -69,10 +70,11 @@ def add_env_arguments(parser: argparse.ArgumentParser, nargs: Any = None) -> Non
     )
 
 
-def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
+def find_env(name: str, kwargs: Iterable[dict[str, Any]], may_be_batched: bool = False) -> Target:
     """Looks up an id, a package:id or a module:factory.
 
-    `kwargs` has a dict for each --env-kwargs. Where a key is in several, the last one wins.
+    `kwargs` has a dict for each --env-kwargs. Where a key is in several, the last one wins. An id
+    that has only a vector entry point is refused, unless it `may_be_batched`.
     """
     merged = {key: value for each in kwargs for key, value in each.items()}
     module, _, rest = name.rpartition(":")
@@ -83,12 +85,18 @@ def find_env(name: str, kwargs: Iterable[dict[str, Any]]) -> Target:
             module = package
     env_id = f"{module}:{rest}" if module else rest
     try:
-        check_single(spec := _find_spec(env_id))
+        spec = _find_spec(env_id)
     except gymnasium.error.Error as error:
         hint = f" Nor has {module} a function {rest}." if ":" in name else _IMPORT_HINT
         raise UsageError(f"{error}{hint}") from None
+    try:
+        if not may_be_batched:
+            check_single(spec)
+    except gymnasium.error.Error as error:
+        raise UsageError(str(error)) from None
     make = functools.partial(_make, spec.id, functools.partial(gymnasium.make, spec), merged)
-    return Target(make, env_id, spec.id, merged, default_workers(spec, merged))
+    whole = replace(spec, kwargs=spec.kwargs | merged)
+    return Target(make, env_id, spec.id, merged, default_workers(spec, merged), whole)
 
 
 def _make(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:

@@ -38,8 +38,9 @@ def check_spaces(env: Any, are_optional: bool = False) -> None:
         )
     if isinstance(env, VectorEnv) or hasattr(type(env), "step_wait"):
         raise TypeError(
-            f"a {name} is a vector env already. Have each factory return a single env, as "
-            "gymnasium.make does, or use that vector env by itself"
+            f"a {name} is a vector env already. Only ShmVectorEnv takes Gymnasium's, and only "
+            "ShmVecEnv takes Stable-Baselines3's. Here, have each factory return a single env, as "
+            "gymnasium.make does"
         )
     if has_agents:
         raise TypeError(

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
+
 from shmvec.diagnostics import layers
 from shmvec.diagnostics.contenders import (
     ASYNC,
@@ -13,6 +15,7 @@ from shmvec.diagnostics.contenders import (
     Contender,
     Race,
     as_keywords,
+    batched_contenders,
     contenders_for,
     fastest,
 )
@@ -25,17 +28,24 @@ _UNSTEADY = 0.2  # with a larger spread of the timings, settings cannot be told 
 _ROUNDS_NEEDED = 2  # one to warm up and one to time
 
 
-def bench(make: Callable[[], Any], n: int, limit: float | None) -> tuple[dict[str, Any], Any]:
+def bench(
+    make: Callable[[], Any], n: int, limit: float | None, spec: EnvSpec | None = None
+) -> tuple[dict[str, Any], Any]:
     """Times `n` envs of `make` in several ways, within `limit` seconds if that is not None.
 
-    Returns what `shmvec bench --json` prints, and the fastest options for ShmVectorEnv.
+    If the env's `spec` has a vector entry point, that is timed too. Returns what
+    `shmvec bench --json` prints, and the fastest options for ShmVectorEnv or `make_vec`.
     """
+    if spec is not None and spec.entry_point is None:
+        return _bench_batches(spec, n, limit or SECONDS)
     began, seconds = time.monotonic(), limit or SECONDS
     taken = usable_cpus() - idle_cpus(min(0.2, seconds / 10))
     profile = layers.profile(make, min(0.5, seconds / 10))
     slowest = profile.imports + profile.start + profile.step
     independence = Independence(make, seconds / 10, slowest)
     contenders = contenders_for(n)
+    if spec is not None and spec.vector_entry_point is not None:
+        contenders[4:4] = batched_contenders(spec, n)
     for each in contenders:
         if each.shares and independence.objection:
             each.error = "the env needs a process of its own"
@@ -47,7 +57,24 @@ def bench(make: Callable[[], Any], n: int, limit: float | None) -> tuple[dict[st
         _leave_out(possible, needs, began + seconds - time.monotonic())
     race = Race([make] * n, independence, profile.round, seconds / 10)
     race.run(contenders, deadline=began + 0.95 * seconds)
+    return _report(n, contenders, taken, profile, independence)
 
+
+def _bench_batches(spec: EnvSpec, n: int, seconds: float) -> tuple[dict[str, Any], Any]:
+    """For an id that has no single env."""
+    deadline, contenders = time.monotonic() + 0.95 * seconds, batched_contenders(spec, n)
+    taken = usable_cpus() - idle_cpus(min(0.2, seconds / 10))
+    Race([], None, 1, seconds / 10).run(contenders, deadline)
+    return _report(n, contenders, taken, None, None)
+
+
+def _report(
+    n: int,
+    contenders: list[Contender],
+    taken: float,
+    profile: layers.Profile | None,
+    independence: Independence | None,
+) -> tuple[dict[str, Any], Any]:
     rates = {each.name: each.rate.median for each in contenders if each.rate}
     best = fastest(contenders, independence)
     watched = next((each for each in contenders if each.waits), best)
@@ -55,10 +82,10 @@ def bench(make: Callable[[], Any], n: int, limit: float | None) -> tuple[dict[st
     report = {
         "num_envs": n,
         "cpus": usable_cpus(),
-        "layers": [dataclasses.asdict(layer) for layer in profile.layers],
+        "layers": [dataclasses.asdict(layer) for layer in profile.layers] if profile else [],
         "wrappers": None if versions.IS_TESTED else versions.UNTESTED_NOTE,
         "results": [_row(each, rates) for each in sorted(contenders, key=_place_in_table)],
-        "sharing": independence.verdict,
+        "sharing": independence.verdict if independence else "The id has only batched envs",
         "waiting": waits and dataclasses.asdict(waits),
         "advice": waits
         and f"With {as_keywords(watched.options or {})}, {waits.summary}. {waits.advice}",
@@ -106,7 +133,9 @@ def _row(contender: Contender, rates: dict[str, float]) -> dict[str, Any]:
     }
 
 
-def _warning(contenders: list[Contender], taken: float, profile: layers.Profile) -> str | None:
+def _warning(
+    contenders: list[Contender], taken: float, profile: layers.Profile | None
+) -> str | None:
     spreads = [each.rate.spread for each in contenders if each.rate]
     typical = sorted(spread or 0 for spread in spreads)[len(spreads) // 2]
     busy = "this machine is too busy to tell close figures apart"
@@ -117,7 +146,9 @@ def _warning(contenders: list[Contender], taken: float, profile: layers.Profile)
         warnings.append(f"{busy}: the figures spread by {typical:.0%}")
     if None in spreads:
         warnings.append("a figure without a spread was timed only once: raise --seconds")
-    if profile.unseen_reset:
+    if any(each.differs for each in contenders):
+        warnings.append("the vector_entry_point has other spaces, so it does other work")
+    if profile and profile.unseen_reset:
         warnings.append(
             f"a reset takes {1e3 * profile.unseen_reset:,.1f} ms, which the figures may leave out: "
             "no episode ended while one env was timed"

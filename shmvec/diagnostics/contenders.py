@@ -10,17 +10,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import gymnasium
 from gymnasium import Env
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from shmvec.diagnostics import timing, waiting
 from shmvec.diagnostics.independence import Independence
 from shmvec.diagnostics.runs import RandomRun, numbered, quiet_logger
+from shmvec.fronts.registration import make_vec
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.progress import progress_bar
 from shmvec.system.resources import usable_cpus
 
 SYNC, ASYNC = "SyncVectorEnv", "AsyncVectorEnv"
+BATCHED = {"vectorization_mode": "vector_entry_point"}
+ONE_BATCH = "vector_entry_point, in one process"
 
 _ASYNC_CLOSE_SECONDS = 5.0
 
@@ -38,6 +43,7 @@ class Contender:
     error: str | None = None
     # Only shmvec's fastest contender with all envs in workers has this measurement.
     waits: waiting.Waiting | None = None
+    differs: bool = False  # its spaces are not the first contender's, so it does other work
 
 
 def contenders_for(envs: int) -> list[Contender]:
@@ -65,13 +71,25 @@ def contenders_for(envs: int) -> list[Contender]:
     ]
 
 
+def batched_contenders(spec: EnvSpec, envs: int) -> list[Contender]:
+    """The id's own vector env, split among the CPUs and in one piece."""
+    options: Any = BATCHED
+    ours, theirs = (partial(each, spec, envs, **options) for each in (make_vec, gymnasium.make_vec))
+    processes = min(envs, usable_cpus())
+    return [
+        Contender("shmvec vector_entry_point", lambda _: ours(), processes, False, BATCHED),
+        Contender(ONE_BATCH, lambda _: theirs(), 1, shares=False),
+    ]
+
+
 def as_keywords(options: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value!r}" for key, value in options.items()).replace("'", '"')
 
 
-def fastest(contenders: list[Contender], independence: Independence) -> Contender:
+def fastest(contenders: list[Contender], independence: Independence | None) -> Contender:
     """The fastest of shmvec's contenders, among those that are known to be safe for this env."""
-    safe = [c for c in contenders if c.options and not (c.shares and independence.unknown)]
+    may_share = independence is not None and not independence.unknown
+    safe = [c for c in contenders if c.options and not c.differs and (may_share or not c.shares)]
     return max(safe, key=lambda each: each.rate.median if each.rate else 0)
 
 
@@ -86,7 +104,7 @@ class Race:
     """
 
     def __init__(
-        self, env_fns: list[Any], independence: Independence, together: int, least: float
+        self, env_fns: list[Any], independence: Independence | None, together: int, least: float
     ) -> None:
         self._env_fns, self._independence = env_fns, independence
         self._together, self._least = together, least
@@ -100,7 +118,9 @@ class Race:
         firsts: list[timing.Rate] = []
         with progress_bar("timing", len(pairs)) as report, contextlib.ExitStack() as stack:
             self._open(first, stack)
-            self._separate = RandomRun(self._opened[first.name], self._least / 10)
+            self._spaces = _spaces_of(self._opened[first.name])
+            if self._independence:
+                self._separate = RandomRun(self._opened[first.name], self._least / 10)
             first.rate, timed, began = timing.Rate(1, None), 0.0, time.monotonic()
             for done, pair in enumerate(pairs):
                 with contextlib.ExitStack() as inner:
@@ -131,7 +151,8 @@ class Race:
         try:
             self._open(contender, stack)
             made = self._opened[contender.name]
-            if contender.shares and contender.options:
+            contender.differs = contender.options == BATCHED and _spaces_of(made) != self._spaces
+            if contender.shares and contender.options and self._independence:
                 contender.error = self._independence.change(self._separate, made)
             if not contender.error:  # a failing step must not stop the others from being timed
                 made.reset(seed=0)
@@ -164,6 +185,10 @@ class Race:
             best.waits = waiting.measure(self._opened[best.name], self._together, self._least / 2)
 
 
+def _spaces_of(envs: Any) -> tuple[Any, Any]:
+    return envs.single_observation_space, envs.single_action_space
+
+
 def _place_at_start(contender: Contender) -> int:
     """A key that sorts the contenders into the order in which they are started.
 
@@ -171,7 +196,7 @@ def _place_at_start(contender: Contender) -> int:
     env has been built here would hang.
     """
     options = contender.options or {}
-    if contender.name == SYNC or options.get("num_workers") == 0:
+    if contender.name in (SYNC, ONE_BATCH) or options.get("num_workers") == 0:
         return 3
     return 2 if "caller_steps" in options else int(contender.name == ASYNC)
 

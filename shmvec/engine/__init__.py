@@ -28,6 +28,7 @@ from shmvec.native.rows import Rows
 from shmvec.native.schedule import Schedule
 from shmvec.native.worker_loop import as_reward
 from shmvec.processes.starting import WithoutMain, check_workers_can_render
+from shmvec.worker.batched import BatchedEnv, Batching
 from shmvec.worker.calls import Description
 from shmvec.worker.generators import global_states, restore_globals, seed_globals
 from shmvec.worker.hosted_env import check_is_env

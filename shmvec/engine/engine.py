@@ -27,7 +27,7 @@ from shmvec.native.pacer import Pacer
 from shmvec.native.replies import Outcome
 from shmvec.native.slots import SlotRing
 from shmvec.native.worker_loop import Autoreset
-from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, action_layout, round_up
+from shmvec.spaces.layout import BatchLayout, action_layout, round_up
 from shmvec.system.limits import naming_limits
 from shmvec.system.segment import PAGE_BYTES
 from shmvec.system.stdlib import finalizer
@@ -82,6 +82,7 @@ class Engine:
         # cheap step 3% slower.
         self.step, self.wait, self.find = table.step, table.wait, table.find
         self.take, self.take_each, self.cancel = table.take, table.take_each, table.cancel
+        self.valid = table.valid
         try:
             started = time.monotonic()
             with naming_limits("start the workers"):
@@ -226,23 +227,24 @@ class Engine:
         Returns the call that readies a worker for steps.
         """
         envs, options = self._rows, self._options
-        layout = BatchLayout(setup.observations, envs, "observation", packed=True)
-        actions = action_layout(setup.actions, envs, setup.keyless)
-        stride = round_up(max(layout.nbytes, 1), PAGE_BYTES)
-        viewed = setup.lockstep and any(node.row_nbytes >= SMALLEST_VIEW for node in layout.nodes)
+        rows = sum(setup.sizes) if setup.sizes else envs
+        layout = BatchLayout(setup.observations, rows, "observation", packed=True)
+        actions = action_layout(setup.actions, rows, setup.keyless)
+        stride, smallest = round_up(max(layout.nbytes, 1), PAGE_BYTES), setup.smallest_view
+        viewed = setup.lockstep and any(node.row_nbytes >= smallest for node in layout.nodes)
         # Restarts need the backup slots. With `revive`, that can be so even if the limit is 0: an
         # env that shares a worker can lose its episode to another env's failure.
         retries, shared = self._recovery.retries, len(self._workers.shares) < envs
         backups = retries.limit > 0 or (retries.revive and shared)
-        slots = count_slots(stride, envs, backups, viewed)
+        slots = count_slots(stride, rows, backups, viewed)
         ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
         shape = checked_shape("reward_shape", options.reward_shape)
         eager = options.has_spares or not setup.lockstep  # no reply must wait for a spare's reset
-        output = Autoreset[setup.autoreset.name], eager, shape, options.has_spares
-        codec = Codec(layout, smallest_view=SMALLEST_VIEW)
-        splitter = ActionSplitter(actions, setup.keyless)
+        output = Autoreset[setup.autoreset.name], eager, shape, options.has_spares, setup.sizes
+        codec = Codec(layout, smallest_view=smallest)
+        splitter = ActionSplitter(actions, setup.keyless, setup.sizes)
         self._table.attach(splitter, codec, ring, setup, shape, backups)
-        pacer = Pacer(envs, may_split=not options.has_caller)
+        pacer = Pacer(envs, may_split=not options.has_caller, rows=rows)
         self._rollouts = Rollouts(self._table, layout, actions, shape, setup, pacer)
         return Attach(layout, stride, slots, *output)
 

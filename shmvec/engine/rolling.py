@@ -17,7 +17,7 @@ from shmvec.native.env_table import EnvTable
 from shmvec.native.memory import Memory
 from shmvec.native.pacer import Pacer
 from shmvec.native.rollout import RolloutRun
-from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, Kind, LayoutNode
+from shmvec.spaces.layout import BatchLayout, Kind, LayoutNode
 from shmvec.spaces.tree import Part, SpaceTree, map_leaves
 from shmvec.system.segment import check_memory, zero_array, zero_pages
 
@@ -90,10 +90,11 @@ class Rollouts:
         setup: Setup,
         pacer: Pacer,
     ) -> None:
-        self._table, self._envs = table, table.rows
+        self._table, self._envs = table, observations.n
         self._observations, self._actions = observations, ActionTree(actions)
         self._reward_shape, self._setup = reward_shape, setup
         self._pacer = pacer
+        self._firsts = np.cumsum([0, *(setup.sizes or [1] * self._envs)])[:-1]
         self._entries = np.zeros(self._envs, np.int64)  # by env, in all rollouts so far
         self._shortest = 0  # the fewest entries of an env, in the last rollout
         self._codecs: dict[tuple[int, int], tuple[BatchLayout, Codec, Codec]] = {}
@@ -102,19 +103,20 @@ class Rollouts:
         """Returns the rollout, and its last observations as a batch."""
         envs, listener, has_total = self._envs, ask.listener, ask.total_steps is not None
         entries = ask.total_steps or ask.steps * envs
+        replies = self._in_envs("total_steps", ask.total_steps) or ask.steps * self._table.rows
+        batch_size = self._in_envs("batch_size", ask.batch_size)
         if (places := (ask.steps + 1) * envs) > MAX_CELLS:
             raise ValueError(f"a rollout may have at most {MAX_CELLS} observations, not {places}")
         nodes = *self._observations.nodes, *self._actions.nodes
         size = _BYTES_PER_CELL + sum(node.row_nbytes for node in nodes)
         check_memory((entries + envs) * size, "the rollout")
         columns = self._columns(ask.steps, in_area=not has_total)
-        order = self._entries.argsort(kind="stable").tolist()  # so that small totals favour no env
+        # The envs with the fewest entries go first, so that small totals favour no env.
+        order = self._entries[self._firsts].argsort(kind="stable").tolist()
         new_carry = partial(self._columns, 1, in_area=False)
-        run = RolloutRun(self._table, columns, entries, new_carry, order)
+        run = RolloutRun(self._table, columns, replies, new_carry, order)
         report = None if listener is None else lambda run: listener(Progress(run, self._actions))
-        run.fill(
-            REPEAT_WITH_INFO, ask.policy, ask.to_arrays, self._pacer, ask.batch_size or 0, report
-        )
+        run.fill(REPEAT_WITH_INFO, ask.policy, ask.to_arrays, self._pacer, batch_size, report)
         self._entries += columns.done
         self._shortest = int(columns.done.min())
         last = columns.observations_at(columns.done * envs + np.arange(envs))
@@ -131,12 +133,24 @@ class Rollouts:
             for row in table.find("ready"):
                 carry.take_reply(table, row)
 
+    def _in_envs(self, name: str, rows: int | None) -> int:
+        """Returns how many envs have that many rows, or 0 for None."""
+        sizes = set(self._setup.sizes or [1])
+        if rows is not None and (len(sizes) > 1 or rows % min(sizes)):
+            raise ValueError(
+                f"{name} is {rows}, but a batched env steps all its rows together. So it needs "
+                f"batches of one size, and must be a multiple of that. These have {sorted(sizes)}"
+            )
+        return (rows or 0) // min(sizes)
+
     def _columns(self, steps: int, in_area: bool) -> Columns:
         layout, codec, _ = self._codecs_for(steps, in_area)
         dense = min(steps, self._shortest) * self._envs  # these observations will hardly be padding
         ranges = [(node.offset, dense * node.row_nbytes) for node in layout.nodes]
         memory = None if in_area else Memory.borrow(zero_pages(codec.nbytes, ranges))
-        return Columns(self._envs, codec, memory, self._actions.nodes, self._reward_shape)
+        return Columns(
+            self._envs, codec, memory, self._actions.nodes, self._reward_shape, self._setup.sizes
+        )
 
     def _codecs_for(self, steps: int, in_area: bool) -> tuple[BatchLayout, Codec, Codec]:
         """Returns the layout, the codec for the policy's batches, and the one for the result."""
@@ -146,7 +160,7 @@ class Rollouts:
             layout = self._observations.resized(places := (steps + 1) * self._envs)
             whole = self._observations.resized(places, stack=lambda rows: np.fromiter(rows, object))
             # Small leaves are copied out of an area, to free it. A copy would fill in any padding.
-            result = Codec(whole, smallest_view=SMALLEST_VIEW * in_area)
+            result = Codec(whole, smallest_view=self._setup.smallest_view * in_area)
             self._codecs[key] = layout, Codec(layout), result
         return self._codecs[key]
 

@@ -26,14 +26,15 @@ def raise_after_keeping(engine: Any, keep: KeepSteps) -> NoReturn:
             engine.wait(None, left)
             engine.take_each(outcomes)
     finally:
-        keep({each.row: step for each in outcomes if (step := _step_of(each))})
+        keep({row: step for each in outcomes for row, step in _steps_of(each).items()})
     raise outcomes[0].value
 
 
-def _step_of(outcome: Outcome) -> tuple[Any, ...] | None:
+def _steps_of(outcome: Outcome) -> dict[int, tuple[Any, ...]]:
     if outcome.kind == OutcomeKind.RESULT:
-        return outcome.value, outcome.reward, outcome.terminated, outcome.truncated, outcome.info
+        numbers = outcome.reward, outcome.terminated, outcome.truncated
+        return outcome.steps or {outcome.row: (outcome.value, *numbers, outcome.info)}
     if outcome.ending is None:
-        return None
+        return {}
     observation, *middle, info = outcome.ending
-    return observation, *middle, {"final_obs": observation, "final_info": info}
+    return {outcome.row: (observation, *middle, {"final_obs": observation, "final_info": info})}

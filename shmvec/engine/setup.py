@@ -8,6 +8,7 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from shmvec.native.slots import LEASABLE_SLOTS, RESERVED_SLOTS
+from shmvec.spaces.layout import SMALLEST_VIEW
 from shmvec.system.limits import free_address_space, largest_file
 from shmvec.system.resources import available_memory
 from shmvec.system.segment import check_memory
@@ -32,6 +33,14 @@ class Setup:
     steps_on: bool = False  # without autoreset, an env may be stepped after its episode has ended
     # Makes the observation of a LOST step from the env's last good observation.
     cut_short: Callable[[Any], Any] | None = None
+    sizes: list[int] | None = None  # if the envs are batched: each one's number of rows
+
+    @property
+    def smallest_view(self) -> int:
+        """Leaves with fewer bytes in a row are copied for the user, and not viewed."""
+        return (
+            -(-SMALLEST_VIEW * len(self.sizes) // sum(self.sizes)) if self.sizes else SMALLEST_VIEW
+        )
 
 
 class Vacancies(NamedTuple):

@@ -48,6 +48,8 @@ def check_spares(descriptions: list[Description], rows: int, autoreset: Autorese
     """Raises ValueError unless each env from number `rows` on can take over its row."""
     if len(descriptions) > rows and autoreset == AutoresetMode.DISABLED:
         raise ValueError("reset_ahead swaps envs at an autoreset, and that is disabled")
+    if len(descriptions) > rows and any(each.batching for each in descriptions):
+        raise ValueError("reset_ahead swaps single envs, and a batched env resets its own rows")
     for row, (first, second) in enumerate(zip(descriptions, descriptions[rows:], strict=False)):
         if first is not second and first[:2] != second[:2]:
             raise ValueError(f"reset_ahead: row {row} has the spaces {first[:2]} and {second[:2]}")

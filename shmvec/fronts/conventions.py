@@ -42,15 +42,18 @@ def observation_mode(mode: Any) -> ObservationMode:
     )
 
 
-def observation_spaces(envs: Sequence[Description], mode: ObservationMode) -> tuple[Space, Space]:
-    """The observation space of a batch, and that of a single env."""
-    spaces = [env.observation_space for env in envs]
+def observation_spaces(
+    envs: Sequence[Description], mode: ObservationMode, sizes: list[int] | None = None
+) -> tuple[Space, Space]:
+    """The observation space of a batch, and that of one row. Batched envs have `sizes`."""
+    spaces, sizes = [env.observation_space for env in envs], sizes or [1] * len(envs)
     if mode == "same":
         single = common_space(spaces, "observation", '; observation_mode="different" allows that')
-        return batch_space(single, len(spaces)), single
+        return batch_space(single, sum(sizes)), single
     single = mode[1] if isinstance(mode, tuple) else spaces[0]
     _check_all(spaces, single, is_space_dtype_shape_equiv, "observation", " in shape or dtype")
-    return mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), single)
+    by_row = [space for space, size in zip(spaces, sizes, strict=True) for _ in range(size)]
+    return mode if isinstance(mode, tuple) else (batch_differing_spaces(by_row), single)
 
 
 def single_spaces(envs: Sequence[Description]) -> tuple[Space, Space]:

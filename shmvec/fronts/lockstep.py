@@ -3,12 +3,15 @@
 import contextlib
 import warnings
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from gymnasium.error import ClosedEnvironmentError
 
+from shmvec.compat.batches import VectorBatch
 from shmvec.engine import REPEAT, Call, Restart, checked_seed
 from shmvec.fronts import conventions
+from shmvec.fronts.batches import Batches
 from shmvec.fronts.front import Front
 
 _COMMANDS: Any = ("step", "reset", "call")
@@ -19,6 +22,7 @@ class Lockstep(Front):
     _announced = False  # a *_async() call is pending, so reset() must not drop it
     _observations: Any = None  # the last batch, which may hold a slot
     _restarts: Mapping[int, Restart] = {}  # by row of the last step's batch
+    _batches: Batches | None = None  # None if the envs are single
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls the method `name` of every env, and returns the results.
@@ -26,7 +30,7 @@ class Lockstep(Front):
         If the attribute is not callable, its value is returned. With `reset_ahead`, a method that
         returns None is then called on the row's other env too.
         """
-        return self._engine.call(self._calls(name, args, kwargs))
+        return self._by_row(self._engine.call(self._calls(name, args, kwargs)))
 
     def render(self) -> tuple[Any, ...]:
         """Calls each env's `render()`, and returns the results."""
@@ -34,18 +38,21 @@ class Lockstep(Front):
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Returns each env's attribute, from whichever wrapper has it. A method is called."""
-        return self._engine.call(self._calls(name, (), {}, may_set=False))
+        return self._by_row(self._engine.call(self._calls(name, (), {}, may_set=False)))
 
     def set_attr(self, name: str, values: Any) -> None:
         """Sets an attribute of each env. A list or tuple holds one value for each.
 
         A restarted env gets its value again.
         """
-        each, count = isinstance(values, list | tuple), len(self.env_fns)
-        if each and len(values) != count:
-            raise ValueError(f"got {len(values)} values of {name!r} for {count} envs")
+        each, count, batches = isinstance(values, list | tuple), len(self.env_fns), self._batches
+        if each and len(values) != (rows := batches.rows if batches else count):
+            raise ValueError(f"got {len(values)} values of {name!r} for {rows} envs")
+        if each and batches:
+            values = [values[span] for span in batches.spans]
+        setter = VectorBatch.set_attr if batches else conventions.set_attr
         calls = [
-            Call(name, conventions.set_attr, (name, value), replay_key=name)
+            Call(name, setter, (name, value), replay_key=name)
             for value in (values if each else [values])
         ]
         self._engine.call(dict(enumerate(calls if each else calls * count)))
@@ -64,20 +71,28 @@ class Lockstep(Front):
             self.close_extras() if timeout is None else self.close_extras(timeout=timeout)
 
     def _send_resets(self, seed: Any, options: conventions.ResetOptions) -> None:
+        # The arguments are checked first, so that a refused reset drops no pending step.
+        commands = (self._batches.resets if self._batches else self._resets)(seed, options)
+        if not self._announced:
+            self._engine.cancel()
+        self._engine.send(commands)
+
+    def _resets(self, seed: Any, options: conventions.ResetOptions) -> dict[int, Any]:
         seeds = conventions.seeds(seed, range(len(self.env_fns)))
-        # The seeds are checked here, so that a refused reset drops no pending step.
         seeds = [checked_seed(env, each) for env, each in enumerate(seeds)]
         mask, options = conventions.split_reset_mask(options, len(seeds))
         resets = conventions.resets(seeds, options)
-        if not self._announced:
-            self._engine.cancel()
-        self._engine.send({env: resets[env] if on else REPEAT for env, on in enumerate(mask)})
+        return {env: resets[env] if on else REPEAT for env, on in enumerate(mask)}
 
     def _calls(self, name: str, args: Any, kwargs: Any, may_set: bool = True) -> dict[int, Call]:
         conventions.check_callable_name(name)
         may_set &= name != "render"
-        call = Call(name, conventions.call, (name, args, kwargs), is_method=may_set)
+        function = VectorBatch.call if self._batches else conventions.call
+        call = Call(name, function, (name, args, kwargs), is_method=may_set)
         return dict.fromkeys(range(len(self.env_fns)), call)
+
+    def _by_row(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(chain.from_iterable(results)) if self._batches else results
 
 
 def lost_rows(envs: Any) -> list[int]:

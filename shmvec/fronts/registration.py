@@ -9,13 +9,16 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, _find_spec
 
-from shmvec.engine import may_run_twice
+from shmvec.engine import Options, check_count, may_run_twice
 from shmvec.fronts.sharing import default_workers
 from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.system.resources import usable_cpus
 
 Wrapper = Callable[[gymnasium.Env], gymnasium.Env]
+Arguments = tuple[list[Any], dict[str, Any]]  # the factories and options of a ShmVectorEnv
 
 _WORKERS = {"async": None, "sync": 0}  # by vectorization mode
+_BATCHED = "vector_entry_point"
 
 
 def make_vec(
@@ -34,11 +37,13 @@ def make_vec(
     from elsewhere, such as a lambda of yours.
 
     Args:
-        id: A registered id or an `EnvSpec`. Its `vector_entry_point` is never used, so for an id
-            that has only that, use `gymnasium.make_vec`.
+        id: A registered id or an `EnvSpec`.
         num_envs: How many envs to make.
         vectorization_mode: "async" for a process for each env, or "sync" for all envs in your
-            process. A mode that contradicts `num_workers` is a `ValueError`.
+            process. A mode that contradicts `num_workers` is a `ValueError`. "vector_entry_point"
+            makes the id's own batched envs, and is the default if the id has nothing else. The rows
+            are split evenly into a batch for each CPU, or for each of `num_workers`. A seed then
+            repeats a run only with the same number of batches. It takes no `wrappers`.
         vector_kwargs: Options for `ShmVectorEnv`, such as `{"num_workers": "auto"}`.
         wrappers: Functions that wrap each env, innermost first.
         **env_kwargs: Arguments for `gymnasium.make`.
@@ -57,19 +62,10 @@ def make_vec(
     vector_kwargs = dict(kwargs.pop("vector_kwargs", vector_kwargs) or {})
     wrappers = list(kwargs.pop("wrappers", wrappers) or [])
     spec.kwargs = {}
-    check_single(spec)
-    default = _WORKERS[mode] if mode else default_workers(spec, kwargs, wrappers)
-    if vector_kwargs.get("reset_ahead") and not mode:  # a reset would hold up the envs beside it
-        default = None
-    options: dict[str, Any] = {"num_workers": default} | vector_kwargs
-    if mode and (mode == "sync") != (options["num_workers"] == 0):
-        raise ValueError(
-            f"vectorization_mode={mode!r} contradicts num_workers={options['num_workers']!r}"
-        )
-
-    env_fns = [partial(_make, spec, kwargs, wrappers)] * num_envs
-    if options.get("reset_ahead") is True and may_run_twice(env_fns, kwargs):
-        options["reset_ahead"] = env_fns
+    if mode == _BATCHED or (mode is None and spec.entry_point is None):
+        env_fns, options = _batches(spec, num_envs, kwargs, wrappers, vector_kwargs)
+    else:
+        env_fns, options = _singles(spec, num_envs, kwargs, wrappers, vector_kwargs, mode)
     try:
         envs = ShmVectorEnv(env_fns, **options)
     except TypeError as error:
@@ -95,17 +91,61 @@ def check_single(spec: EnvSpec) -> None:
     """Raises unless a single env can be made from `spec`."""
     if spec.entry_point is None:
         raise gymnasium.error.Error(
-            f"{spec.id} has only a vector_entry_point: it steps all of its envs itself, and there "
-            f"is no single env for shmvec's workers. Use gymnasium.make_vec({spec.id!r})"
+            f"{spec.id} has only a vector_entry_point, so there is no single env to make. "
+            f"shmvec.make_vec({spec.id!r}, num_envs) runs its batches."
         )
+
+
+def _singles(
+    spec: EnvSpec, count: int, kwargs: Any, wrappers: Any, given: dict[str, Any], mode: str | None
+) -> Arguments:
+    check_single(spec)
+    default = _WORKERS[mode] if mode else default_workers(spec, kwargs, wrappers)
+    if given.get("reset_ahead") and not mode:  # a reset would hold up the envs beside it
+        default = None
+    options: dict[str, Any] = {"num_workers": default} | given
+    if mode and (mode == "sync") != (options["num_workers"] == 0):
+        raise ValueError(
+            f"vectorization_mode={mode!r} contradicts num_workers={options['num_workers']!r}"
+        )
+    env_fns = [partial(_make, spec, kwargs, wrappers)] * count
+    if options.get("reset_ahead") is True and may_run_twice(env_fns, kwargs):
+        options["reset_ahead"] = env_fns
+    return env_fns, options
+
+
+def _batches(
+    spec: EnvSpec, rows: int, kwargs: Any, wrappers: Any, given: dict[str, Any]
+) -> Arguments:
+    check_count("num_envs", rows, 1)
+    if spec.vector_entry_point is None:
+        raise gymnasium.error.Error(f"{spec.id} has no vector_entry_point")
+    if wrappers or given.get("reset_ahead"):
+        name = "wrappers" if wrappers else "reset_ahead"
+        raise ValueError(f"{name} needs single envs, and a vector_entry_point makes batches")
+    workers = Options.among(given).num_workers
+    if workers is None or isinstance(workers, str):
+        count = min(rows, usable_cpus())
+    else:
+        count = min(rows, max(1, workers + bool(given.get("caller_steps"))))
+    if count > 1 and (
+        seeds := [key for key in kwargs if "seed" in key and kwargs[key] is not None]
+    ):
+        raise ValueError(
+            f"every batch would get the same {seeds[0]}, and play the same episodes. Seed them "
+            "with reset(seed=...), or give shmvec.ShmVectorEnv a factory for each batch"
+        )
+    sizes = (rows // count + (batch < rows % count) for batch in range(count))
+    env_fns = [partial(gymnasium.make_vec, spec, size, _BATCHED, **kwargs) for size in sizes]
+    mode = {"autoreset_mode": kwargs["autoreset_mode"]} if "autoreset_mode" in kwargs else {}
+    return env_fns, mode | given
 
 
 def _mode(given: Any) -> str | None:
     mode = given and str(getattr(given, "value", given)).lower()
-    if mode and mode not in _WORKERS:
+    if mode and mode not in (*_WORKERS, _BATCHED):
         raise ValueError(
-            f'vectorization_mode must be "async", "sync" or None, not {given!r}. For an env\'s own '
-            "vector_entry_point, use gymnasium.make_vec"
+            f'vectorization_mode must be "async", "sync", "{_BATCHED}" or None, not {given!r}'
         )
     return mode
 

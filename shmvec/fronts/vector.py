@@ -10,6 +10,7 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
+from shmvec.compat.batches import single_or_batch
 from shmvec.compat.building import Builder
 from shmvec.engine import (
     Batch,
@@ -26,6 +27,7 @@ from shmvec.engine import (
     check_count,
 )
 from shmvec.fronts import conventions
+from shmvec.fronts.batches import Batches
 from shmvec.fronts.front import closing_on_error
 from shmvec.fronts.lockstep import Lockstep
 
@@ -38,7 +40,8 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
     forked child it raises `ClosedEnvironmentError`. End it with `close()` or a `with` block.
 
     Args:
-        env_fns: For each env, a function that makes it.
+        env_fns: For each env, a function that makes it. They may all return vector envs instead,
+            as the last paragraph says.
         shared_memory: Has no effect. Text, Graph and custom spaces work without a flag.
         copy: Has no effect, since results never change once returned.
         context: How workers are started: "fork", "forkserver", "spawn" or a multiprocessing
@@ -72,13 +75,21 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
     With no restart left, any method raises an env's own exception, `WorkerDiedError` or
     `EnvTimeoutError`. A result that does not fit its space is a `ValueError`, and a value that
     cannot be sent is a `TransportError`. Each error has the number of its env as `env_id`.
+
+    If the factories return Gymnasium `VectorEnv`s, those are *batched envs*, and their rows become
+    this one's, in order. Each resets its own rows, so `autoreset_mode` must be theirs. A seed `s`
+    gives each batch `s` plus the number of its first row. `call`, `get_attr`, `set_attr`, `render`
+    and a masked reset work by row where the batch offers them. Everything else takes a whole batch
+    for one env: `apply`, `stats`, `worker_pids`, `env_id`, the timeouts, and a restart, which
+    truncates all of its rows. `reset_ahead` is refused.
     """
 
+    supports_reset_mask = True  # for when it is a batched env of another ShmVectorEnv
     _build_timeout: float | None = None  # the commands set this, to limit the first start
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], Env]],
+        env_fns: Sequence[Callable[[], Env | VectorEnv]],
         shared_memory: bool = True,
         copy: bool = True,
         context: Any = Options.context,
@@ -111,12 +122,11 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         self.observation_mode = conventions.observation_mode(observation_mode)
         self.autoreset_mode = conventions.autoreset_mode(autoreset_mode)
         self.max_concurrency = max_concurrency
-        self.num_envs = len(self.env_fns)
         self.parent_pipes: list[Any] = []  # AsyncVectorEnv's attribute; shmvec has no pipes
         self.error_queue = None
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
-        self._engine = Engine(self.env_fns, options, Builder(), self._set_up)
+        self._engine = Engine(self.env_fns, options, Builder(single_or_batch), self._set_up)
         self.processes = self._engine.processes
         self.closed = False
         if reward_shape is not None:
@@ -136,9 +146,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
 
         It is False for a reset, a next-step autoreset, and a step that a restart has lost.
         """
-        valid = np.zeros(self.num_envs, bool)
-        valid[self._engine.find("valid")] = True
-        return valid
+        return self._engine.valid()
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -278,19 +286,21 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Waits for `call_async`, and returns its result. `timeout` is as in `step_wait`."""
         self._wait("call", timeout)
-        return self._engine.results(list(range(self.num_envs)))
+        return self._by_row(self._engine.results(list(range(len(self.env_fns)))))
 
     def _set_up(self, descriptions: list[Description]) -> Setup:
-        first = descriptions[0]
+        self._batches = batches = Batches.among(descriptions, self.autoreset_mode)
+        first, sizes = descriptions[0], batches.sizes if batches else None
+        self.num_envs = batches.rows if batches else len(descriptions)
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
         self.observation_space, self.single_observation_space = conventions.observation_spaces(
-            descriptions, self.observation_mode
+            descriptions, self.observation_mode, sizes
         )
         self.single_action_space = conventions.action_space(descriptions)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         spaces = self.single_observation_space, self.single_action_space
-        return Setup(*spaces, self.autoreset_mode, lockstep=True)
+        return Setup(*spaces, self.autoreset_mode, lockstep=True, sizes=sizes)
 
     def _wait(self, name: Literal["step", "reset", "call"], timeout: float | None) -> None:
         if (name == "step" and self._engine.in_rollout) or not self._engine.find(name, 1):

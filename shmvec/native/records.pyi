@@ -2,6 +2,7 @@ from typing import Any, Literal
 
 class EnvRecords:
     rows: int
+    sizes: list[int] | None
     is_rolling: bool
     carry: Any
     def __init__(self, shares: list[list[int]], rows: int) -> None: ...

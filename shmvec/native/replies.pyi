@@ -1,5 +1,7 @@
 from typing import Any, final
 
+import numpy as np
+
 from shmvec.native.codec import Codec
 from shmvec.native.records import EnvRecords
 from shmvec.native.slots import SlotRing
@@ -16,6 +18,7 @@ class Outcome:
     info: dict[str, Any]
     restart: Restart | None
     ending: tuple[Any, ...] | None
+    steps: dict[int, tuple[Any, ...]] | None
     def __init__(self, row: int, op: int, value: Any, kind: int = ...) -> None: ...
 
 @final
@@ -35,3 +38,4 @@ class ReplyReader:
         merging: bool,
         reward_shape: tuple[int, ...] | None,
     ) -> None: ...
+    def valid(self) -> np.ndarray: ...

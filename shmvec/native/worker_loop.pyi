@@ -4,6 +4,7 @@ from typing import Any, final
 
 from shmvec.native.control_block import ControlBlock, Phase
 from shmvec.native.slots import SlotRing
+from shmvec.native.spans import Span
 from shmvec.spaces.layout import BatchLayout
 
 OLD_STYLE: str
@@ -24,6 +25,7 @@ class Output:
         eager: bool,
         reward_shape: tuple[int, ...] | None,
         has_spares: bool,
+        spans: dict[int, Span] | None,
     ) -> None: ...
     @property
     def is_open(self) -> bool: ...

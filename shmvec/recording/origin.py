@@ -101,7 +101,7 @@ def _specs(envs: Any) -> list[tuple[Any, bool]]:
     inner = envs.unwrapped
     with contextlib.suppress(Exception):  # a vector env need not have get_attr, nor an env a spec
         if isinstance(inner, ShmVectorEnv):
-            return list(inner.apply(_spec_of))
+            return [spec for specs in inner.apply(_specs_in) for spec in specs]
         # A spec that cannot be pickled would end AsyncVectorEnv's workers.
         if isinstance(inner, SyncVectorEnv) or envs.spec is None:
             return [_spec_as_json(spec) for spec in inner.get_attr("spec")]
@@ -109,8 +109,11 @@ def _specs(envs: Any) -> list[tuple[Any, bool]]:
     return [(None, False)]
 
 
-def _spec_of(env: Any) -> tuple[Any, bool]:
-    return _spec_as_json(env.spec)
+def _specs_in(env: Any) -> list[tuple[Any, bool]]:
+    """Runs in a worker. The wrappers around a batched env are in no spec."""
+    if isinstance(env, VectorEnv):
+        return [(spec, exact and env is env.unwrapped) for spec, exact in _specs(env)]
+    return [_spec_as_json(env.spec)]
 
 
 def _spec_as_json(spec: EnvSpec | None, without: tuple[str, ...] = ()) -> tuple[Any, bool]:

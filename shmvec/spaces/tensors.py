@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+_PLAIN = {bool, int, float, str, np.ndarray, *np.sctypeDict.values()}
+
 
 def without_tensors(value: Any) -> Any:
     """`value` with a NumPy array for each array of torch, JAX or another library.
@@ -16,7 +18,8 @@ def without_tensors(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: without_tensors(part) for key, part in value.items()}
     if type(value) in (tuple, list):
-        return type(value)(map(without_tensors, value))
+        is_plain = _PLAIN.issuperset(map(type, value))  # which runs no Python for each item
+        return value if is_plain else type(value)(map(without_tensors, value))
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         array = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()

@@ -4,13 +4,16 @@ The caller sends a Build, an Attach or a Plan, and the worker calls it with the 
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import gymnasium
 
 from shmvec.native.slots import SlotRing
+from shmvec.native.spans import Span
 from shmvec.native.worker_loop import Autoreset
 from shmvec.spaces.layout import BatchLayout
+from shmvec.worker.batched import BatchedEnv, Batching
 from shmvec.worker.hosted_env import HostedEnv, Recipe
 from shmvec.worker.pickling import dumps_description, dumps_reply
 
@@ -26,6 +29,7 @@ class Description(NamedTuple):
     action_space: gymnasium.Space
     metadata: dict[str, Any]
     render_mode: str | None
+    batching: Batching | None  # None for a single env
 
 
 @dataclass
@@ -37,8 +41,9 @@ class Build:
     def __call__(self, hosted: HostedEnv) -> bytes:
         hosted.discard(self.recipe)
         env = hosted.built()
+        batching = env.batching if isinstance(env, BatchedEnv) else None
         description = Description(
-            env.observation_space, env.action_space, env.metadata or {}, env.render_mode
+            env.observation_space, env.action_space, env.metadata or {}, env.render_mode, batching
         )
         # The description is pickled twice, so the caller receives it as bytes. The caller then
         # unpickles equal descriptions only once.
@@ -56,13 +61,23 @@ class Attach:
     eager: bool  # whether each reply is handed back at once, without waiting for the others
     reward_shape: tuple[int, ...] | None
     has_spares: bool
+    sizes: list[int] | None  # of all envs, if they are batched
 
     def __call__(self, hosted: HostedEnv) -> bytes:
         slots, output = hosted.host.slots, hosted.host.output
         ring = SlotRing(slots.map(self.stride * self.slots), self.stride)
         stream, rest = self.layout.nbytes >= STREAMED_BATCH_BYTES, (self.eager, self.reward_shape)
-        output.open(self.layout, stream, ring, self.autoreset, *rest, self.has_spares)
+        output.open(
+            self.layout, stream, ring, self.autoreset, *rest, self.has_spares, self._spans()
+        )
         return dumps_reply(None)
+
+    def _spans(self) -> dict[int, Span] | None:
+        if self.sizes is None:
+            return None
+        modes = self.autoreset == Autoreset.NEXT_STEP, self.autoreset == Autoreset.SAME_STEP
+        places = zip(accumulate(self.sizes, initial=0), self.sizes, strict=False)
+        return {env: Span(*place, self.reward_shape, *modes) for env, place in enumerate(places)}
 
 
 @dataclass

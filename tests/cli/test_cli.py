@@ -49,6 +49,17 @@ def bench_report(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(("name", "rows"), [("worlds:VectorOnly-v0", 2), ("CartPole-v1", 8)])
+def test_bench_tries_a_vector_entry_point(name, rows, capsys):
+    report = bench_report(capsys, name, "--num-envs", 2, "--seconds", rows / 2)
+    assert len(report["results"]) == rows
+    batched = [row for row in report["results"] if "vector_entry_point" in row["name"]]
+    assert len(batched) == 2
+    assert all(row["steps_per_second"] or "no time for it" in row["error"] for row in batched)
+    with closing(eval(report["fastest"], {"shmvec": shmvec})) as envs:
+        assert len(envs.reset()[0]) == 2
+
+
 def test_bench_finds_the_slow_wrapper_and_names_the_compiled_ones(capsys):
     report = bench_report(capsys, "envs:layered", "--seconds", 2, "--num-envs", 2)
     assert {layer["name"]: layer["compiled"] for layer in report["layers"][:5]} == {
@@ -156,7 +167,7 @@ def test_env_kwargs_as_people_write_them(text, expected):
         ("check CartPole-v1 --env-kwargs foo=1", "unexpected keyword argument 'foo'"),
         ("check worlds:Uninstalled-v0", "Box2D is not installed"),
         ("bench worlds:Uninstalled-v0", "Box2D is not installed"),
-        ("record worlds:VectorOnly-v0 OUT --steps 1", "gymnasium.make_vec"),
+        ("record worlds:VectorOnly-v0 OUT --steps 1", "shmvec.make_vec"),
         ("record CartPole-v1 OUT --steps 1 --seed -1", "a seed is an integer from 0 up"),
         ("record CartPole-v1 OUT --steps 1 --num-workers many", "not auto, none or an integer"),
     ],

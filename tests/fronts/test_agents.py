@@ -354,4 +354,4 @@ def test_a_turn_based_env_or_a_vector_env_is_named_with_what_to_use():
     with pytest.raises(TypeError, match=r"turn-based \(AEC\).*aec_to_parallel"):
         shmvec.ShmVectorEnv([simple_v3.env])
     with pytest.raises(TypeError, match="CartPoleVectorEnv is a vector env already"):
-        shmvec.ShmVectorEnv([lambda: gymnasium.make_vec("CartPole-v1", 2)])
+        shmvec.AsyncPool([lambda: gymnasium.make_vec("CartPole-v1", 2)], 1)

@@ -2,7 +2,7 @@
 
 import pytest
 from model import walk
-from model_fronts import ManagerFront, PoolFront, VectorFront
+from model_fronts import BatchFront, ManagerFront, PoolFront, VectorFront
 from model_of_evaluation import walk_evaluation
 from support import QUICKEST
 
@@ -47,6 +47,13 @@ def test_manager(wait_num, num_workers, restarts, request):
 @failures
 def test_reset_ahead(mode, restarts, request):
     walk(VectorFront, request, restarts, mode=mode, reset_ahead=True, context=QUICKEST)
+
+
+@pytest.mark.parametrize("num_workers", [None, 1, 0])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@failures
+def test_batched_envs(mode, num_workers, restarts, request):
+    walk(BatchFront, request, restarts, mode=mode, num_workers=num_workers, context=QUICKEST)
 
 
 @workers

@@ -3,10 +3,13 @@ import sys
 from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
+from batching import check_side_by_side
 from gymnasium.vector import AutoresetMode
 from support import ROOT, check_parity
 
+import shmvec
 from shmvec.cli import main
 from shmvec.recording import Dataset
 
@@ -27,6 +30,22 @@ IDS = [
 def test_real_env(env_id, mode):
     env_fns = [partial(gymnasium.make, env_id, max_episode_steps=25)] * 3
     check_parity(env_fns, steps=60, autoreset_mode=mode, num_workers=2)
+
+
+def test_ales_own_vector_env():
+    make = partial(gymnasium.make_vec, "ale_py:ALE/Breakout-v5", max_num_frames_per_episode=80)
+    assert check_side_by_side([partial(make, 3), partial(make, 2)], steps=25) >= 5
+
+    options = {"autoreset_mode": "SameStep", "max_num_frames_per_episode": 80}
+    with shmvec.make_vec("ALE/Breakout-v5", 4, "vector_entry_point", **options) as envs:
+        envs.reset(seed=[5, 1, 8, 2])
+        found = envs.rollout(lambda _, rows: np.ones(len(rows), int), 25).transitions()
+        before = envs.observations.copy()
+        after, _ = envs.reset(options={"reset_mask": np.arange(4) == 0})
+    assert (before == after).all((1, 2, 3)).tolist() == [False, True, True, True]
+    # Each stack of frames goes on from the one before, at an episode's end too.
+    assert found.truncations.sum() >= 4
+    assert np.array_equal(found.observations[:, -1], found.next_observations[:, -2])
 
 
 @pytest.mark.parametrize(

@@ -84,10 +84,10 @@ def test_the_code_decides_and_not_the_name():
 def test_what_make_vec_cannot_do():
     with pytest.raises(ValueError, match="contradicts num_workers=2"):
         shmvec.make_vec("CartPole-v1", 2, "sync", {"num_workers": 2})
-    with pytest.raises(ValueError, match=r"use gymnasium\.make_vec"):
-        shmvec.make_vec("CartPole-v1", 2, "vector_entry_point")
-    with pytest.raises(gymnasium.error.Error, match=r"Use gymnasium\.make_vec\('VectorOnly-v0'\)"):
-        shmvec.make_vec("VectorOnly-v0")
+    with pytest.raises(ValueError, match="vectorization_mode must be"):
+        shmvec.make_vec("CartPole-v1", 2, "parallel")
+    with pytest.raises(gymnasium.error.Error, match="has only a vector_entry_point"):
+        shmvec.make_vec("VectorOnly-v0", 2, "async")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import copy
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import ray
 from gymnasium.vector import AutoresetMode
 
+from shmvec.compat.foreign import single_agent
 from shmvec.engine import WithoutMain
 from shmvec.fronts.conventions import with_rows
 from shmvec.fronts.vector import ShmVectorEnv
@@ -64,6 +66,11 @@ class ActorSettings:
     record_options: dict[str, Any]
 
 
+def _single(env_fn: Any) -> Any:
+    """Refuses a batched env, since the driver counts one row for each factory."""
+    return single_agent(env_fn())
+
+
 class Actor:
     def __init__(self, index: int, settings: ActorSettings) -> None:
         self._index = index
@@ -80,7 +87,7 @@ class Actor:
         options["autoreset_mode"] = AutoresetMode.SAME_STEP
         if str(options.get("num_workers")).lower() == "auto":  # the node's other CPUs are not ours
             options["num_workers"] = settings.cpus - bool(options.get("caller_steps"))
-        self._envs = ShmVectorEnv([settings.env_fn] * settings.envs, **options)
+        self._envs = ShmVectorEnv([partial(_single, settings.env_fn)] * settings.envs, **options)
         if settings.record_to is not None:
             from shmvec.recording.recorder import LimitedRecorder
 

@@ -1,5 +1,6 @@
 """Stable-Baselines3's VecEnv on the engine, with DummyVecEnv's results."""
 
+import bisect
 import inspect
 import warnings
 from collections import OrderedDict
@@ -39,7 +40,9 @@ from shmvec.engine import (
     may_run_twice,
 )
 from shmvec.fronts import conventions
+from shmvec.fronts.batches import Batches
 from shmvec.fronts.front import Front, closing_on_error
+from shmvec.integrations.sb3.batches import VecEnvBatch
 from shmvec.native.infos import set_unless
 
 
@@ -52,7 +55,9 @@ class ShmVecEnv(Front, VecEnv):
     an env's number, a sequence of them, or None for all.
 
     Args:
-        env_fns: For each env, a function that makes it.
+        env_fns: For each env, a function that makes it. If they all return `VecEnv`s, the rows of
+            those become this one's, in order. `apply`, `stats`, `worker_pids` and a restart then
+            take each of them for one env, and all else works by row.
         start_method: "fork", "forkserver" or "spawn". The default is multiprocessing's.
 
     A restart looks like a time limit, with `info["restarted"]`. It runs the env's factory again: a
@@ -64,10 +69,11 @@ class ShmVecEnv(Front, VecEnv):
     # told of each use of the envs, by name.
     _replayed: Batch | None = None
     _watcher: Callable[[str], None] | None = None
+    _batches: Batches | None = None  # None if the envs are single
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env]],
+        env_fns: Sequence[Callable[[], gymnasium.Env | VecEnv]],
         start_method: str | None = None,
         *,
         num_workers: NumWorkers = Options.num_workers,
@@ -116,11 +122,16 @@ class ShmVecEnv(Front, VecEnv):
             self._engine.wait()
         observations, rewards, terminations, truncations, infos = self._replayed or self._take()
         dones = terminations | truncations
-        for env in set_unless(infos, "TimeLimit.truncated", False, dones):
+        if self._batches:
+            ended = dones.nonzero()[0].tolist()
+        else:
+            ended = set_unless(infos, "TimeLimit.truncated", False, dones)
+        for env in ended:
             reset_info = self.reset_infos[env] = infos[env]
             info = infos[env] = reset_info.pop("final_info")
-            info["TimeLimit.truncated"] = not terminations[env]
-            info["terminal_observation"] = reset_info.pop("final_obs")
+            if "final_obs" in reset_info:  # a batch has told its own endings
+                info["TimeLimit.truncated"] = not terminations[env]
+                info["terminal_observation"] = reset_info.pop("final_obs")
         return _ordered(observations), rewards.astype(np.float32), dones, infos
 
     def _end(self, timeout: float | None) -> None:
@@ -134,19 +145,21 @@ class ShmVecEnv(Front, VecEnv):
                 f"images need rgb_array, not render mode {self.render_mode}", stacklevel=2
             )
             return [None] * self.num_envs
-        return self.env_method("render")
+        return self._ask(None, Call("render", _method, ("render", (), {})), "get_images")
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has this attribute, in any of its wrappers."""
-        return all(self._call(None, Call(attr_name, _has_attr, (attr_name,))))
+        return all(self._ask(None, Call(attr_name, _has_attr, (attr_name,)), "has_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """Returns the attribute of each env, from whichever wrapper has it."""
-        return self._call(indices, Call(attr_name, conventions.get_attr, (attr_name,)))
+        call = Call(attr_name, conventions.get_attr, (attr_name,))
+        return self._ask(indices, call, "get_attr", attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Sets the attribute on each env's outermost wrapper, and again after a restart."""
-        self._call(indices, Call(attr_name, setattr, (attr_name, value), replay_key=attr_name))
+        call = Call(attr_name, setattr, (attr_name, value), replay_key=attr_name)
+        self._ask(indices, call, "set_attr", attr_name, value)
 
     def env_method(
         self,
@@ -160,17 +173,15 @@ class ShmVecEnv(Front, VecEnv):
         With `reset_ahead`, a method that returns None is then called on the row's other env too.
         """
         arguments = method_name, method_args, method_kwargs
-        return self._call(
-            indices, Call(method_name, _method, arguments, is_method=method_name != "render")
-        )
+        call = Call(method_name, _method, arguments, is_method=method_name != "render")
+        return self._ask(indices, call, "env_method", method_name, *method_args, **method_kwargs)
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
         """Whether each env has a wrapper of this class."""
-        return self._call(
-            indices, Call(wrapper_class.__name__, env_util.is_wrapped, (wrapper_class,))
-        )
+        call = Call(wrapper_class.__name__, env_util.is_wrapped, (wrapper_class,))
+        return self._ask(indices, call, "env_is_wrapped", wrapper_class)
 
     def _rollout(self, policy: Callable[[Any, Rows], Any], steps: int) -> Rollout:
         """Its `infos` are an array of dicts, by step and env."""
@@ -188,26 +199,35 @@ class ShmVecEnv(Front, VecEnv):
 
     def _describe(self, descriptions: list[Description]) -> tuple[Setup, tuple[int, Space, Space]]:
         """Takes the first env's spaces for all, as Stable-Baselines3 does."""
-        spaces = descriptions[0][:2]
-        return Setup(*spaces, AutoresetMode.SAME_STEP), (len(descriptions), *spaces)
+        spaces, mode = descriptions[0][:2], AutoresetMode.SAME_STEP
+        self._batches = batches = Batches.among(descriptions, mode)
+        if batches is None:
+            return Setup(*spaces, mode), (len(descriptions), *spaces)
+        return Setup(*spaces, mode, sizes=batches.sizes), (batches.rows, *spaces)
 
     @staticmethod
     def _adapter(env: Any, index: int) -> Any:
         """Checks a new env in its worker. Stable-Baselines3 converts an old Gym env itself."""
+        if isinstance(env, VecEnv):
+            return VecEnvBatch(env)
         is_gyms = any(cls.__module__ == "gym.core" for cls in type(env).__mro__)
         return _patch_env(env if is_gyms else single_agent(env))
 
     def _resets(self, options: list[dict[str, Any]]) -> dict[int, Reset]:
+        seeds, by_env = self._seeds, list[Any](options)
+        if self._batches:
+            seeds = [seeds[span.start] for span in self._batches.spans]
+            by_env = [any(options[span]) and options[span] for span in self._batches.spans]
         return {
-            env: Reset(self._seeds[env], {"options": each} if each else {})
-            for env, each in enumerate(options)
+            env: Reset(seeds[env], {"options": each} if each else {})
+            for env, each in enumerate(by_env)
         }
 
     def _take(self) -> Batch:
         return self._engine.take()[:5]
 
-    def _rows(self, indices: Any) -> list[int]:
-        rows = range(self.num_envs)
+    def _rows(self, indices: Any, count: int | None = None) -> list[int]:
+        rows = range(count or self.num_envs)
         if indices is None:
             return list(rows)
         if np.asarray(indices).dtype == bool:
@@ -217,9 +237,32 @@ class ShmVecEnv(Front, VecEnv):
         except IndexError:
             raise IndexError(f"indices {indices!r} are not all below {len(rows)}") from None
 
+    def _ask(
+        self, indices: Any, call: Call, method: str, /, *args: Any, **kwargs: Any
+    ) -> list[Any]:
+        """Makes `call` in single envs, or calls that `method` of each batch on its rows."""
+        if self._batches is None:
+            return self._call(indices, call)
+        self._tell_watcher(call.name)
+        firsts, own_rows = [span.start for span in self._batches.spans], dict[int, list[int]]()
+        owners = [(bisect.bisect(firsts, row) - 1, row) for row in self._rows(indices)]
+        for env, row in owners:
+            own_rows.setdefault(env, []).append(row - firsts[env])
+        calls = {
+            env: Call(
+                call.name,
+                VecEnvBatch.call,
+                (method, args, kwargs, rows),
+                call.replay_key and (call.replay_key, *rows),
+            )
+            for env, rows in own_rows.items()
+        }
+        results = dict(zip(calls, map(iter, self._engine.call(calls)), strict=True))
+        return [next(results[env]) for env, _ in owners]
+
     def _call(self, indices: Any, call: Call) -> list[Any]:
         self._tell_watcher(call.name)
-        envs = self._rows(indices)
+        envs = self._rows(indices, len(self.env_fns))
         if len(set(envs)) < len(envs):
             return [self._call([env], call)[0] for env in envs]
         return list(super()._call(envs, call))

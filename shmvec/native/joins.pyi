@@ -1,0 +1,9 @@
+from typing import Any
+
+BY_ROW: str
+
+def join_lists(infos: list[dict[str, Any]], sizes: list[int]) -> list[dict[str, Any]]: ...
+def join_infos(
+    infos: list[dict[str, Any]], sizes: list[int], all_masked: bool = False, thrifty: bool = False
+) -> dict[str, Any]: ...
+def split_info(info: dict[str, Any], size: int) -> list[dict[str, Any]]: ...
