@@ -29,26 +29,37 @@ def join_infos(list infos, list sizes, bint all_masked=False, bint thrifty=False
     A key that every batch has as a column without a mask, as ALE's keys are, gets none here either,
     unless `all_masked`. `thrifty` is as for `merge_infos`.
     """
-    cdef dict parts_by_key = {}, joined = {}, info
     cdef Py_ssize_t size, total = 0
-    cdef bint needs_mask
+    cdef list parts = []
     for info, size in zip(infos, sizes):
-        for key in keys_of(info):
-            parts_by_key.setdefault(key, []).append(
-                (slice(total, total + size), info[key], info.get(f"_{key}")))
+        parts.append((slice(total, total + size), info, True))
         total += size
+    return join_dicts(parts, total, all_masked, thrifty)
+
+
+cdef dict join_dicts(list dicts, Py_ssize_t total, bint all_masked, bint thrifty):
+    """Each of `dicts` is a *part*: a batch's rows, its value, and a mask of those that have it.
+
+    A key without a mask of its own has that of its dict, as under `RecordEpisodeStatistics`.
+    """
+    cdef dict parts_by_key = {}, joined = {}, info
+    cdef set masked = set()
+    for rows, info, outer in dicts:
+        for key in keys_of(info):
+            own = info.get(f"_{key}")
+            part = rows, info[key], outer if own is None else own
+            parts_by_key.setdefault(key, []).append(part)
+            if own is not None or not (type(info[key]) is dict or is_column(info[key], rows)):
+                masked.add(key)
     for key, parts in parts_by_key.items():
-        mask, needs_mask = np.zeros(total, bool), all_masked or len(parts) < len(infos)
-        for rows, value, own_mask in parts:
-            mask[rows] = True if own_mask is None else own_mask
-            needs_mask |= own_mask is not None or not (
-                type(value) is dict or is_column(value, rows.stop - rows.start))
+        mask = np.zeros(total, bool)
+        for rows, _, own in parts:
+            mask[rows] = own
         if all([type(value) is dict for _, value, _ in parts]):
-            joined[key] = join_infos(
-                [info.get(key, {}) for info in infos], sizes, all_masked, thrifty)
+            joined[key] = join_dicts(parts, total, all_masked, thrifty)
         else:
             joined[key] = join_column(parts, mask, thrifty)
-        if needs_mask:
+        if all_masked or key in masked or len(parts) < len(dicts):
             joined[f"_{key}"] = mask
     return joined
 
@@ -59,7 +70,7 @@ def split_info(dict info, Py_ssize_t size):
         return list(info[BY_ROW])
     cdef list rows = [{} for _ in range(size)]
     for key in keys_of(info):
-        column = as_column(info[key], size)
+        column = as_column(info[key], slice(0, size), False)
         for row in np.flatnonzero(np.broadcast_to(info.get(f"_{key}", True), size)).tolist():
             rows[row][key] = column[row]
     return rows
@@ -71,17 +82,22 @@ cdef list keys_of(dict info):
     return [key for key in info if key not in masks]
 
 
-cdef inline bint is_column(value, Py_ssize_t size) except -1:
+cdef inline bint is_sequence(value) noexcept:
     if isinstance(value, cnp.ndarray):
-        return cnp.PyArray_NDIM(<cnp.ndarray>value) > 0 and len(value) == size
-    return type(value) in (list, tuple) and len(value) == size
+        return cnp.PyArray_NDIM(<cnp.ndarray>value) > 0
+    return type(value) is list or type(value) is tuple
 
 
-cdef as_column(value, Py_ssize_t size):
+cdef inline bint is_column(value, slice rows) except -1:
+    return is_sequence(value) and len(value) == rows.stop - rows.start
+
+
+cdef as_column(value, slice rows, bint is_shared):
     """An array with an entry for each row. A value of the whole batch goes to each of its rows."""
+    cdef Py_ssize_t size = rows.stop - rows.start
     if type(value) is dict:
         value = split_info(value, size)
-    elif not is_column(value, size):
+    elif is_shared or not is_column(value, rows):
         value = [value[()] if isinstance(value, cnp.ndarray) and not value.ndim else value] * size
     elif isinstance(value, cnp.ndarray):
         return value
@@ -92,7 +108,10 @@ cdef as_column(value, Py_ssize_t size):
 
 cdef join_column(list parts, mask, bint thrifty):
     """Columns whose rows differ in shape or in kind are joined as objects."""
-    cdef list columns = [as_column(value, rows.stop - rows.start) for rows, value, _ in parts]
+    # If one batch's array has no entry for each row, another's has that length only by chance.
+    cdef bint is_shared = any([is_sequence(value) and not is_column(value, rows)
+                               for rows, value, _ in parts])
+    cdef list columns = [as_column(value, rows, is_shared) for rows, value, _ in parts]
     cdef set forms = {(each.shape[1:], each.dtype.kind in "biufc" or each.dtype.kind)
                       for each in columns}
     dtype = np.result_type(*{each.dtype for each in columns}) if len(forms) == 1 else None

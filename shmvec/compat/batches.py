@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from shmvec.compat.foreign import single_agent
@@ -77,12 +77,29 @@ class VectorBatch(BatchedEnv):
             is_one_frame = isinstance(frames, np.ndarray) and frames.ndim < 4
             frames = [None] * rows if frames is None else frames
             return self.by_row(name, None if is_one_frame else frames, rows)
+        if wrapper := self._wrapper_with(name):
+            found = getattr(wrapper, name)
+            return [found(*args, **kwargs) if callable(found) else found] * rows
         if name in _SHARED and not hasattr(self._inner, "call"):
             return [getattr(self.batch, name)] * rows
         return self.by_row("call", self._method("call", name)(name, *args, **kwargs), rows)
 
     def set_attr(self, name: str, values: Any) -> None:
-        self._method("set_attr", name)(name, values)
+        if not (wrapper := self._wrapper_with(name)):
+            self._method("set_attr", name)(name, values)
+        elif isinstance(values, list | tuple):
+            raise ValueError(f"{type(wrapper).__name__} has one {name!r} for all of its rows")
+        else:
+            setattr(wrapper, name, values)
+
+    def _wrapper_with(self, name: str) -> Any:
+        """The outermost vector wrapper that has added this attribute, or None."""
+        layer = self.batch
+        while isinstance(layer, VectorWrapper) and not hasattr(VectorWrapper, name):
+            if name in vars(layer) or hasattr(type(layer), name):
+                return layer
+            layer = layer.env
+        return None
 
     def _method(self, method: str, name: str) -> Any:
         """Gymnasium's vector wrappers do not hand these methods on, though a user's may."""

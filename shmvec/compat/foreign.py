@@ -39,8 +39,8 @@ def check_spaces(env: Any, are_optional: bool = False) -> None:
     if isinstance(env, VectorEnv) or hasattr(type(env), "step_wait"):
         raise TypeError(
             f"a {name} is a vector env already. Only ShmVectorEnv takes Gymnasium's, and only "
-            "ShmVecEnv takes Stable-Baselines3's. Here, have each factory return a single env, as "
-            "gymnasium.make does"
+            "ShmVecEnv takes Stable-Baselines3's. Use that class, or have each factory return a "
+            "single env, as gymnasium.make does"
         )
     if has_agents:
         raise TypeError(

@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from shmvec.diagnostics import layers
 from shmvec.diagnostics.contenders import (
     ASYNC,
+    ONE_BATCH,
     SYNC,
     Contender,
     Race,
@@ -148,6 +149,8 @@ def _warning(
         warnings.append("a figure without a spread was timed only once: raise --seconds")
     if any(each.differs for each in contenders):
         warnings.append("the vector_entry_point has other spaces, so it does other work")
+    elif max(contenders, key=lambda each: each.rate.median if each.rate else 0).name == ONE_BATCH:
+        warnings.append("with so few envs, gymnasium.make_vec in one process is the fastest")
     if profile and profile.unseen_reset:
         warnings.append(
             f"a reset takes {1e3 * profile.unseen_reset:,.1f} ms, which the figures may leave out: "

@@ -17,7 +17,7 @@ from shmvec.engine.options import (
 )
 from shmvec.engine.recovery import Retries
 from shmvec.engine.rolling import Progress, RolloutRequest
-from shmvec.engine.rollouts import Rollout, Transitions
+from shmvec.engine.rollouts import Rollout, Transitions, final_observation
 from shmvec.engine.setup import Setup, Vacancies
 from shmvec.engine.spares import may_run_twice
 from shmvec.native.control_block import Op, OutcomeKind

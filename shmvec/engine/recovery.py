@@ -162,6 +162,10 @@ class Recovery:
         history = self._table.histories[env]
         if env in self._table.seeds:
             return self._table.seeds[env][0]
-        if not (history.needs_new_seed and env in self._first_seeds):
+        # A batch that you have not seeded gets a seed too. Its factory often gives it one, as
+        # Stable-Baselines3's `make_vec_env` does, and it would play its first episodes again.
+        unseeded = self._workers.entropy.words[0] + env if self._table.sizes else None
+        first = self._first_seeds.get(env, unseeded)
+        if first is None or not history.needs_new_seed:
             return None
-        return derived_seed(self._first_seeds[env], history.seeds_used)
+        return derived_seed(first, history.seeds_used)

@@ -140,6 +140,7 @@ class Rollouts:
             raise ValueError(
                 f"{name} is {rows}, but a batched env steps all its rows together. So it needs "
                 f"batches of one size, and must be a multiple of that. These have {sorted(sizes)}"
+                " rows. Under make_vec, num_workers sets the number of batches"
             )
         return (rows or 0) // min(sizes)
 

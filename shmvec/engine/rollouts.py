@@ -83,8 +83,18 @@ class Rollout:
         )
         following = map_leaves(lambda each: each[steps + 1, envs], self.observations)
         for row in np.flatnonzero(terminated | truncated) if self._is_same_step else ():
-            _set_row(following, row, self.infos["final_obs"][steps[row], envs[row]])
+            _set_row(following, row, final_observation(self.infos, (steps[row], envs[row])))
         return Transitions(*first, following, terminated, truncated, extras)  # type: ignore[call-arg]
+
+
+def final_observation(infos: dict[str, Any], place: Any) -> Any:
+    """Returns the last observation of an episode that a same-step autoreset has followed."""
+    if "final_obs" not in infos or infos["final_obs"][place] is None:
+        raise ValueError(
+            'a vector env has reset a row in the same step, but given no infos["final_obs"], '
+            "so the episode's last observation is unknown"
+        )
+    return infos["final_obs"][place]
 
 
 def _set_row(batch: Any, row: Any, value: Any) -> None:

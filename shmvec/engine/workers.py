@@ -57,7 +57,7 @@ class Workers:
         self.pickled_factories: dict[int, PickledValue] = {}  # by the id of the factory
         self._env_fns = env_fns
         self._builder = builder
-        self._entropy = Entropy()
+        self.entropy = Entropy()
         self._caller = os.getpid()
         self._began = time.time()
         self._warned = False
@@ -72,7 +72,7 @@ class Workers:
         segment = Segment.create(ControlBlock.nbytes(envs, workers))
         files = sparse_file(b"shmvec-spill"), sparse_file(b"shmvec-rollouts")
         block = ControlBlock(segment, *files, envs, process_table)
-        config = WorkerConfig(block, self.slots, self.shares, env_fns, self._entropy.words, None)
+        config = WorkerConfig(block, self.slots, self.shares, env_fns, self.entropy.words, None)
         self._local = WorkerProgram(config, count, in_caller=True) if count < workers else None
         if self._distant:
             config = config._replace(env_fns=None, registry=Segment.holding(pickled_registry()))
@@ -203,5 +203,5 @@ class Workers:
         # reference to the segment and passes it on to the workers.
         self.slots = Segment(-1)
         self.pickled_factories.clear()
-        self._entropy.release()
+        self.entropy.release()
         self.processes.disown()

@@ -122,7 +122,10 @@ def _batches(
         raise gymnasium.error.Error(f"{spec.id} has no vector_entry_point")
     if wrappers or given.get("reset_ahead"):
         name = "wrappers" if wrappers else "reset_ahead"
-        raise ValueError(f"{name} needs single envs, and a vector_entry_point makes batches")
+        raise ValueError(
+            f"{name} needs single envs, and a vector_entry_point makes batches. Pass another "
+            "vectorization_mode, or give shmvec.ShmVectorEnv factories that wrap their own batch"
+        )
     workers = Options.among(given).num_workers
     if workers is None or isinstance(workers, str):
         count = min(rows, usable_cpus())

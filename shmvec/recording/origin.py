@@ -105,7 +105,10 @@ def _specs(envs: Any) -> list[tuple[Any, bool]]:
         # A spec that cannot be pickled would end AsyncVectorEnv's workers.
         if isinstance(inner, SyncVectorEnv) or envs.spec is None:
             return [_spec_as_json(spec) for spec in inner.get_attr("spec")]
-        return [_spec_as_json(envs.spec, without=_VECTOR_KWARGS)]
+        spec, exact = _spec_as_json(envs.spec, without=_VECTOR_KWARGS)
+        # A vector entry point is another env than the id's single one, with other arguments.
+        mode = envs.spec.kwargs.get("vectorization_mode")
+        return [(spec, exact and mode != "vector_entry_point")]
     return [(None, False)]
 
 

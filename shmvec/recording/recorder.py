@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec.engine import Progress, Rollout, check_count
+from shmvec.engine import Progress, Rollout, check_count, final_observation
 from shmvec.fronts import conventions
 from shmvec.fronts.lockstep import lost_rows
 from shmvec.fronts.vector import ShmVectorEnv
@@ -319,7 +319,7 @@ class Recorder(VectorWrapper):
             chunk.notes.pop(frame, None)  # a step that failed half way may have left notes here
         restarts = self._same_step and done.any()
         for env in np.flatnonzero(done & stepped) if restarts else ():
-            final = self._final_observation(infos["final_obs"][env])
+            final = self._final_observation(final_observation(infos, env))
             for column, leaf in zip(chunk.observations, final, strict=True):
                 column[frame, env] = leaf[()]
         chunk.size += 1

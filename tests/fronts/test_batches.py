@@ -83,6 +83,35 @@ def test_infos_that_differ_between_batches():
     assert masks == {key: [True, True, False] for key in ("_n", "_fps", "_names", "_table")}
 
 
+def test_an_array_of_the_whole_batch_is_not_split_by_chance():
+    with vector(
+        [partial(Arena, size, partial(dict, wind=np.arange(3))) for size in (3, 2)]
+    ) as envs:
+        envs.reset()
+        assert_same(list(envs.step([0] * 5)[4]["wind"]), [np.arange(3)] * 5)
+
+
+def test_keys_without_masks_have_that_of_their_dict():
+    def make():
+        return gymnasium.wrappers.vector.RecordEpisodeStatistics(Arena(3))
+
+    with vector([make] * 2) as envs:
+        envs.reset()
+        rollout = envs.rollout(lambda _, rows: np.ones(len(rows), int), 7)
+        assert list(envs.step([1] * 6)[4]["episode"]) == ["r", "l", "t"]
+    assert_same(rollout.infos["episode"]["_r"], rollout.terminations)
+
+
+def test_transitions_need_a_same_step_batchs_last_observations():
+    class Forgetful(Arena):
+        autoreset_mode = "SameStep"
+
+    with vector([partial(Forgetful, 2)], autoreset_mode="SameStep") as envs:
+        envs.reset()
+        with pytest.raises(ValueError, match="last observation is unknown"):
+            envs.rollout(lambda _, rows: rows.env_ids, 3).transitions()
+
+
 def test_no_python_runs_for_each_row():
     def calls(size):
         info = partial(dict, score=np.ones(size))
@@ -116,6 +145,14 @@ def test_calls_work_by_row_and_apply_gets_the_batch():
             with pytest.raises(AttributeError, match=r"no 'gravity' of their own\. apply"):
                 call()
         assert envs.apply(getattr, "gravity", indices=1) == (9.8,)
+
+
+def test_a_wrapper_around_a_batch_has_its_attributes_for_all_rows():
+    with vector([lambda: gymnasium.wrappers.vector.NormalizeReward(Arena(2))] * 2) as envs:
+        envs.set_attr("gamma", 0.5)
+        assert envs.apply(getattr, "gamma") == (0.5,) * 2 and envs.get_attr("gamma") == (0.5,) * 4
+        with pytest.raises(ValueError, match="NormalizeReward has one 'gamma' for all"):
+            envs.set_attr("gamma", [1, 2, 3, 4])
 
 
 def mask_in(options):

@@ -57,4 +57,5 @@ def test_the_origin_is_one_rows_spec(tmp_path):
         rollout = envs.rollout(lambda observations, rows: np.ones(len(rows), int), 30)
     (run,) = (dataset := Dataset(tmp_path)).runs
     assert run["spec"]["id"] == "CartPole-v1" and "num_envs" not in run["spec"]["kwargs"]
+    assert not run["spec_is_exact"]  # so `to_minari` does not take it for the single env's
     assert sum(len(each.rewards) for each in dataset) == rollout.valid.sum()

@@ -11,6 +11,7 @@ import torch
 from batching import Arena
 from envs import SPACES, Sampler
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.env_util import make_vec_env
 from support import assert_same, run_script
 
 import shmvec
@@ -107,6 +108,13 @@ def test_a_game_engines_infos_are_unchanged_and_its_crash_is_a_time_limit():
     assert observations["age"].tolist() == [[0], [2], [0]] and dones.tolist() == [1, 0, 1]
     assert infos[:2] == [{"map": "hills"}] * 2 and infos[2]["restarted"]
     assert infos[2]["TimeLimit.truncated"] and infos[2]["terminal_observation"]["age"] == 2
+
+
+def test_a_restarted_batch_does_not_repeat_its_factorys_seed():
+    make = partial(make_vec_env, "CartPole-v1", 1, seed=0)
+    with closing(sb3.ShmVecEnv([make], max_restarts=2)) as envs:
+        firsts = [envs.reset(), *(envs.step(np.array([7]))[0] for _ in range(2))]
+    assert len(np.unique(firsts)) == 12
 
 
 @pytest.mark.filterwarnings("error:.*slower loop")

@@ -1,5 +1,6 @@
 """Lets a worker step a Stable-Baselines3 `VecEnv` as a batched env."""
 
+import warnings
 from operator import itemgetter
 from typing import Any
 
@@ -27,7 +28,10 @@ class VecEnvBatch(BatchedEnv):
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:
-            self.batch.seed(seed)
+            try:
+                self.batch.seed(seed)
+            except NotImplementedError:  # which must not end a restart, whose seed is shmvec's own
+                warnings.warn(f"a {self.batching.name} cannot be seeded", stacklevel=1)
         if options is not None:
             self.batch.set_options(options)
         observations = without_tensors(self.batch.reset())
