@@ -20,6 +20,7 @@ nav:
       - guides/wrappers.md
       - guides/failures.md
       - guides/inside.md
+      - guides/snapshots.md
       - guides/simulators.md
       - guides/agents.md
       - guides/managers.md

@@ -21,6 +21,7 @@ from recorders import recording, recording_day, recording_many
 from rich.console import Console
 from rich.table import Table
 from rollouts import rollouts
+from snapshots import snapshots
 from subjects import SUBJECTS
 from suites import (
     Options,
@@ -54,6 +55,7 @@ SUITES: dict[str, Callable[[Options], Results]] = {
         serial,
         batches,
         batches_memory,
+        snapshots,
         unequal,
         busy,
         managers,

@@ -2,8 +2,15 @@
 
 from shmvec import legacy, wrappers
 from shmvec.compat.adapting import adapt
-from shmvec.engine import Rollout, Rows, Transitions, env_index
-from shmvec.errors import EnvError, EnvTimeoutError, ShmvecError, TransportError, WorkerDiedError
+from shmvec.engine import Rollout, Rows, Snapshot, Transitions, env_index
+from shmvec.errors import (
+    EnvError,
+    EnvTimeoutError,
+    ShmvecError,
+    SnapshotError,
+    TransportError,
+    WorkerDiedError,
+)
 from shmvec.evaluation import Evaluation, SuiteEvaluation, Trial, evaluate, evaluate_suite
 from shmvec.fronts.episodes import EnvState, Timestep
 from shmvec.fronts.manager import EnvManager
@@ -32,6 +39,8 @@ __all__ = [
     "SharedBuffer",
     "ShmVectorEnv",
     "ShmvecError",
+    "Snapshot",
+    "SnapshotError",
     "SuiteEvaluation",
     "Timestep",
     "Transitions",

@@ -31,6 +31,10 @@ class TransportError(ShmvecError, TypeError):
     """A `TypeError` for a value, such as an info, that cannot be sent between processes."""
 
 
+class SnapshotError(ShmvecError, RuntimeError):
+    """A snapshot cannot be taken or restored, for the reason given. It is also a `RuntimeError`."""
+
+
 class RemoteTraceback(Exception):
     """The `__cause__` of an env's exception. Its text is the traceback from the worker."""
 

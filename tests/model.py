@@ -1,6 +1,7 @@
 """A seeded random walk over any front, beside plain envs that get the same commands."""
 
 import contextlib
+import copy
 import os
 import random
 import sys
@@ -59,6 +60,8 @@ class Walk:
         self.ended, self.lost, self.maybe_lost = set(), set(), set()
         self.new = set(range(ENVS))  # rebuilt, so the next reset may show another seed and age
         self.kept = []
+        self.snapshots = []  # each with its twin, its last observation, and whether it had ended
+        self.gain = 1  # that a restarted env gets
         self.blocks = 0
         self.done = {name: 0 for name in ("step", "fault", "kill", "ctrl-c", "overlap")}
 
@@ -69,6 +72,8 @@ class Walk:
         kinds |= {self.overlap: 3} if self.front.overlap_faults else {}
         kinds |= {self.fail_after_last_step: 1} if self.restarts else {}
         kinds |= {self.rollout: 4, self.rollouts_with_totals: 3} if self.front.rolls else {}
+        kinds |= {self.set_state: 1} if self.front.sets_state else {}
+        kinds |= {self.snapshot: 2, self.restore: 2} if self.front.copies else {}
         for move in range(moves):
             self.may_block = self.blocks <= move // 500
             self.random.choices(list(kinds), list(kinds.values()))[0]()
@@ -296,11 +301,59 @@ class Walk:
 
     def set_gain(self, gain=None):
         self.front.set_gain(gain := gain or self.random.randint(1, 9))
+        self.gain = gain
         for twin in self.twins:
             twin.gain = gain
 
     def get_gain(self):
         assert self.front.gains() == [twin.gain for twin in self.twins]
+
+    def sound(self):
+        """Some rows that no failure has hit. A restart could come at any time in the others."""
+        fragile = self.new | self.lost | self.maybe_lost
+        return [env for env in self.some() if env not in fragile]
+
+    def set_state(self):
+        totals = {env: self.random.randrange(20) for env in self.sound()}
+        observations, _ = self.front.envs.set_state(Ledger.set_total, totals.values(), list(totals))
+        for env, observation in enumerate(observations):
+            twin = self.twins[env]
+            self.see(
+                env, observation, twin.set_total(totals[env]) if env in totals else self.last[env]
+            )
+        self.ended -= set(totals)
+
+    def snapshot(self):
+        for env in self.sound()[:1]:
+            known = copy.copy(self.twins[env]), self.last[env], env in self.ended
+            self.snapshots = [*self.snapshots[-2:], (self.front.envs.snapshot(env), *known)]
+
+    def restore(self, rows=None):
+        if not self.snapshots:
+            return
+        (snapshot, twin, last, ended), rows = (
+            self.random.choice(self.snapshots),
+            rows or self.some(),
+        )
+        for env, observation in enumerate(self.front.envs.restore(snapshot, rows)[0]):
+            self.see(env, observation, last if env in rows else self.last[env])
+        for env in rows:
+            self.twins[env] = copy.copy(twin)
+            for marks in (self.ended, self.lost, self.maybe_lost, self.new):
+                marks.discard(env)
+        self.ended |= set(rows) if ended else set()
+        if twin.gain != self.gain:  # or a restart would change it
+            self.set_gain(self.gain)
+
+    def interrupt_copying(self):
+        """Whatever Ctrl-C lands in, a restore works next."""
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            ctrl_c_after(int(3000 ** self.random.random())),
+        ):
+            self.front.envs.restore(self.snapshots[0][0])
+            self.front.envs.snapshot(0)
+        self.restore(list(range(ENVS)))
 
     def interrupt(self):
         """Whatever Ctrl-C lands in, a reset works next."""
@@ -317,6 +370,8 @@ class Walk:
             rollouts.append(
                 partial(self.front.envs.rollout, policy, 2, total_steps=3 * self.front.size)
             )
+        if self.snapshots and self.random.random() < 0.3:
+            return self.interrupt_copying()
         move = self.random.choice(moves + rollouts)
         try:
             with ctrl_c_after(int(400 ** self.random.random())):

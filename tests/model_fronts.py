@@ -11,7 +11,7 @@ import numpy as np
 from batching import syncs
 from envs import FAULTS
 from gymnasium import spaces
-from support import eventually
+from support import CAN_SNAPSHOT, eventually
 
 import shmvec
 
@@ -38,6 +38,10 @@ class Ledger(gymnasium.Env):
         return np.tile(
             [self.seed, self.episode, self.steps, self.total, self.gain, self.lifetime], 32
         )
+
+    def set_total(self, total):
+        self.steps, self.total = 1, total
+        return self.observe()
 
     def reset(self, *, seed=None, options=None):
         if self.reset_fault:
@@ -106,7 +110,7 @@ class Front:
     steps_some = resets_some = calls = True
     mode = "NextStep"
     overlap_faults = ()
-    rolls = False
+    rolls = sets_state = copies = False
     size = 1  # the rows of each env
 
     def __init__(self, restarts, **options):
@@ -120,6 +124,8 @@ class VectorFront(Front):
 
     def open(self, env_fns, restarts, mode="NextStep", **options):
         self.mode, self.rolls = mode, mode != "Disabled"
+        self.sets_state = self.size == 1 and not options.get("reset_ahead")
+        self.copies = self.sets_state and options.get("num_workers") is None and CAN_SNAPSHOT
         return shmvec.ShmVectorEnv(env_fns, autoreset_mode=mode, max_restarts=restarts, **options)
 
     def reset(self, seeds):

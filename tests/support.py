@@ -21,8 +21,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import shmvec
 from shmvec.system.host import host
+from shmvec.system.platform import PORTABLE
 
 ROOT = Path(__file__).parents[1]
+CAN_SNAPSHOT = sys.platform == "linux" and not PORTABLE
 QUICKEST = "spawn" if sys.platform == "win32" else "fork"  # where the start method is no matter
 sigkill = host.kill
 
@@ -90,6 +92,31 @@ def check_parity(env_fns, steps=20, autoreset_mode=AutoresetMode.NEXT_STEP, **op
                 want.append(copy.deepcopy(oracle.reset(options={"reset_mask": ended})))
     assert_same(got, want)
     return want
+
+
+def check_snapshots(make, steps=70):
+    """Copies go on as the original did, past an episode's end, and with seeds they part ways."""
+
+    def play():
+        found = [envs.step([action] * 2) for action in actions]
+        assert any(each[2].any() or each[3].any() for each in found)
+        seen = [each[0]["image"] if type(each[0]) is dict else each[0] for each in found]
+        return [
+            (np.stack(seen)[:, row], np.stack([each[1][row] for each in found])) for row in (0, 1)
+        ]
+
+    with vector([make] * 2) as envs:
+        envs.single_action_space.seed(0)
+        actions = [envs.single_action_space.sample() for _ in range(steps)]
+        envs.reset(seed=0)
+        for action in actions[:20]:
+            envs.step([action] * 2)
+        snapshot, (want, _) = envs.snapshot(0), play()
+        envs.restore(snapshot)
+        assert_same(play(), [want, want])
+        seeded, again = ((envs.restore(snapshot, seed=1), play())[1] for _ in range(2))
+        assert_same(seeded, again)
+        assert not np.array_equal(seeded[0][0], seeded[1][0])
 
 
 def check_documented(public):

@@ -161,6 +161,10 @@ cdef class EnvTable(EnvHistories):
             return wait_for(self, READY, 0, self.checked(which), patience)
         return wait_for(self, READY, count if which is None else min(count, which), None, patience)
 
+    def await_idle(self):
+        """Raises if the rows may not be sent a call now, and otherwise waits until all are idle."""
+        await_idle(self, None, CALL, self.lockstep)
+
     def await_unheard(self, list rows):
         """Waits until the envs of `rows` have finished the commands whose outcomes nobody takes."""
         if lacking(self, IDLE, 0, self.checked(rows)):
@@ -559,7 +563,7 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
     if mailbox.kind == ERROR:
         return self.note_error(block, env, self.local and self.local.errors.pop(env, None))
     if record.op == CALL:
-        note_call(history_of(self, env))
+        self.note_call(env)
     elif record.has_plan:
         self.note_plan(env, mailbox)
     elif self.keep_backups and record.op == STEP:
@@ -570,13 +574,6 @@ cdef inline int note_reply(EnvTable self, ControlBlock block, Py_ssize_t env) ex
         self.held[env] = FOR_SPARE
         return self.save_ending(block, env)
     move(self, env, READY)
-    return 0
-
-
-cdef int note_call(History history) except -1:
-    if (key := history.command.replay_key) is not None:
-        history.replays.pop(key, None)
-        history.replays[key] = history.command.argument
     return 0
 
 

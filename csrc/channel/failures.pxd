@@ -35,6 +35,8 @@ cdef class EnvHistories(EnvRecords):
     cdef dict unheard  # by env: the error of a command that was dropped, until it is logged
     cdef int64_t next_check  # when a wait next has the recovery look for failures
 
+    cpdef int resume(self, Py_ssize_t env, bint ended, bint at_start) except -1
+    cdef int note_call(self, Py_ssize_t env) except -1
     cdef int note_plan(self, Py_ssize_t env, const Mailbox* mailbox) except -1
     cdef int note_error(self, ControlBlock block, Py_ssize_t env, report) except -1
     cdef bint save_ending(self, ControlBlock block, Py_ssize_t env) except -1

@@ -13,8 +13,9 @@ from shmvec.native.control_block cimport (CALL, ENDING, LOST, NOT_CALLED, PREPAR
                                           open_reply)
 from shmvec.native.message cimport Cell, copy_of, unpack
 from shmvec.native.queues cimport CommandQueues
-from shmvec.native.records cimport (BUSY, CANCELLED, FAILED, GIVEN_UP, IDLE, PREPARING, READY,
-                                    EnvRecord, EnvRecords, env_in, is_pending, move, open_queues)
+from shmvec.native.records cimport (AT_START, BUSY, CANCELLED, FAILED, GIVEN_UP, IDLE, PREPARING,
+                                    READY, UNDER_WAY, EnvRecord, EnvRecords, env_in, is_pending,
+                                    move, open_queues)
 from shmvec.native.replies cimport Outcome
 from shmvec.native.totals cimport Totals
 from shmvec.native.wait cimport in_ns, load_acquire, now_ns
@@ -88,6 +89,16 @@ cdef class EnvHistories(EnvRecords):
         for env in envs:
             self.records[env].refused = False
 
+    cpdef int resume(self, Py_ssize_t env, bint ended, bint at_start) except -1:
+        """Notes that the env has been put into another episode, which makes any failure good."""
+        cdef EnvRecord* record = self.records + env
+        cdef History history = history_of(self, env)
+        record.ended, record.age = ended, AT_START if at_start else UNDER_WAY
+        record.broken = record.restarting = record.refused = False
+        history.needs_recipe = history.needs_new_seed = False
+        history.cause = None
+        return 0
+
     def settle(self, list verdicts, double delay, dead_worker, overdue):
         """Carries out a Verdict for each env that a failure has hit, all in one compiled step.
 
@@ -129,6 +140,14 @@ cdef class EnvHistories(EnvRecords):
             if self.seeds.get(env) is history.sent_seed:
                 self.seeds.pop(env, None)
         return 0
+
+    cdef int note_call(self, Py_ssize_t env) except -1:
+        """Notes that a call has succeeded."""
+        cdef History history = history_of(self, env)
+        if (key := history.command.replay_key) is not None:
+            history.replays.pop(key, None)
+            history.replays[key] = history.command.argument
+        return history.command.sets_state and self.resume(env, False, False)
 
     cdef int note_error(self, ControlBlock block, Py_ssize_t env, report) except -1:
         """Deals with a reply that is an error. `report` is None if it is in the mailbox."""

@@ -20,12 +20,12 @@ from shmvec.native.control_block cimport CALL, STEP
 
 cdef enum Condition:
     IS_PENDING, IS_STEP, IS_RESET, IS_CALL, IS_READY, IS_ERROR, IS_ENDED, IS_BROKEN, IS_STEPPABLE
-    IS_VALID
+    IS_VALID, IS_RESTARTING
 
 cdef dict CONDITIONS = {
     "pending": IS_PENDING, "step": IS_STEP, "reset": IS_RESET, "call": IS_CALL, "ready": IS_READY,
     "error": IS_ERROR, "ended": IS_ENDED, "broken": IS_BROKEN, "steppable": IS_STEPPABLE,
-    "valid": IS_VALID}
+    "valid": IS_VALID, "restarting": IS_RESTARTING}
 
 
 def chosen_rows(indices, Py_ssize_t count):
@@ -85,6 +85,20 @@ cdef class EnvRecords:
     def env_of(self, row):
         return env_in(self, self.checked([row]), 0)
 
+    def has_been_reset(self):
+        cdef Py_ssize_t row
+        return all([self.records[self.env_at[row]].age != NEVER_RESET for row in range(self.rows)])
+
+    def episode(self, Py_ssize_t env):
+        """Returns whether the env's episode has ended, and whether it is at its start.
+
+        Returns None if the env has none: it was never reset, or a step of it has failed since.
+        """
+        cdef EnvRecord* record = self.records + env
+        if record.age == NEVER_RESET or record.broken:
+            return None
+        return record.ended != 0, record.age == AT_START
+
     def find(self, str condition, which=None):
         """Returns the rows whose env meets `condition`.
 
@@ -99,6 +113,7 @@ cdef class EnvRecords:
         "broken": a step or reset of the env has failed or was dropped, and no reset has followed.
         "steppable": the env is idle in the middle of an episode.
         "valid": the row's result that was taken last is a real transition.
+        "restarting": the env has been restarted, and not been reset since.
         """
         cdef Condition wanted = CONDITIONS[condition]
         cdef list found = [], among = self.checked(which) if type(which) is list else None
@@ -163,6 +178,8 @@ cdef inline bint meets(const EnvRecord* record, Condition condition) noexcept:
         return record.ended
     if condition == IS_VALID:
         return record.valid
+    if condition == IS_RESTARTING:
+        return record.restarting
     if condition == IS_BROKEN:
         return record.broken
     if condition == IS_STEPPABLE:

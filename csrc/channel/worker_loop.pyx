@@ -335,7 +335,7 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
     result = env.reset(**keywords)
     leave_env(self)
     mailbox.reset_seconds = stopwatch_stop(&holder.resets)
-    mailbox.ended = False
+    mailbox.ended = holder.is_new = False
     if self.output.spans is not None:
         (<Span>self.output.spans[self.current]).note_reset(keywords.get("mask"))
     return checked(result, 2, "reset() must return (observation, info)")

@@ -33,7 +33,17 @@ cdef struct ProcessRecord:
     # another can take its place.
     uint32_t retired
     float call_timeout  # by the caller: a limit on the call that is under way at the stop, or 0
-    char padding[LINE - 44]
+    # By the caller: 0, or 1 + the snapshot that the process after the `retired` one is a copy of.
+    uint32_t source
+    char padding[LINE - 48]
+
+# A snapshot's process: see shmvec/processes/posix/snapshots. The record is free when its first two
+# fields are 0.
+cdef struct SnapshotRecord:
+    uint32_t is_wanted  # by the caller
+    uint32_t pid        # by the snapshot, and cleared by the keeper when it has reaped that
+    uint32_t request    # by the keeper: 1 + the worker that needs a copy; cleared by the snapshot
+    uint32_t answer     # by the snapshot: the copy's pid, or -1; cleared by the keeper
 
 
 cdef class ProcessTable:
@@ -46,6 +56,7 @@ cdef class ProcessTable:
     cdef uint32_t* cpus          # where each process runs: see placement.h
     cdef char* notes
     cdef signal_words* signals
+    cdef SnapshotRecord* snapshot_records
     cdef bell_t caller_bell
     cdef bell_t* worker_bells    # one for every BELL_SEATS workers
 

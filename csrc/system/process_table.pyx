@@ -1,7 +1,7 @@
 """What a caller, its keeper and its workers know about each other, and the bells that wake them."""
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from shmvec.native.memory cimport Memory
@@ -23,6 +23,9 @@ cdef extern from "observer.h":
 cdef enum:
     NOTE_BYTES = 8192
     HEADER_BYTES = 4 * LINE
+    SNAPSHOTS = 1024
+
+MAX_SNAPSHOTS = SNAPSHOTS
 
 cdef object hurry = None
 
@@ -34,13 +37,14 @@ cdef Py_ssize_t bell_count(Py_ssize_t workers) noexcept:
 cdef tuple measure(Py_ssize_t workers):
     """Returns the offsets of the records, the CPUs, the notes, the signal words and the end.
 
-    The header and the bells come before the records.
+    The header and the bells come before the records, and the snapshots after the signal words.
     """
     records = HEADER_BYTES + LINE * (1 + bell_count(workers))
     cpus = records + (workers + 1) * sizeof(ProcessRecord)
     notes = cpus + LINE * (1 + workers * sizeof(uint32_t) // LINE)
     signals = notes + (workers + 1) * NOTE_BYTES
-    return records, cpus, notes, signals, signals + workers * sizeof(signal_words)
+    end = signals + workers * sizeof(signal_words) + SNAPSHOTS * sizeof(SnapshotRecord)
+    return records, cpus, notes, signals, end
 
 
 cdef void* run_hurry(void* unused) noexcept nogil:
@@ -72,6 +76,7 @@ cdef class ProcessTable:
         self.cpus = <uint32_t*>(memory.start + cpus)
         self.notes = memory.start + notes
         self.signals = <signal_words*>(memory.start + signals)
+        self.snapshot_records = <SnapshotRecord*>(self.signals + workers)
         self.worker_bells = <bell_t*>PyMem_Calloc(bell_count(workers), sizeof(bell_t))
         if self.worker_bells == NULL:
             raise MemoryError()
@@ -99,7 +104,8 @@ cdef class ProcessTable:
             memset(self.signals + worker, 0, sizeof(signal_words))
             store_release(&record.restarts, record.ended)
 
-    def request_retirement(self, Py_ssize_t worker):
+    def request_retirement(self, Py_ssize_t worker, snapshot=None):
+        self.records[worker].source = 0 if snapshot is None else 1 + snapshot
         store_release(&self.records[worker].retired, self.records[worker].restarts + 1)
         bell_ring(self.worker_bells + worker // BELL_SEATS, seat_of(worker))
 
@@ -204,6 +210,66 @@ cdef class ProcessTable:
 
     def pause(self, Py_ssize_t worker, bint paused):
         store_release(&self.signals[worker].at_terminal, paused)
+
+    # Snapshots, in the order of a snapshot's life.
+
+    def reserve_snapshot(self):
+        """Returns the number for a new snapshot, or None if no record is free."""
+        cdef SnapshotRecord* record
+        cdef Py_ssize_t number
+        for number in range(SNAPSHOTS):
+            record = self.snapshot_records + number
+            if not (record.is_wanted or load_acquire(&record.pid)):
+                record.is_wanted, record.request = True, 0
+                return number
+        return None
+
+    def record_snapshot(self, Py_ssize_t number, uint32_t pid):
+        store_release(&self.snapshot_records[number].pid, pid)
+
+    def snapshots(self):
+        """Returns {number: pid} for the snapshots that have a process."""
+        cdef Py_ssize_t number
+        return {number: self.snapshot_records[number].pid for number in range(SNAPSHOTS)
+                if load_acquire(&self.snapshot_records[number].pid)}
+
+    def source(self, Py_ssize_t worker):
+        """Returns the snapshot that the worker's process is to be a copy of, or None."""
+        cdef ProcessRecord* record = self.records + worker
+        is_due = load_acquire(&record.retired) == load_acquire(&record.restarts)
+        return record.source - 1 if is_due and record.source else None
+
+    def request_copy(self, Py_ssize_t number, Py_ssize_t worker):
+        self.snapshot_records[number].answer = 0
+        store_release(&self.snapshot_records[number].request, 1 + worker)
+
+    def take_copy_request(self, Py_ssize_t number):
+        """Returns the worker that needs a copy, or None."""
+        if not (request := load_acquire(&self.snapshot_records[number].request)):
+            return None
+        self.snapshot_records[number].request = 0
+        return request - 1
+
+    def answer_copy_request(self, Py_ssize_t number, int32_t pid):
+        store_release(&self.snapshot_records[number].answer, <uint32_t>pid)
+
+    def copy_answer(self, Py_ssize_t number):
+        return <int32_t>load_acquire(&self.snapshot_records[number].answer)
+
+    def free_snapshot(self, Py_ssize_t number):
+        store_release(&self.snapshot_records[number].is_wanted, False)
+
+    def unwanted_snapshots(self):
+        """Returns the pids of the snapshots that are freed, and that no worker is waiting for."""
+        cdef Py_ssize_t number, worker
+        cdef ProcessRecord* record
+        found = {number: pid for number, pid in self.snapshots().items()
+                 if not load_acquire(&self.snapshot_records[number].is_wanted)}
+        for worker in range(self.workers if found else 0):
+            record = self.records + worker
+            if record.source and record.started <= load_acquire(&record.retired):
+                found.pop(record.source - 1, None)
+        return list(found.values())
 
     # Methods for any process.
 

@@ -3,7 +3,7 @@
 A front may use the names that are imported here, and nothing else of this package.
 """
 
-from shmvec.engine.commands import REPEAT, Call, Make, Open, Reset, Step
+from shmvec.engine.commands import REPEAT, REPEAT_WITH_INFO, Call, Make, Open, Reset, Step
 from shmvec.engine.engine import Batch, Engine
 from shmvec.engine.options import (
     NumWorkers,
@@ -19,6 +19,7 @@ from shmvec.engine.recovery import Retries
 from shmvec.engine.rolling import Progress, RolloutRequest
 from shmvec.engine.rollouts import Rollout, Transitions, final_observation
 from shmvec.engine.setup import Setup, Vacancies
+from shmvec.engine.snapshots import Snapshot
 from shmvec.engine.spares import may_run_twice
 from shmvec.native.control_block import Op, OutcomeKind
 from shmvec.native.pacer import Pacer

@@ -18,6 +18,7 @@ class Command(NamedTuple):
     argument: Any
     name: str  # what error messages call the argument or the result
     replay_key: Hashable = None
+    sets_state: bool = False  # once this call has succeeded, the env is in mid-episode
 
 
 class Call(NamedTuple):
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     is_users: bool = False
     resets: bool = False  # the function resets the env, so `reset_timeout` applies
     is_method: bool = False  # it calls a method of the user's choice, which may set something
+    sets_state: bool = False  # the function's result is the env's new observation
 
 
 class Reset(NamedTuple):

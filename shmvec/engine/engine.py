@@ -17,6 +17,7 @@ from shmvec.engine.rolling import RolloutRequest, Rollouts
 from shmvec.engine.rollouts import Rollout
 from shmvec.engine.salvage import KeepSteps, raise_after_keeping
 from shmvec.engine.setup import Setup, Vacancies, count_slots
+from shmvec.engine.snapshots import Snapshots
 from shmvec.engine.spares import check_spares, spare_factories
 from shmvec.engine.workers import Workers
 from shmvec.errors import TransportError
@@ -33,6 +34,7 @@ from shmvec.system.segment import PAGE_BYTES
 from shmvec.system.stdlib import finalizer
 from shmvec.worker.calls import Attach, Build, Description
 from shmvec.worker.hosted_env import Apply, EnvBuilder, EnvFn
+from shmvec.worker.states import SetState
 
 Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 AnyCommand = Command | Reset | Call | Make | Open
@@ -82,7 +84,8 @@ class Engine:
         # cheap step 3% slower.
         self.step, self.wait, self.find = table.step, table.wait, table.find
         self.take, self.take_each, self.cancel = table.take, table.take_each, table.cancel
-        self.valid = table.valid
+        self.valid, self.await_idle = table.valid, table.await_idle
+        self.has_been_reset = table.has_been_reset
         try:
             started = time.monotonic()
             with naming_limits("start the workers"):
@@ -153,7 +156,7 @@ class Engine:
             results[row] = answer if results[row] is None else results[row]
         return tuple(results[row] for row in rows)
 
-    def call(self, calls: Mapping[int, Call | Make | Open]) -> tuple[Any, ...]:
+    def call(self, calls: Mapping[int, AnyCommand]) -> tuple[Any, ...]:
         """Sends the calls and returns their results. If it raises, it cancels what it has sent."""
         rows = list(calls)
         self._finish_carried()
@@ -177,6 +180,10 @@ class Engine:
     def salvage_with(self, keep: KeepSteps | None) -> None:
         """Has `keep` get the steps that an env's error would drop, before that is raised."""
         self._table.salvage = keep and partial(raise_after_keeping, self._table, keep)
+
+    @property
+    def snapshots(self) -> Snapshots:
+        return Snapshots(self._workers, self.call)
 
     @property
     def in_rollout(self) -> bool:
@@ -268,7 +275,9 @@ class Engine:
         except Exception as error:
             raise TransportError(f"the value for {name} cannot be pickled: {error}") from error
         key = command.replay_key if self._recovery.retries.restarts else None
-        return Command(Op.CALL, Apply(name, pickled, command.is_users, command.resets), name, key)
+        apply = Apply(name, pickled, command.is_users, command.resets)
+        argument = SetState(apply) if command.sets_state else apply
+        return Command(Op.CALL, argument, name, key, command.sets_state)
 
     def _prepare_to_make(self, env: int, make: Make) -> Command:
         recipe = self._workers.recipe_for(env, make.factory, [] if make.again else None)

@@ -156,14 +156,15 @@ class Workers:
             source = self.pickled_factories[id(self._env_fns[factory])].for_one_use()
         return Recipe(source, self._builder, replays or [], replays is not None, self._began)
 
-    def renew(self, worker: int) -> None:
+    def renew(self, worker: int, snapshot: int | None = None) -> None:
         """Gives the worker a new process, whether or not its last process is alive.
 
-        None of the worker's envs may have an outcome due.
+        None of the worker's envs may have an outcome due. With the number of a `snapshot`, the
+        process is a copy of that.
         """
         if worker in self.processes.workers:
             self.table.await_unheard(self.shares[worker])
-            self.processes.retire(worker)
+            self.processes.retire(worker, snapshot)
             self.table.revive(worker, self.shares[worker])
 
     def close(self, timeout: float | None = None) -> None:

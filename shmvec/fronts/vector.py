@@ -1,6 +1,7 @@
 """ShmVectorEnv: Gymnasium's AsyncVectorEnv interface on the engine."""
 
 import multiprocessing
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -29,10 +30,10 @@ from shmvec.engine import (
 from shmvec.fronts import conventions
 from shmvec.fronts.batches import Batches
 from shmvec.fronts.front import closing_on_error
-from shmvec.fronts.lockstep import Lockstep
+from shmvec.fronts.states import States
 
 
-class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names its keywords
+class ShmVectorEnv(States, VectorEnv):  # type: ignore[misc]  # `close` names its keywords
     """A Gymnasium vector env that steps its envs in worker processes, through shared memory.
 
     It takes `AsyncVectorEnv`'s arguments and gives `SyncVectorEnv`'s results. What it returns never
@@ -124,6 +125,7 @@ class ShmVectorEnv(Lockstep, VectorEnv):  # type: ignore[misc]  # `close` names 
         self.max_concurrency = max_concurrency
         self.parent_pipes: list[Any] = []  # AsyncVectorEnv's attribute; shmvec has no pipes
         self.error_queue = None
+        self._historians = weakref.WeakSet()
 
         options = Options.among(locals(), build_timeout=self._build_timeout)
         self._engine = Engine(self.env_fns, options, Builder(single_or_batch), self._set_up)

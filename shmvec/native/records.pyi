@@ -9,6 +9,8 @@ class EnvRecords:
     @property
     def closed(self) -> bool: ...
     def env_of(self, row: int) -> int: ...
+    def has_been_reset(self) -> bool: ...
+    def episode(self, env: int) -> tuple[bool, bool] | None: ...
     def find(
         self,
         condition: Literal[
@@ -22,6 +24,7 @@ class EnvRecords:
             "broken",
             "steppable",
             "valid",
+            "restarting",
         ],
         which: int | list[int] | None = None,
     ) -> list[int]: ...

@@ -35,6 +35,7 @@ class EnvHolder:
     observation: Any
     info: Any
     prepared: Any
+    is_new: bool
     def enter(self, phase: Phase) -> Phase: ...
 
 @final

@@ -11,6 +11,13 @@ from shmvec.system.endings import exit_now
 from shmvec.system.limits import limit_behind
 
 
+class BecameSnapshot(BaseException):
+    """Is raised in a snapshot's new process, with its number, to leave the program's calls.
+
+    If its copies went on from within those calls, each snapshot of a copy would deepen the stack.
+    """
+
+
 @contextlib.contextmanager
 def starting(table: ProcessTable, worker: int) -> Iterator[None]:
     """Wraps a worker's start. An error in the block ends the process.
@@ -30,6 +37,8 @@ def run_program(shutdown: Shutdown) -> None:
     own_pid = os.getpid()
     try:
         shutdown.program.run()
+    except BecameSnapshot:
+        raise
     except BaseException as error:
         code = _exit_code(error)
     else:

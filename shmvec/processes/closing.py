@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from logging.handlers import BufferingHandler
 from typing import Any, Protocol
 
@@ -52,6 +52,12 @@ class Program(Protocol):
     def let_go(self) -> None:
         """Drops every reference to the parts that are closed."""
 
+    def has_copies(self) -> bool:
+        """Whether a snapshot or its copies may need what closing the parts would destroy."""
+
+    def run_as(self, worker: int, take_snapshot: Callable[[int], None]) -> None:
+        """Readies the program to run as `worker`, in its first process or in a snapshot's copy."""
+
 
 class Inherited:
     """The caller's files that a worker has copies of. This base is for a worker that has none."""
@@ -78,6 +84,12 @@ class Shutdown:
         self._finalizing = False
 
     def run(self) -> None:
+        assert self.program is not None
+        is_replaced = self._table.is_leaving(self._worker) and not self._table.stopping
+        if is_replaced and self.program.has_copies():
+            self._begin(FINALIZING)
+            self.flush_files()
+            os._exit(0)
         self._close_parts(spared=None)
         self._begin(FINALIZING)
         self._let_go()
@@ -87,6 +99,14 @@ class Shutdown:
             self._begin(JOINING_THREADS)
             join_threads()
         self._finalize()
+
+    def flush_files(self) -> list[io.IOBase]:
+        """Writes what this process has buffered. Returns the file objects that it has made."""
+        flush(files := self._open_files())
+        self._inherited.finish()
+        flush([sys.stdout, sys.stderr])
+        flush_c_streams()
+        return files
 
     def hurry(self, *_: object) -> None:
         """Answers the keeper's request to hurry, by closing the parts that are not in use.

@@ -105,11 +105,14 @@ class KeptProcesses:
             raise _failed_start()
         raise WorkerDiedError("all workers are gone: a process that keeps them was killed")
 
-    def retire(self, worker: int) -> None:
-        """Has an idle worker close what it holds, and go on in a new process."""
+    def retire(self, worker: int, snapshot: int | None = None) -> None:
+        """Has an idle worker close what it holds, and go on in a new process.
+
+        With the number of a `snapshot`, that process is a copy of it.
+        """
         runs = self.status(worker).exit_code is None
         self._awaited = self._awaited | {worker} if runs else self._awaited - {worker}
-        self._table.request_retirement(worker)
+        self._table.request_retirement(worker, snapshot)
         self._succeed(worker)
 
     def _succeed(self, worker: int) -> bool:
@@ -122,6 +125,22 @@ class KeptProcesses:
         table.request_restart(worker)
         self.wake_keeper()
         return True
+
+    def reserve_snapshot(self) -> int | None:
+        """Returns the number for a new snapshot, or None if there are too many."""
+        table = self._table
+        if (number := table.reserve_snapshot()) is None:
+            for _ in _polling(lambda: bool(table.unwanted_snapshots()), _KEEPER_GRACE):
+                pass
+        return table.reserve_snapshot() if number is None else number
+
+    def has_snapshot(self, number: int) -> bool:
+        return self._last_statuses is None and number in self._table.snapshots()
+
+    def free_snapshot(self, number: int) -> None:
+        if self._last_statuses is None:
+            self._table.free_snapshot(number)
+            self.wake_keeper()
 
     def has_keeper(self) -> bool:
         return self._last_statuses is None and self._helpers.has_keeper()

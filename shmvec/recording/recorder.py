@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmvec.engine import Progress, Rollout, check_count, final_observation
+from shmvec.engine import Progress, Rollout, Snapshot, check_count, final_observation
 from shmvec.fronts import conventions
 from shmvec.fronts.lockstep import lost_rows
 from shmvec.fronts.vector import ShmVectorEnv
@@ -132,6 +132,8 @@ class Recorder(VectorWrapper):
         files = FileSeries(self.run_path, header, rows_per_file, compression, compressed)
         self._writer = ChunkWriter(files, header, self.num_envs)
         self._finalize = finalizer(self, self._writer.close_unasked, priority=20)
+        if isinstance(envs.unwrapped, ShmVectorEnv):
+            envs.unwrapped._historians.add(self)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Resets the envs. An episode that this cuts short is kept, as unfinished."""
@@ -351,6 +353,27 @@ class Recorder(VectorWrapper):
     def apply(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Any, ...]:
         """Runs `fn(env, *args)` in each env, as `ShmVectorEnv.apply` does. Nothing is recorded."""
         return self._inner.apply(fn, *args, **options)
+
+    def snapshot(self, index: int) -> Snapshot:
+        """Returns a snapshot of one env, as `ShmVectorEnv.snapshot` does."""
+        return self._inner.snapshot(index)
+
+    def restore(self, snapshot: Snapshot, indices: Any = None, seed: Any = None) -> Any:
+        """As `ShmVectorEnv.restore`. Each row's episode ends as unfinished, and another starts."""
+        return self._inner.restore(snapshot, indices, seed)
+
+    def set_state(self, fn: Callable[[Any, Any], Any], states: Any, indices: Any = None) -> Any:
+        """As `ShmVectorEnv.set_state`. It ends the rows' episodes as `restore` does."""
+        return self._inner.set_state(fn, states, indices)
+
+    def _cut(self, rows: np.ndarray) -> None:
+        self._starting = self._starting | rows
+
+    def _go_on(self, rows: np.ndarray, observations: Any) -> None:
+        """Wrappers in between have not seen these observations, so their next one is the start."""
+        if self._direct is not None and not self._writer.closing:
+            self._add_starts(rows, self._observations(observations))
+            self._starting = self._starting & ~rows
 
     @property
     def valid(self) -> np.ndarray:

@@ -105,5 +105,6 @@ class Plan:
             # only when it is next needed.
             if self.attach.autoreset != Autoreset.DISABLED:
                 hosted.built()
+        hosted.next_seed = self.seed
         if self.is_stand_in:
             hosted.observation = self.observation

@@ -84,17 +84,21 @@ class Recipe(NamedTuple):
 class HostedEnv(EnvHolder):
     """A worker's place for one env. It builds the env when needed, and outlives a restart of it."""
 
+    take_snapshot: Callable[[int], None]  # the process sets this, where it can be forked
+
     def __init__(self, index: int, host: Host) -> None:
         self.index = index
         self.host = host
         self.made: Any = None  # what the factory returned
+        self.is_copied = False  # the env has had a snapshot taken, or is a copy of one
+        self.next_seed: int | None = None  # for the first reset after a restart
         self._env_fn: Any = None
         self._innermost: Any = None
         self._copies: tuple[Any, Any] = None, None
 
     def discard(self, recipe: Recipe) -> None:
         """Closes the present env, if any. `recipe` builds a new one when it is next needed."""
-        self._recipe = recipe
+        self._recipe, self.is_new, self.is_copied = recipe, True, False
         phase = self.enter(Phase.BUILDING)
         had_env = recipe.again or self.env is not None
         self.close()  # a broken env may well raise in `close`, so any complaint is ignored
@@ -128,6 +132,9 @@ class HostedEnv(EnvHolder):
             self.env = env  # this is set last, so that Ctrl-C leaves no env half set up
             self.enter(phase)
         return self.env
+
+    def renumber(self, index: int) -> None:
+        self.index = self.host.owners[id(self._innermost)] = index
 
     def copy_results(self) -> None:
         """Copies what the env has returned and the worker may read again.

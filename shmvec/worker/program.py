@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import cloudpickle
@@ -40,8 +40,23 @@ class WorkerProgram:
         share, output = config.shares[worker], Output()
         host = Host(config.slots, output, {}, config.env_fns or ())
         self._hosted = {env: HostedEnv(env, host) for env in share}
+        self._config, self._output = config, output
         reporter = None if in_caller else report
         self.loop = WorkerLoop(config.block, worker, self._hosted, output, dumps_reply, reporter)
+
+    def run_as(self, worker: int, take_snapshot: Callable[[int], None]) -> None:
+        if self.has_copies():  # then this process is a copy, and its one env becomes the worker's
+            (hosted,), (env,) = self._hosted.values(), self._config.shares[worker]
+            hosted.renumber(env)
+            note_held([env])
+            self._hosted = {env: hosted}
+            block, output = self._config.block, self._output
+            self.loop = WorkerLoop(block, worker, self._hosted, output, dumps_reply, report)
+        for hosted in self._hosted.values():
+            hosted.take_snapshot = take_snapshot
+
+    def has_copies(self) -> bool:
+        return any(hosted.is_copied for hosted in self._hosted.values())
 
     def run(self) -> None:
         self.loop.serve()

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from functools import partial
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from batching import check_side_by_side
 from gymnasium.vector import AutoresetMode
-from support import ROOT, check_parity
+from support import ROOT, check_parity, check_snapshots
 
 import shmvec
 from shmvec.cli import main
@@ -22,6 +23,7 @@ IDS = [
     "ale_py:ALE/Pong-v5",
     "minigrid:MiniGrid-GoToDoor-5x5-v0",
 ]
+OBSTACLES = "minigrid:MiniGrid-Dynamic-Obstacles-8x8-v0"
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
@@ -30,6 +32,20 @@ IDS = [
 def test_real_env(env_id, mode):
     env_fns = [partial(gymnasium.make, env_id, max_episode_steps=25)] * 3
     check_parity(env_fns, steps=60, autoreset_mode=mode, num_workers=2)
+
+
+@pytest.mark.linux("snapshots")
+@pytest.mark.parametrize("env_id", ["ale_py:ALE/Pong-v5", "HalfCheetah-v5", OBSTACLES])
+def test_snapshots(env_id):
+    check_snapshots(partial(gymnasium.make, env_id, max_episode_steps=40))
+
+
+@pytest.mark.linux("snapshots")
+@pytest.mark.slow
+def test_planning_beats_random_actions():
+    command = [sys.executable, ROOT / "examples/planning.py", "--steps", "48", "--rounds", "3"]
+    chance, planned = map(float, re.findall(r"-?\d+", subprocess.check_output(command, text=True)))
+    assert planned > chance + 30
 
 
 def test_ales_own_vector_env():

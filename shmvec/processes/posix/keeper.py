@@ -22,7 +22,7 @@ import psutil
 from shmvec.native.syscalls import adopt_orphans
 from shmvec.processes.child import cause_of_failure
 from shmvec.processes.keeping import Keeper
-from shmvec.processes.posix import sweep
+from shmvec.processes.posix import snapshots, sweep
 from shmvec.processes.posix.child import ProcessConfig, allow_forking, run_worker
 from shmvec.processes.posix.pipes import pipe
 from shmvec.processes.posix.signals import JOB_SIGNALS
@@ -101,22 +101,30 @@ class _PosixKeeper(Keeper):
         return any(each in readable for each in descriptors)
 
     def _launch(self, worker: int) -> int:
+        if (snapshot := self._table.source(worker)) is not None:
+            return snapshots.copy_of(self._table, snapshot, worker)
         config, name = self._config, f"shmvec-worker-{worker}"
         method = "spawn" if config.spawn else "fork"
         inherited = [] if config.spawn else [self._listener, self._signals, self._signal_writer]
         return start_unmanaged(method, name, run_worker, config, worker, os.getpid(), inherited).pid
 
     def _reap(self) -> None:
+        table = self._table
+        for pid in table.snapshots().values() if table.stopping else table.unwanted_snapshots():
+            os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
-                if pid not in self._workers:
-                    continue  # an adopted orphan
+                if pid not in self._workers:  # it was a snapshot, or an adopted orphan
+                    for number in (n for n, each in table.snapshots().items() if each == pid):
+                        table.record_snapshot(number, 0)
+                    continue
                 worker = self._workers.pop(pid)
                 self._table.record_end(worker, os.waitstatus_to_exitcode(status))
                 if not self._table.stopping:
                     sweep.kill_group(pid)
-                    sweep.sweep_worker(self._config.marker, worker, self._workers, self._adopting)
+                    living = *self._workers, *table.snapshots().values()
+                    sweep.sweep_worker(self._config.marker, worker, living, self._adopting)
                 elif sweep.kill_group(pid, 0):
                     self._leftover_groups.append(pid)
 

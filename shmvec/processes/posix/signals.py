@@ -58,6 +58,10 @@ def handle_signals(
     table.observe(_DUMP, writer.number, keeper, _HURRY, hurry)
 
 
+def own_descriptors() -> list[int]:
+    return [each.number for each in _kept_open]
+
+
 @contextlib.contextmanager
 def job_signals_held() -> Iterator[None]:
     """Blocks the job signals while the caller forks.

@@ -30,7 +30,7 @@ _mappings: list[object] = []
 def mark_this_process(marker: str, worker: int) -> None:
     os.environ[marker] = str(worker)
     with contextlib.suppress(OSError):  # there is no memfd_create
-        _mappings.append(Segment(open_memfd(f"{marker}={worker};".encode())).map(1))
+        _mappings[:] = [Segment(open_memfd(f"{marker}={worker};".encode())).map(1)]
 
 
 def kill_group(leader: int, number: int = signal.SIGKILL) -> bool:
@@ -48,7 +48,7 @@ def kill_group(leader: int, number: int = signal.SIGKILL) -> bool:
 def sweep_worker(marker: str, worker: int, living: Iterable[int], adopting: bool) -> None:
     """Ends the programs that one dead worker has left. The keeper calls this.
 
-    `living` are the pids of the other workers, which go on running.
+    `living` are the pids of the other workers and of the snapshots, which go on running.
     """
     spared = set(living)
     candidates = psutil.Process().children() if adopting else psutil.process_iter()

@@ -30,7 +30,9 @@ def offer_debugger(table: ProcessTable, worker: int, caller: int, lock: int) -> 
         turns.append(_Turn(table, worker, caller, lock))
         _debugger(turns[0]).set_trace(sys._getframe(1))
 
-    if sys.breakpointhook is sys.__breakpointhook__:
+    # A snapshot's copy has the hook of another worker.
+    is_ours = getattr(sys.breakpointhook, "__module__", None) == __name__
+    if sys.breakpointhook is sys.__breakpointhook__ or is_ours:
         sys.breakpointhook = hook
 
 

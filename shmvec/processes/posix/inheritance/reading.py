@@ -59,7 +59,7 @@ def make_own(inputs: list[Input], found: list[Any]) -> None:
     undecided = {each.number: each for each in inputs if each.may_be_a_log}
     for each in inputs:
         if each.number not in undecided:
-            _reopen(each)
+            reopen(each)
     for number, file in _by_number(found, io.FileIO):
         if number in undecided:
             vars(file)["seek"] = partial(_seek, file, undecided)
@@ -74,11 +74,12 @@ def _seek(file: io.FileIO, undecided: dict[int, Input], offset: int, whence: int
     A writer only asks where it is, or goes to the end. Any other seek is made in order to read.
     """
     if (whence == os.SEEK_SET or offset) and (shared := undecided.pop(file.fileno(), None)):
-        _reopen(shared._replace(offset=file.tell()))
+        reopen(shared._replace(offset=file.tell()))
     return type(file).seek(file, offset, whence)
 
 
-def _reopen(shared: Input) -> None:
+def reopen(shared: Input) -> None:
+    """Opens the file anew, under the same descriptor and at the offset that is noted."""
     number = shared.number
     try:
         if not os.path.samestat(os.fstat(number), shared.status):

@@ -41,6 +41,11 @@ def flush_before_fork(found: list[Any]) -> None:
                 file.flush()
 
 
+def compressed_outputs(found: list[Any]) -> list[Any]:
+    streams = (each for kind in _COMPRESSORS.items() for each in _instances(found, *kind))
+    return list(filter(_is_writable, streams))
+
+
 class Outputs:
     """Is made in the guard, where it empties the copy of each buffer among the objects `found`."""
 
@@ -51,8 +56,7 @@ class Outputs:
         self._handlers = [each for each in handlers if getattr(each, "flushOnClose", True)]
         self._files = list(filter(_empty, filter(_is_buffered_output, found)))
         texts = list(_instances(found, "io", "TextIOWrapper"))
-        streams = (each for kind in _COMPRESSORS.items() for each in _instances(found, *kind))
-        self._streams = [_CutOff(each, texts) for each in streams if _is_writable(each)]
+        self._streams = [_CutOff(each, texts) for each in compressed_outputs(found)]
         for archive in _instances(found, "zipfile", "ZipFile"):
             if archive.mode != "r":
                 vars(archive).update(open=_refuse_archive, close=_nothing)

@@ -1,0 +1,145 @@
+"""Snapshots of a worker's process, and copies of them that take a worker's place. Linux only.
+
+    worker --fork--> snapshot --fork--> a worker's next process
+
+A snapshot is a process that only sleeps, and forks when the keeper asks. Each arrow stands for two
+forks, of which the first exits at once. So the keeper adopts the result, and then reaps it, kills
+it and outlives it like a worker that it has started itself.
+
+`obstacles` finds what a fork cannot copy, and `files` what it would share.
+"""
+
+import contextlib
+import errno
+import os
+import random
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shmvec.errors import SnapshotError
+from shmvec.native.process_table import ProcessTable
+from shmvec.native.syscalls import die_with_parent
+from shmvec.processes.child import BecameSnapshot
+from shmvec.processes.closing import Shutdown
+from shmvec.processes.posix import sweep
+from shmvec.processes.posix.snapshots import files, obstacles
+from shmvec.system.limits import limit_on_processes
+
+_REQUEST = signal.SIGUSR1  # the keeper has put a request for a copy into the table
+_POLL = 0.0002
+_SLOWEST_COPY = 30.0  # the seconds after which the keeper gives up on a snapshot
+
+
+class Snapshotter:
+    """A worker's side of snapshots. It is made before any env, so it knows what is not an env's."""
+
+    def __init__(self, table: ProcessTable, keeper: int, marker: str) -> None:
+        self._table, self._keeper, self._marker = table, keeper, marker
+        self._inherited = set(files.open_descriptors().values())
+        self._files = files.SavedFiles()
+        self._signal_mask: Any = ()
+
+    def take(self, shutdown: Shutdown, number: int) -> None:
+        """Forks the snapshot `number`. In that new process, this raises BecameSnapshot."""
+        own = shutdown.flush_files()
+        descriptors = files.open_descriptors()
+        added = {n: status for n, status in descriptors.items() if status not in self._inherited}
+        if found := obstacles.find(added, own, self._keeper):
+            raise SnapshotError(
+                f"a fork cannot copy {found}. If the env can set its own state, use set_state"
+            )
+        try:
+            self._files = files.SavedFiles(descriptors, added, own)
+            pid = self._fork(lambda: self._table.record_snapshot(number, os.getpid()))
+        except BaseException:
+            self._files.close()
+            raise
+        if pid == 0:
+            raise BecameSnapshot(number)
+        self._files.close()
+        if pid < 0:
+            raise SnapshotError(f"a snapshot's process could not start. {limit_on_processes()}")
+
+    def serve(self, number: int) -> int:
+        """Runs in a snapshot. Returns only in a copy, with the worker that the copy is to be."""
+        table, signal_mask = self._table, self._signal_mask
+        while True:
+            signal.sigwait({_REQUEST})
+            if (worker := table.take_copy_request(number)) is None:
+                continue  # the signal was for the whole job
+            if (pid := self._fork()) == 0:
+                break
+            table.answer_copy_request(number, pid)
+        # If the keeper has given up meanwhile, this process must not run beside another.
+        while (status := table.status(worker))[1] != os.getpid():
+            if status[1] or status[2] is not None or table.stopping:
+                os._exit(1)
+            time.sleep(_POLL)
+        self._signal_mask = signal_mask
+        return worker
+
+    def set_copy_apart(self) -> None:
+        """Runs in a copy, once that has a worker's signal handlers."""
+        self._files.make_own()
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
+
+    def _fork(self, when_adopted: Callable[[], None] = lambda: None) -> int:
+        """Forks a child for the keeper. Returns its pid, -1 if that fails, or 0 in the child.
+
+        The child has all signals blocked, since the handlers are those of this process's worker.
+        """
+        state = random.getstate()  # Python seeds this generator anew in a forked process
+        self._signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        answer = b""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            reader, writer = os.pipe()
+            stack.callback(os.close, reader)
+            try:
+                if (between := os.fork()) == 0:
+                    self._fork_again(when_adopted, partial(os.write, writer))
+                    random.setstate(state)
+                    return 0
+            finally:
+                os.close(writer)
+            answer = os.read(reader, 32)
+            os.waitpid(between, 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
+        return int(answer or -1)
+
+    def _fork_again(self, when_adopted: Callable[[], None], answer: Callable[[bytes], Any]) -> None:
+        """Runs in the process in between, which exits. Returns only in that one's child."""
+        try:
+            # When a worker ends, the keeper kills what has that worker's group or mark.
+            os.setpgid(0, 0)
+            sweep.mark_this_process(self._marker, self._table.workers)
+            between = os.getpid()
+            if os.fork():
+                os._exit(0)
+            while os.getppid() == between:
+                time.sleep(_POLL)
+            if not (die_with_parent() and os.getppid() == self._keeper):
+                os._exit(1)
+            when_adopted()
+            answer(str(os.getpid()).encode())
+        except BaseException:
+            os._exit(1)
+
+
+def copy_of(table: ProcessTable, number: int, worker: int) -> int:
+    """Runs in the keeper. Has a snapshot fork the worker's next process, and returns its pid."""
+    if pid := table.snapshots().get(number):
+        table.request_copy(number, worker)
+        os.kill(pid, _REQUEST)
+        for _ in range(int(_SLOWEST_COPY / _POLL)):
+            if (answer := table.copy_answer(number)) > 0:
+                return answer
+            if answer < 0:
+                raise OSError(errno.EAGAIN, "its snapshot cannot fork")
+            if table.stopping or os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                break
+            time.sleep(_POLL)
+        os.kill(pid, signal.SIGKILL)
+    raise ProcessLookupError("the process of its snapshot has ended")
