@@ -22,10 +22,10 @@ for declaration in [*SOURCES.glob("*/*.pxd"), *HEADERS]:
 # If CFLAGS has an optimisation level, that level is used. Otherwise -O2 is added, because setting
 # CFLAGS replaces Python's own flags, and their optimisation level with them.
 OPTIMISE = [] if re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")) else ["-O2"]
-# These flags vectorise the wrappers' loops, and make them round after every operation as NumPy
-# does.
-ARITHMETIC = ["-ftree-vectorize", "-fno-math-errno", "-ffp-contract=off"]
-FLAGS = [*OPTIMISE, "-g0"]
+# These flags let the wrappers' loops be vectorised, and make them round after every operation as
+# NumPy does.
+ARITHMETIC = ["-fno-math-errno", "-ffp-contract=off"]
+FLAGS = [*OPTIMISE, "-ftree-vectorize", "-g0"]
 if sys.platform == "win32":
     # These flags are for MSVC, whose optimisation setuptools already turns on. Only /fp:strict lets
     # code read the floating-point exception flags.

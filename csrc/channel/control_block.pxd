@@ -42,6 +42,7 @@ cdef enum:
     MAILBOX_BYTES = 32896  # not a power of two, or all mailboxes would share a few cache sets
     NOT_CALLED = -1
     IN_AREA = 255  # in place of a slot: the area of the rollout that is under way
+    IN_TRAY = 1    # in place of a spilled message's size, which is never so small
 
 # A command on its way to an env, or the reply on its way back. The message follows directly.
 cdef struct Mailbox:
@@ -54,7 +55,7 @@ cdef struct Mailbox:
     uint8_t kind      # for an ERROR, the message is what the table's `report_of` returns
     uint8_t terminated
     uint8_t truncated
-    uint32_t spilled  # the size of the message, if it is in the spill file
+    uint32_t spilled  # the size of the message, if it is in the spill file; or IN_TRAY
     float step_seconds, reset_seconds  # how long the env's call took, or NOT_CALLED
     double reward
     uint32_t endings  # for a batched env: how many of its rows' episodes its step has ended
@@ -98,6 +99,8 @@ cdef class ControlBlock:
     cdef uint32_t* queues  # of env numbers; each worker's is a ring
     cdef Py_ssize_t queue_length
     cdef char* mailboxes
+    cdef Memory trays
+    cdef Py_ssize_t tray_bytes  # for each env; 0 if there are no trays
 
     @cython.final
     cdef inline Mailbox* mailbox(self, Py_ssize_t env) noexcept:
@@ -107,6 +110,7 @@ cdef class ControlBlock:
     cdef inline uint32_t* queue_entry(self, Py_ssize_t worker, uint32_t position) noexcept:
         return self.queues + worker * self.queue_length + (position & (self.queue_length - 1))
 
+    cdef char* tray(self, const Mailbox* mailbox) noexcept
     cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1
     cdef int spill_and_free(self, Mailbox* mailbox, MessageWriter writer) except -1
     cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL
@@ -132,15 +136,18 @@ cdef inline bint is_transition(const Mailbox* reply) noexcept:
         reply.step_seconds != NOT_CALLED or reply.terminated or reply.truncated)
 
 
-cdef inline void begin_message(Mailbox* mailbox, MessageWriter writer) noexcept:
-    writer.begin(<char*>(mailbox + 1), MAILBOX_BYTES - sizeof(Mailbox))
+cdef inline void begin_message(ControlBlock block, Mailbox* mailbox, MessageWriter writer) noexcept:
+    # A command with a plan may go to a new process, which has yet to map the trays.
+    if block.tray_bytes and mailbox.op != CALL and mailbox.lead != PLAN:
+        mailbox.spilled = IN_TRAY
+        writer.begin(block.tray(mailbox), block.tray_bytes)
+    else:
+        mailbox.spilled = 0
+        writer.begin(<char*>(mailbox + 1), MAILBOX_BYTES - sizeof(Mailbox))
 
 
 cdef inline int end_message(ControlBlock block, Mailbox* mailbox, MessageWriter writer) except -1:
-    if writer.overflowed:
-        return block.spill_and_free(mailbox, writer)
-    mailbox.spilled = 0
-    return 0
+    return writer.overflowed and block.spill_and_free(mailbox, writer)
 
 
 cdef inline const Cell* open_message(ControlBlock block, Mailbox* mailbox, list keep) except NULL:

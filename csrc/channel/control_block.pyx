@@ -8,6 +8,9 @@ that the other side wrote before, including the observation in its slot.
 A message too long for its mailbox goes to the mailbox's own stretch of the spill file. Unlike a
 pipe, a file never blocks, and an interrupted reader leaves nothing half read. Stretches are handed
 out only as they are needed, because a limit on file size also counts the holes in a file.
+
+A large batched env would spill in every step, which takes two more copies and system calls. So it
+gets a *tray* once its size is known: shared memory that takes the place of its mailbox's own.
 """
 from shmvec.system.limits import naming_limits
 
@@ -58,6 +61,13 @@ cdef class ControlBlock:
     def __reduce__(self):
         return ControlBlock, (self.segment, self.spill, self.areas, self.envs, self.processes)
 
+    def open_trays(self, Memory trays not None):
+        self.trays, self.tray_bytes = trays, trays.size // self.envs
+
+    cdef char* tray(self, const Mailbox* mailbox) noexcept:
+        cdef Py_ssize_t env = (<char*>mailbox - self.mailboxes) // MAILBOX_BYTES
+        return self.trays.start + env * self.tray_bytes
+
     cdef int spill_message(self, Mailbox* mailbox, MessageWriter writer) except -1:
         cdef int lead = mailbox.lead
         # If this process were killed during the write, the caller might not be able to read the
@@ -89,6 +99,8 @@ cdef class ControlBlock:
             writer.begin(NULL, 0)
 
     cdef const Cell* read_spilled(self, Mailbox* mailbox, list keep) except NULL:
+        if mailbox.spilled == IN_TRAY:
+            return <Cell*>self.tray(mailbox)
         cdef bytearray message = self.spill.read(mailbox.spill_start, mailbox.spilled)
         keep.append(message)
         return <Cell*><char*>message

@@ -343,9 +343,8 @@ cdef inline int begin_command(EnvTable self, Py_ssize_t env, Mailbox* mailbox, O
         planned = True
     mailbox.op = op
     mailbox.lead = PLAN if planned else NO_LEAD
-    begin_message(mailbox, self.writer)
+    begin_message(open_queues(self).block, mailbox, self.writer)
     if planned:
-        open_queues(self)
         history_of(self, env).sent_seed = self.seeds.get(env)
         self.writer.put(self.recovery.plan(env), f"env {env}: the factory")
     return 0

@@ -82,6 +82,9 @@ cdef class EnvRecords:
     def closed(self):
         return self.queues is None
 
+    def open_trays(self, trays):
+        open_queues(self).block.open_trays(trays)
+
     def env_of(self, row):
         return env_in(self, self.checked([row]), 0)
 

@@ -16,6 +16,7 @@ cdef class Span:
     cdef Py_ssize_t first, count
     cdef bint resets_next_step, resets_same_step
     cdef Leaf rewards, terminations, truncations
+    cdef Leaf narrow_rewards  # float32, which is widened as it is copied
     cdef bytearray marks  # one for each row
 
     cdef Py_ssize_t put_step(self, MessageWriter writer, rewards, terminations,

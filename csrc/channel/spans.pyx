@@ -12,7 +12,7 @@ cimport numpy as cnp
 from libc.stdint cimport uint8_t
 from libc.string cimport memcpy, memset
 
-from shmvec.native.copies cimport copy_array
+from shmvec.native.arrays cimport new_view
 from shmvec.native.leaf cimport Leaf
 from shmvec.native.message cimport NONE, MessageWriter
 
@@ -28,14 +28,15 @@ cdef class Span:
         self.resets_next_step, self.resets_same_step = resets_next_step, resets_same_step
         self.rewards = (Leaf("rewards", np.float64, (count,)) if reward_shape is None
                         else Leaf("rewards", np.float32, (count, *reward_shape)))
+        self.narrow_rewards = Leaf("rewards", np.float32, self.rewards.shape_tuple())
         self.terminations = Leaf("terminations", bool, (count,))
         self.truncations = Leaf("truncations", bool, (count,))
 
     cdef Py_ssize_t put_step(self, MessageWriter writer, rewards, terminations,
                              truncations) except -1:
         """Notes a step, and adds its cell to the reply. Returns how many episodes it has ended."""
-        cdef cnp.ndarray numbers = rewards if self.rewards.fits(rewards) else self.rewards.conform(
-            rewards)
+        if not (self.rewards.fits(rewards) or self.narrow_rewards.fits(rewards)):
+            rewards = self.rewards.conform(rewards)
         cdef cnp.ndarray first = as_flags(self.terminations, terminations)
         cdef cnp.ndarray second = as_flags(self.truncations, truncations)
         cdef const uint8_t* terminated = <uint8_t*>cnp.PyArray_DATA(first)
@@ -52,7 +53,9 @@ cdef class Span:
             kind = START if marks[row] & due else TRANSITION
             marks[row] = end | kind | (after_end if end else 0)
             endings += end != 0
-        copy_array(add_cell(self, writer), numbers, False)
+        cdef Leaf leaf = self.rewards
+        cell = new_view(leaf.dtype, leaf.ndim, leaf.shape, add_cell(self, writer), None)
+        cnp.PyArray_CopyInto(cell, rewards)
         return endings
 
     cdef int put_lost_step(self, MessageWriter writer) except -1:

@@ -184,7 +184,7 @@ cdef int run_command(WorkerLoop self, Py_ssize_t env) except -1:
     if mailbox.spilled:
         self.keep.clear()
 
-    begin_message(mailbox, self.writer)
+    begin_message(self.block, mailbox, self.writer)
     mailbox.kind = RESULT
     mailbox.reward = 0
     mailbox.terminated = mailbox.truncated = False
@@ -354,7 +354,6 @@ cdef int keep_ending(WorkerLoop self, Mailbox* mailbox, observation, rewards, in
     writer.put(mailbox.truncated != 0, "truncated")
     put_info(writer, info)
     writer.close(opened)
-    mailbox.spilled = 0
     if writer.overflowed:
         self.block.spill_message(mailbox, writer)
     mailbox.lead = ENDING
@@ -503,7 +502,7 @@ cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except 
         if mailbox.lead == ENDING:
             self.writer.size = <char*>after(<Cell*>self.writer.start) - self.writer.start
         else:
-            begin_message(mailbox, self.writer)
+            begin_message(self.block, mailbox, self.writer)
         self.writer.put((self.report(error), in_env, self.counters.phase), "the error")
         end_message(self.block, mailbox, self.writer)
     finish(self, position, True)

@@ -1,10 +1,29 @@
-/* Copying a row into a batch that is too large for the caches. */
+/* Copying into a batch, where memcpy or NumPy would be slow. */
 #ifndef SHMVEC_COPY_H
 #define SHMVEC_COPY_H
 
+#include <stdint.h>
 #include <string.h>
 
 #include "compiler.h"
+
+/* Copies a matrix of 4-byte items from Fortran's order into C's. NumPy would start a loop for each
+ * row, which takes longer than a short row's items. Both matrices must be aligned. */
+static inline void transpose_words(uint32_t *target, const uint32_t *source, size_t rows,
+                                   size_t columns) {
+    size_t column = 0;
+    for (; column + 4 <= columns; column += 4) {
+        const uint32_t *from = source + column * rows;
+        for (size_t row = 0; row < rows; row++) {
+            uint32_t four[] = {from[row], from[rows + row], from[2 * rows + row],
+                               from[3 * rows + row]};
+            memcpy(target + row * columns + column, four, sizeof four);
+        }
+    }
+    for (; column < columns; column++)
+        for (size_t row = 0; row < rows; row++)
+            target[row * columns + column] = source[column * rows + row];
+}
 
 #ifdef ON_X86_64
 #include <emmintrin.h>

@@ -4,7 +4,7 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy, memmove
 
 from shmvec.native.arrays cimport new_view
@@ -68,9 +68,21 @@ cdef inline int detach_array(Copy* copy) except -1:
 
 cdef extern from "copy.h":
     void stream_bytes(char* target, const char* source, size_t size)
+    void transpose_words(uint32_t* target, const uint32_t* source, size_t rows, size_t columns)
+
+
+cdef inline bint has_short_rows(char* target, cnp.ndarray array) noexcept:
+    """Whether it is like the `state.T` of a batched env, and no view of the memory it goes to."""
+    return (cnp.PyArray_NDIM(array) == 2 and cnp.PyArray_DIM(array, 1) <= 16
+            and cnp.PyArray_ITEMSIZE(array) == 4 and cnp.PyArray_ISFARRAY_RO(array)
+            and cnp.PyArray_BASE(array) == NULL and <size_t>target % 4 == 0)
 
 
 cdef inline int copy_strided(char* target, cnp.ndarray array) except -1:
+    if has_short_rows(target, array):
+        transpose_words(<uint32_t*>target, <uint32_t*>cnp.PyArray_DATA(array),
+                        cnp.PyArray_DIM(array, 0), cnp.PyArray_DIM(array, 1))
+        return 0
     view = new_view(array.descr, cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array), target, None)
     return cnp.PyArray_CopyInto(view, array)
 

@@ -49,8 +49,9 @@ def look_up_pairs(cnp.ndarray table not None, cnp.ndarray first not None,
         for place in range(place, min(place + RUN, size)):
             target[place] = pairs[one[place] * COLOURS + other[place]]
         place += 1
-        if place + RUN <= size:
-            memcpy(run, target + place - RUN, RUN)
+        if place + RUN > size:
+            continue
+        memcpy(run, target + place - RUN, RUN)
         while place + RUN <= size and repeats(one + place) and repeats(other + place):
             memcpy(target + place, run, RUN)
             place += RUN

@@ -16,7 +16,7 @@ from shmvec.engine.recovery import Recovery, Retries
 from shmvec.engine.rolling import RolloutRequest, Rollouts
 from shmvec.engine.rollouts import Rollout
 from shmvec.engine.salvage import KeepSteps, raise_after_keeping
-from shmvec.engine.setup import Setup, Vacancies, count_slots
+from shmvec.engine.setup import Setup, Vacancies, count_slots, tray_bytes
 from shmvec.engine.snapshots import Snapshots
 from shmvec.engine.spares import check_spares, spare_factories
 from shmvec.engine.workers import Workers
@@ -244,10 +244,21 @@ class Engine:
         retries, shared = self._recovery.retries, len(self._workers.shares) < envs
         backups = retries.limit > 0 or (retries.revive and shared)
         slots = count_slots(stride, rows, backups, viewed)
-        ring = SlotRing(self._workers.slots.allocate(stride * slots), stride)
-        shape = checked_shape("reward_shape", options.reward_shape)
+        shape, segment = checked_shape("reward_shape", options.reward_shape), self._workers.slots
+        trays = envs * tray_bytes(setup, actions, shape)
+        segment.allocate(stride * slots + trays)
+        ring = SlotRing(segment.map(stride * slots), stride)
+        if trays:
+            self._table.open_trays(segment.map(trays, stride * slots))
         eager = options.has_spares or not setup.lockstep  # no reply must wait for a spare's reset
-        output = Autoreset[setup.autoreset.name], eager, shape, options.has_spares, setup.sizes
+        output = (
+            Autoreset[setup.autoreset.name],
+            eager,
+            shape,
+            options.has_spares,
+            setup.sizes,
+            trays,
+        )
         codec = Codec(layout, smallest_view=smallest)
         splitter = ActionSplitter(actions, setup.keyless, setup.sizes)
         self._table.attach(splitter, codec, ring, setup, shape, backups)

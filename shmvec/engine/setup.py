@@ -1,5 +1,6 @@
 """What a front decides once it has seen the envs' spaces, and how many slots the engine needs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,10 +9,13 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from shmvec.native.slots import LEASABLE_SLOTS, RESERVED_SLOTS
-from shmvec.spaces.layout import SMALLEST_VIEW
+from shmvec.spaces.layout import SMALLEST_VIEW, BatchLayout, round_up
 from shmvec.system.limits import free_address_space, largest_file
 from shmvec.system.resources import available_memory
-from shmvec.system.segment import check_memory
+from shmvec.system.segment import PAGE_BYTES, check_memory
+
+_LEAST_TRAY = 1 << 15  # as much as a mailbox holds
+_NUMBERS_IN_INFO = 16  # for each row, that a tray has room for. Unused pages cost nothing
 
 
 @dataclass
@@ -48,6 +52,13 @@ class Vacancies(NamedTuple):
 
     envs: int
     names: list[str]  # the name of each factory, for error messages
+
+
+def tray_bytes(setup: Setup, actions: BatchLayout, reward_shape: tuple[int, ...] | None) -> int:
+    """Returns the size of each batched env's tray, or 0. A longer message is spilled."""
+    action = sum(math.prod(node.shape) for node in actions.nodes if node.dtype)
+    row = 8 * max(action, math.prod(reward_shape or ()) + _NUMBERS_IN_INFO)
+    return round_up(_LEAST_TRAY + row * max(setup.sizes), PAGE_BYTES) if setup.sizes else 0
 
 
 def count_slots(stride: int, envs: int, backups: bool, viewed: bool) -> int:

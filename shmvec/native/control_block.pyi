@@ -1,5 +1,6 @@
 from enum import IntEnum
 
+from shmvec.native.memory import Memory
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.sparse_file import SparseFile
 from shmvec.system.segment import Segment
@@ -29,6 +30,7 @@ class ControlBlock:
     processes: ProcessTable
     @staticmethod
     def nbytes(envs: int, workers: int) -> int: ...
+    def open_trays(self, trays: Memory) -> None: ...
     def __init__(
         self,
         segment: Segment,

@@ -80,9 +80,9 @@ class Segment(Descriptor):
         size = int.from_bytes(self.map(8).read(), "little")
         return self.map(8 + size).read()[8:]
 
-    def map(self, size: int) -> Memory:
+    def map(self, size: int, offset: int = 0) -> Memory:
         with naming_limits(f"map {size} bytes of shared memory"):
-            return Memory.map(self.number, max(size, 1))
+            return Memory.map(self.number, max(size, 1), offset)
 
 
 def check_memory(size: int, what: str) -> None:

@@ -62,10 +62,13 @@ class Attach:
     reward_shape: tuple[int, ...] | None
     has_spares: bool
     sizes: list[int] | None  # of all envs, if they are batched
+    trays: int  # their bytes in all, which follow the slots; 0 if there are none
 
     def __call__(self, hosted: HostedEnv) -> bytes:
         slots, output = hosted.host.slots, hosted.host.output
         ring = SlotRing(slots.map(self.stride * self.slots), self.stride)
+        if self.trays:
+            hosted.host.block.open_trays(slots.map(self.trays, self.stride * self.slots))
         stream, rest = self.layout.nbytes >= STREAMED_BATCH_BYTES, (self.eager, self.reward_shape)
         output.open(
             self.layout, stream, ring, self.autoreset, *rest, self.has_spares, self._spans()

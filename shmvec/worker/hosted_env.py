@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from shmvec.errors import TransportError
-from shmvec.native.control_block import Phase
+from shmvec.native.control_block import ControlBlock, Phase
 from shmvec.native.worker_loop import EnvHolder, Output
 from shmvec.processes.pickled import SentCopy
 from shmvec.system.segment import Segment
@@ -35,6 +35,7 @@ class EnvBuilder(Protocol):
 class Host(NamedTuple):
     """What the envs of one worker share."""
 
+    block: ControlBlock
     slots: Segment
     output: Output
     owners: dict[int, int]  # maps the `id` of each unwrapped env to the env's index

@@ -38,7 +38,7 @@ class WorkerProgram:
 
     def __init__(self, config: WorkerConfig, worker: int, in_caller: bool = False) -> None:
         share, output = config.shares[worker], Output()
-        host = Host(config.slots, output, {}, config.env_fns or ())
+        host = Host(config.block, config.slots, output, {}, config.env_fns or ())
         self._hosted = {env: HostedEnv(env, host) for env in share}
         self._config, self._output = config, output
         reporter = None if in_caller else report

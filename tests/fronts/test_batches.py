@@ -52,7 +52,9 @@ def test_two_batches_equal_one(space, mode):
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 0}, {"num_workers": 2}], ids=str)
 def test_numpy_cartpole_equals_its_batches_side_by_side(options, context):
-    env_fns = [partial(CARTPOLES, size) for size in (5, 1, 6000)]  # the last outgrows a mailbox
+    env_fns = [
+        partial(CARTPOLES, size) for size in (5, 1, 6000)
+    ]  # the last would outgrow a mailbox
     assert check_side_by_side(env_fns, context=context, **options) > 1000
 
 
@@ -65,6 +67,21 @@ def test_a_batch_may_reuse_its_arrays_and_have_other_dtypes():
         assert envs.stats()["episodes"].tolist() == [2, 1]
     assert_same(steps[0][:2], (np.float32([[1, 10], [1, 10], [1, 12]]), np.float64([0, 1, 2])))
     assert [step[2].tolist() for step in steps] == [[0, 0, 0], [1, 0, 1], [0, 1, 0]]
+
+
+@pytest.mark.parametrize("columns", [2, 4, 11, 17])
+def test_transposed_observations_and_infos_beyond_a_tray(columns):
+    class Wide(Arena):
+        single_observation_space = gymnasium.spaces.Box(0, 999, (columns,))
+
+        def reset(self, **_):
+            return np.asfortranarray(want), {"map": np.full((5, 9000), shmvec.env_index())}
+
+    want = np.arange(5 * columns, dtype=np.float32).reshape(5, columns)
+    with vector([partial(Wide, 5)] * 2) as envs:
+        observations, infos = envs.reset()
+    assert_same(observations, np.tile(want, (2, 1)))
+    assert infos["map"].sum(1).tolist() == [0] * 5 + [9000] * 5
 
 
 def test_infos_that_differ_between_batches():
