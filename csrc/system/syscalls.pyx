@@ -33,10 +33,31 @@ cdef extern from *:
     #define create_memfd(name) syscall(SYS_memfd_create, name, 1 /* MFD_CLOEXEC */)
     #define become_subreaper() prctl(PR_SET_CHILD_SUBREAPER, 1)
     #define kill_with_parent() prctl(PR_SET_PDEATHSIG, SIGKILL)
+    #include <sys/wait.h>
+    /* The process in between borrows this one's memory, so only one set of page tables is copied.
+     * To that memory, its fork() looks like one of this process's own. POSIX promises nothing of
+     * the kind, but on Linux vfork is only a clone that shares memory and suspends its caller. */
+    static __attribute__((noinline)) int fork_grandchild(void) {
+        pid_t between = vfork();
+        if (between == 0) {
+            pid_t parent = (pid_t)syscall(SYS_getpid);
+            if (fork()) _exit(0);
+            while (getppid() == parent) usleep(50);
+            return 1;
+        }
+        if (between > 0) waitpid(between, NULL, 0);
+        return 0;
+    }
     #else
     #define create_memfd(name) (errno = ENOSYS, -1)
     #define become_subreaper() (-1)
     #define kill_with_parent() (-1)
+    #define fork_grandchild() 0
+    #endif
+    #ifdef _WIN32
+    #define PyOS_BeforeFork()
+    #define PyOS_AfterFork_Parent()
+    #define PyOS_AfterFork_Child()
     #endif
     """
     ctypedef struct action_t:
@@ -48,6 +69,10 @@ cdef extern from *:
     int create_memfd(const char* name)
     int become_subreaper()
     int kill_with_parent()
+    bint fork_grandchild()
+    void PyOS_BeforeFork()
+    void PyOS_AfterFork_Parent()
+    void PyOS_AfterFork_Child()
 
 
 cdef int checked(int result) except -1:
@@ -65,6 +90,19 @@ def adopt_orphans():
 def die_with_parent():
     """Asks to be killed when the thread that forked this process ends. False if refused."""
     return kill_with_parent() == 0
+
+
+def fork_orphan():
+    """Forks a process that a subreaper adopts. Returns True in that process, once it is adopted.
+
+    Linux only. Block all signals first. This process does not learn whether the fork has succeeded.
+    """
+    PyOS_BeforeFork()
+    if fork_grandchild():
+        PyOS_AfterFork_Child()
+        return True
+    PyOS_AfterFork_Parent()
+    return False
 
 
 def replace_python_handler(int number, handler):

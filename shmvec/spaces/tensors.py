@@ -13,13 +13,13 @@ def without_tensors(value: Any) -> Any:
 
     A tensor may be on a GPU, or have gradients.
     """
-    if isinstance(value, np.ndarray | np.generic | int | float):
+    if type(value) in _PLAIN or isinstance(value, (np.ndarray, np.generic)):
         return value
-    if isinstance(value, Mapping):
-        return {key: without_tensors(part) for key, part in value.items()}
     if type(value) in (tuple, list):
         is_plain = _PLAIN.issuperset(map(type, value))  # which runs no Python for each item
         return value if is_plain else type(value)(map(without_tensors, value))
+    if type(value) is dict or isinstance(value, Mapping):
+        return {key: without_tensors(part) for key, part in value.items()}
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         array = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()

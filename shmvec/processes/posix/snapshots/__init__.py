@@ -2,9 +2,9 @@
 
     worker --fork--> snapshot --fork--> a worker's next process
 
-A snapshot is a process that only sleeps, and forks when the keeper asks. Each arrow stands for two
-forks, of which the first exits at once. So the keeper adopts the result, and then reaps it, kills
-it and outlives it like a worker that it has started itself.
+A snapshot is a process that only sleeps, and forks when the keeper asks. Each fork goes through a
+process that exits at once. So the keeper adopts the result, and then reaps it, kills it and
+outlives it like a worker that it has started itself.
 
 `obstacles` finds what a fork cannot copy, and `files` what it would share.
 """
@@ -16,12 +16,11 @@ import random
 import signal
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from shmvec.errors import SnapshotError
 from shmvec.native.process_table import ProcessTable
-from shmvec.native.syscalls import die_with_parent
+from shmvec.native.syscalls import die_with_parent, fork_orphan
 from shmvec.processes.child import BecameSnapshot
 from shmvec.processes.closing import Shutdown
 from shmvec.processes.posix import sweep
@@ -29,6 +28,7 @@ from shmvec.processes.posix.snapshots import files, obstacles
 from shmvec.system.limits import limit_on_processes
 
 _REQUEST = signal.SIGUSR1  # the keeper has put a request for a copy into the table
+_ALL_SIGNALS = signal.valid_signals()
 _POLL = 0.0002
 _SLOWEST_COPY = 30.0  # the seconds after which the keeper gives up on a snapshot
 
@@ -92,38 +92,28 @@ class Snapshotter:
         The child has all signals blocked, since the handlers are those of this process's worker.
         """
         state = random.getstate()  # Python seeds this generator anew in a forked process
-        self._signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        answer = b""
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             reader, writer = os.pipe()
             stack.callback(os.close, reader)
-            try:
-                if (between := os.fork()) == 0:
-                    self._fork_again(when_adopted, partial(os.write, writer))
+            self._signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
+            with open(writer, "wb", buffering=0) as answer:
+                if fork_orphan():
+                    self._report_to(answer, when_adopted)
                     random.setstate(state)
                     return 0
-            finally:
-                os.close(writer)
-            answer = os.read(reader, 32)
-            os.waitpid(between, 0)
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
-        return int(answer or -1)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, self._signal_mask)
+            return int(os.read(reader, 32) or -1)
 
-    def _fork_again(self, when_adopted: Callable[[], None], answer: Callable[[bytes], Any]) -> None:
-        """Runs in the process in between, which exits. Returns only in that one's child."""
+    def _report_to(self, answer: IO[bytes], when_adopted: Callable[[], None]) -> None:
+        """Runs in the new process, which ends here unless it is the keeper's."""
         try:
             # When a worker ends, the keeper kills what has that worker's group or mark.
             os.setpgid(0, 0)
             sweep.mark_this_process(self._marker, self._table.workers)
-            between = os.getpid()
-            if os.fork():
-                os._exit(0)
-            while os.getppid() == between:
-                time.sleep(_POLL)
             if not (die_with_parent() and os.getppid() == self._keeper):
                 os._exit(1)
             when_adopted()
-            answer(str(os.getpid()).encode())
+            answer.write(str(os.getpid()).encode())
         except BaseException:
             os._exit(1)
 
