@@ -66,6 +66,12 @@ cdef class Output:
         self.autoreset = autoreset
         self.eager = eager
 
+    def check(self, observation):
+        """Raises ValueError if the observation does not fit its space."""
+        cdef Codec codec = Codec(self.layout.resized(1))
+        cdef bytearray row = bytearray(codec.nbytes)
+        codec.write_row(row, 0, observation, [])
+
     @property
     def is_open(self):
         return self.codec is not None

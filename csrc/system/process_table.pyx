@@ -259,8 +259,8 @@ cdef class ProcessTable:
     def free_snapshot(self, Py_ssize_t number):
         store_release(&self.snapshot_records[number].is_wanted, False)
 
-    def unwanted_snapshots(self):
-        """Returns the pids of the snapshots that are freed, and that no worker is waiting for."""
+    def freed_snapshots(self):
+        """As `snapshots`, for those that are freed and that no worker is waiting for."""
         cdef Py_ssize_t number, worker
         cdef ProcessRecord* record
         found = {number: pid for number, pid in self.snapshots().items()
@@ -269,7 +269,7 @@ cdef class ProcessTable:
             record = self.records + worker
             if record.source and record.started <= load_acquire(&record.retired):
                 found.pop(record.source - 1, None)
-        return list(found.values())
+        return found
 
     # Methods for any process.
 

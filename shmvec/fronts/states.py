@@ -1,5 +1,6 @@
 """The methods of ShmVectorEnv that put rows at another state."""
 
+import reprlib
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -57,11 +58,11 @@ class States(Lockstep):
             snapshot: From this vector env's `snapshot`. It can be restored any number of times.
             indices: A row's number, several, or None for all.
             seed: Makes the copies part ways. An integer gives row i `seed + i`, and a sequence has
-                one for each of `indices`. It seeds the global generators, ALE's, and those of
-                NumPy, `random` and torch that the env holds.
+                one for each of `indices`. It seeds ALE's generator, and all those of NumPy,
+                `random` and torch in the copy's process.
 
-        The env that a row had is closed, unless it is a copy or has a snapshot. A copy that fails
-        is restarted from its row's own factory.
+        The env that a row had is closed, but only once no snapshot or copy of it is left. A copy
+        that fails is restarted from its row's own factory.
         """
         rows = self._chosen(indices)
         seeds = dict(zip(rows, map(checked_seed, rows, conventions.seeds(seed, rows)), strict=True))
@@ -71,10 +72,11 @@ class States(Lockstep):
     def set_state(
         self, fn: Callable[[Any, Any], Any], states: Any, indices: Any = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Has envs set their own states, on any system. Returns what `restore` does.
+        """Has envs set their own states, on any system. Returns the whole batch, and no infos.
 
         Each row then counts as in the middle of an episode, and the next `step` or `rollout` starts
-        from its new observation. What `fn` does not set stays, such as `TimeLimit`'s count.
+        from its new observation. What `fn` does not set stays, such as `TimeLimit`'s count. If
+        this raises, other rows may have their new states, so set or reset them again.
 
         Args:
             fn: Is called as `fn(env, state)` in each env's process, as by `apply`, and within
@@ -86,7 +88,10 @@ class States(Lockstep):
         conventions.check_call("set_state", "fn", fn, "env", "state")
         is_sequence = np.iterable(states) and not isinstance(states, str | bytes | Mapping)
         if not is_sequence or len(states := list(states)) != len(rows):
-            raise ValueError(f"states must be a sequence with one for each of the {len(rows)} rows")
+            raise ValueError(
+                f"states must have a state for each of the {len(rows)} rows, and is "
+                f"{reprlib.repr(states)}. For one row, pass [state]"
+            )
         if not self._engine.has_been_reset():
             raise ResetNeeded("the envs have no episode: call reset() before set_state()")
         name = getattr(fn, "__name__", type(fn).__name__)

@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from logging.handlers import BufferingHandler
 from typing import Any, Protocol
 
@@ -52,11 +52,23 @@ class Program(Protocol):
     def let_go(self) -> None:
         """Drops every reference to the parts that are closed."""
 
-    def has_copies(self) -> bool:
-        """Whether a snapshot or its copies may need what closing the parts would destroy."""
-
-    def run_as(self, worker: int, take_snapshot: Callable[[int], None]) -> None:
+    def run_as(self, worker: int, forks: "Forks") -> None:
         """Readies the program to run as `worker`, in its first process or in a snapshot's copy."""
+
+
+class Forks:
+    """What a program needs of its process for snapshots. This base is for one that takes none."""
+
+    def take_snapshot(self, number: int) -> None:
+        raise NotImplementedError
+
+    def random_sources(self) -> list[Any]:
+        """Returns the process's random generators, and the spaces and envs that make their own."""
+        raise NotImplementedError
+
+    def may_close(self, anyway: bool = False) -> bool:
+        """Gives up the parts. Returns False if a snapshot or another copy still needs them."""
+        return True
 
 
 class Inherited:
@@ -75,6 +87,7 @@ class Shutdown:
 
     def __init__(self, table: ProcessTable, worker: int, inherited: Inherited) -> None:
         self.program: Program | None = None
+        self.forks = Forks()
         self._table = table
         self._worker = worker
         self._inherited = inherited
@@ -84,12 +97,12 @@ class Shutdown:
         self._finalizing = False
 
     def run(self) -> None:
-        assert self.program is not None
-        is_replaced = self._table.is_leaving(self._worker) and not self._table.stopping
-        if is_replaced and self.program.has_copies():
+        if not self.forks.may_close(anyway=self._table.stopping):
             self._begin(FINALIZING)
             self.flush_files()
-            os._exit(0)
+            if self._table.is_leaving(self._worker):
+                os._exit(0)  # before any finalizer has run
+            return
         self._close_parts(spared=None)
         self._begin(FINALIZING)
         self._let_go()

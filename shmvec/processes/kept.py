@@ -130,7 +130,7 @@ class KeptProcesses:
         """Returns the number for a new snapshot, or None if there are too many."""
         table = self._table
         if (number := table.reserve_snapshot()) is None:
-            for _ in _polling(lambda: bool(table.unwanted_snapshots()), _KEEPER_GRACE):
+            for _ in _polling(lambda: bool(table.freed_snapshots()), _KEEPER_GRACE):
                 pass
         return table.reserve_snapshot() if number is None else number
 

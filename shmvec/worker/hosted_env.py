@@ -14,12 +14,15 @@ import numpy as np
 from shmvec.errors import TransportError
 from shmvec.native.control_block import ControlBlock, Phase
 from shmvec.native.worker_loop import EnvHolder, Output
+from shmvec.processes.closing import Forks
 from shmvec.processes.pickled import SentCopy
 from shmvec.system.segment import Segment
 from shmvec.worker.index import running_as
 from shmvec.worker.pickling import dumps_reply
 
 EnvFn = Callable[[], Any]
+
+_needed_by_copies: list[Any] = []
 
 
 class EnvBuilder(Protocol):
@@ -85,13 +88,12 @@ class Recipe(NamedTuple):
 class HostedEnv(EnvHolder):
     """A worker's place for one env. It builds the env when needed, and outlives a restart of it."""
 
-    take_snapshot: Callable[[int], None]  # the process sets this, where it can be forked
-
     def __init__(self, index: int, host: Host) -> None:
         self.index = index
         self.host = host
         self.made: Any = None  # what the factory returned
-        self.is_copied = False  # the env has had a snapshot taken, or is a copy of one
+        self.forks = Forks()
+        self.is_copy = False  # of a snapshot
         self.next_seed: int | None = None  # for the first reset after a restart
         self._env_fn: Any = None
         self._innermost: Any = None
@@ -99,9 +101,12 @@ class HostedEnv(EnvHolder):
 
     def discard(self, recipe: Recipe) -> None:
         """Closes the present env, if any. `recipe` builds a new one when it is next needed."""
-        self._recipe, self.is_new, self.is_copied = recipe, True, False
+        self._recipe, self.is_new, self.is_copy = recipe, True, False
         phase = self.enter(Phase.BUILDING)
         had_env = recipe.again or self.env is not None
+        if not self.forks.may_close():  # nor must its finalizers run, so it is kept
+            _needed_by_copies.append(self.env)
+            self.env = None
         self.close()  # a broken env may well raise in `close`, so any complaint is ignored
         self.let_go()
         # The old env is collected now. If its finalizers ran later, they could destroy the OpenGL
@@ -134,7 +139,8 @@ class HostedEnv(EnvHolder):
             self.enter(phase)
         return self.env
 
-    def renumber(self, index: int) -> None:
+    def become_copy(self, index: int) -> None:
+        self.is_copy = True
         self.index = self.host.owners[id(self._innermost)] = index
 
     def copy_results(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cloudpickle
@@ -11,6 +11,7 @@ import gymnasium
 
 from shmvec.native.control_block import ControlBlock
 from shmvec.native.worker_loop import Output, WorkerLoop
+from shmvec.processes.closing import Forks
 from shmvec.system.segment import Segment
 from shmvec.worker.generators import seed_worker
 from shmvec.worker.hosted_env import EnvFn, Host, HostedEnv
@@ -44,19 +45,16 @@ class WorkerProgram:
         reporter = None if in_caller else report
         self.loop = WorkerLoop(config.block, worker, self._hosted, output, dumps_reply, reporter)
 
-    def run_as(self, worker: int, take_snapshot: Callable[[int], None]) -> None:
-        if self.has_copies():  # then this process is a copy, and its one env becomes the worker's
+    def run_as(self, worker: int, forks: Forks) -> None:
+        if self.open_parts():  # then this process is a copy, and its one env becomes the worker's
             (hosted,), (env,) = self._hosted.values(), self._config.shares[worker]
-            hosted.renumber(env)
+            hosted.become_copy(env)
             note_held([env])
             self._hosted = {env: hosted}
             block, output = self._config.block, self._output
             self.loop = WorkerLoop(block, worker, self._hosted, output, dumps_reply, report)
         for hosted in self._hosted.values():
-            hosted.take_snapshot = take_snapshot
-
-    def has_copies(self) -> bool:
-        return any(hosted.is_copied for hosted in self._hosted.values())
+            hosted.forks = forks
 
     def run(self) -> None:
         self.loop.serve()

@@ -3,9 +3,7 @@
 import gc
 import random
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,12 +24,11 @@ class TakeSnapshot:
     def __call__(self, hosted: HostedEnv) -> bytes:
         if hosted.is_new:
             raise SnapshotError("it has been restarted, and has yet to start an episode")
-        was_copied, hosted.is_copied = hosted.is_copied, True
-        try:
-            hosted.take_snapshot(self.number)
-        except Exception:
-            hosted.is_copied = was_copied
-            raise
+        # A generator that is only made at its first use would differ between the copies.
+        for source in hosted.forks.random_sources():
+            if getattr(source, "_np_random", True) is None:
+                source.np_random  # noqa: B018
+        hosted.forks.take_snapshot(self.number)
         return dumps_reply(None)
 
 
@@ -42,11 +39,11 @@ class Restored:
     seed: int | None
 
     def __call__(self, hosted: HostedEnv) -> bytes:
-        if not hosted.is_copied:
+        if not hosted.is_copy:
             raise SnapshotError("its copy of the snapshot has died, and it was built anew instead")
         if self.seed is not None:
             hosted.copy_results()
-            seed_generators(hosted.made, self.seed)
+            seed_generators(hosted.forks.random_sources(), hosted.made, self.seed)
         return dumps_reply(None)
 
 
@@ -65,52 +62,42 @@ class SetState:
             hosted.is_new = False
         if (observation := self.apply.run(env, hosted.made)) is None:
             raise ValueError(f"{self.apply.name} must return the env's new observation, not None")
+        try:
+            hosted.host.output.check(observation)
+        except ValueError as error:
+            message = f"{self.apply.name} must return the env's new observation alone: {error}"
+            raise ValueError(message) from None
         hosted.observation, hosted.info = observation, {}
         return dumps_reply(None)
 
 
-def seed_generators(env: Any, seed: int) -> None:
-    """Seeds the global generators, and each generator that `env` leads to with another number."""
-    seeds = random.Random(seed)
-    seed_globals(seeds.getrandbits(32))
-    torch, ale = sys.modules.get("torch"), sys.modules.get("ale_py.env")
-    for each in _reachable(env):
-        kind = type(each)
-        if issubclass(kind, np.random.Generator):
-            bits = each.bit_generator
-            bits.state = type(bits)(seeds.getrandbits(32)).state
-        elif issubclass(kind, np.random.RandomState | random.Random):
-            each.seed(seeds.getrandbits(32))
-        elif torch and kind is torch.Generator:
-            each.manual_seed(seeds.getrandbits(32))
-        elif ale and issubclass(kind, ale.AtariEnv):
-            # The emulator's generator, for sticky actions, is only seeded when a game is loaded.
-            state = each.ale.cloneState()
-            each.ale.setInt("random_seed", seeds.getrandbits(31))
-            each.load_game()
-            each.ale.restoreState(state)
+def seed_generators(sources: list[Any], env: Any, seed: int) -> None:
+    """Seeds each generator among `sources`, torch's, and the emulator's if `env` is ALE's.
 
-
-def _reachable(env: Any) -> Iterator[Any]:
-    """Yields the objects that `env` leads to, in an order that repeats.
-
-    Of a class and its module it only yields the generators, since those lead to everything.
+    Each new seed follows from `seed` and the generator's own next number. So it does not matter in
+    which order the generators were found.
     """
-    generators = np.random.Generator, np.random.RandomState, random.Random
-    seen, found = {id(env)}, [env]
-    for each in found:
-        yield each
-        if isinstance(each, type):
-            module = sys.modules.get(each.__module__)
-            names = *vars(each).values(), *getattr(module, "__dict__", {}).values()
-            inner = [value for value in names if issubclass(type(value), generators)]
-        elif type(each) is FunctionType:
-            inner = list(each.__closure__ or ())
-        elif type(each) is np.ndarray:
-            inner = list(each.flat) if each.dtype == object else []
-        else:
-            inner = [] if issubclass(type(each), ModuleType) else gc.get_referents(each)
-        for value in inner:
-            if id(value) not in seen:
-                seen.add(id(value))
-                found.append(value)
+
+    def mixed(number: Any) -> int:
+        return random.Random(f"{seed} {number}").getrandbits(31)
+
+    for each in sources:
+        if isinstance(each, np.random.Generator):
+            # Setting only the state would leave the seeds that `spawn` hands out.
+            type(bits := each.bit_generator).__init__(bits, mixed(each.random()))
+        elif isinstance(each, np.random.RandomState) or type(each) is random.Random:
+            each.seed(mixed(each.random()))
+        elif "_np_random_seed" in vars(each):
+            each._np_random_seed = -1  # which for Gymnasium means that it is unknown
+    if torch := sys.modules.get("torch"):  # the garbage collector does not list its generators
+        held = gc.get_referents(*gc.get_objects())
+        for each in {id(each): each for each in held if type(each) is torch.Generator}.values():
+            each.manual_seed(mixed(torch.rand(1, generator=each, device=each.device).item()))
+    seed_globals(mixed("globals"))
+    ale, game = sys.modules.get("ale_py.env"), getattr(env, "unwrapped", env)
+    if ale and isinstance(game, ale.AtariEnv):
+        # The emulator's generator, for sticky actions, is only seeded when a game is loaded.
+        state = game.ale.cloneState()
+        game.ale.setInt("random_seed", mixed("emulator"))
+        game.load_game()
+        game.ale.restoreState(state)

@@ -10,6 +10,7 @@ import pickle
 import random
 import signal
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import threading
@@ -47,10 +48,12 @@ class Dice(Sampler):
     def __init__(self, space=SPACES["discrete"]):
         super().__init__(space)
         self.more = [{"old": np.random.RandomState(0)}, random.Random(0)]
+        self.opponent = gymnasium.spaces.Box(0, 1, ())  # which has no generator yet
 
     def step(self, action):
         observation, _, *ends, info = super().step(action)
         generators = np.random, random, OWN, self.more[0]["old"], self.more[1], self.np_random
+        generators += self.np_random.spawn(1)[0], self.opponent.np_random
         draws = np.array([each.random() for each in generators])
         return observation, draws.sum(), *ends, {"luck": info["luck"], "draws": draws}
 
@@ -94,7 +97,7 @@ def test_seeds_part_the_copies_repeatably():
         envs.reset(seed=0)
         snapshot = envs.snapshot(0)
         first, again, shifted, listed, same = map(draws, (5, 5, 6, [6, 5], None))
-    assert len(np.unique([*first, same[0]])) == 18 and (same[0] == same[1]).all()
+    assert len(np.unique([*first, same[0]])) == 24 and (same[0] == same[1]).all()
     assert_same([again, shifted[0], listed], [first, first[1], first[::-1]])
 
 
@@ -163,10 +166,12 @@ def native_thread():
         (os.pipe, "its pipe"),
         (partial(subprocess.Popen, SLEEP, stdout=subprocess.PIPE), "its child process sleep"),
         (partial(mmap.mmap, -1, 10), "the memory that it shares"),
+        (lambda: sqlite3.connect("base").execute("create table t (x)"), "base.*SQLite"),
         (partial(gzip.open, os.devnull, "wt"), "its compressed file '/dev/null'"),
     ],
 )
-def test_what_a_fork_cannot_copy_is_named_and_harms_nothing(make, name):
+def test_what_a_fork_cannot_copy_is_named_and_harms_nothing(make, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with vector([partial(Holding, make), Ledger], max_restarts=1) as envs:
         envs.reset()
         with pytest.raises(SnapshotError, match=f"{name}.*use set_state") as caught:
@@ -224,15 +229,15 @@ class Clerk(Ledger):
         super().__init__()
         self.rewards = open(folder / "rewards", "rb", buffering=0)  # noqa: SIM115
         self.log = open(folder / f"log{shmvec.env_index()}", "w")  # noqa: SIM115
-        self.sum = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.sum = open(folder / f"sum{shmvec.env_index()}", "w+")  # noqa: SIM115
+        self.reader = os.open(self.sum.name, os.O_RDONLY)
         self.sum.write("000")
         self.folder = folder
 
     def step(self, action):
         self.log.write(f"{action}\n")
         self.sum.seek(0)
-        total = int(self.sum.read()) + action
-        self.sum.seek(0)
+        total = int(os.pread(self.reader, 3, 0)) + action
         self.sum.write(f"{total:03}")
         return self.observe(), self.rewards.read(1)[0], False, False, {"sum": total}
 
@@ -259,6 +264,41 @@ def test_each_copy_has_its_own_place_in_its_files(tmp_path):
         assert sorted((tmp_path / "closed").read_text()) == ["1", "2"]  # the envs without copies
     assert sorted((tmp_path / "log0").read_text().split()) == list("12345666")
     assert (tmp_path / "log1").read_text() == "7\n7\n"
+
+
+@can_fork
+@pytest.mark.parametrize("ending", ["freed", "replaced", "closed"])
+def test_an_env_is_closed_once_when_its_last_copy_goes(ending, tmp_path):
+    class Closing(Ledger):
+        def __init__(self):
+            super().__init__()
+            self.folder = tempfile.TemporaryDirectory(dir=tmp_path)
+
+        def close(self):
+            with open(tmp_path / "closed", "a") as file:
+                file.write(str(self.seed))
+
+    def closed():
+        return (tmp_path / "closed").read_text()
+
+    with vector([Closing] * 2, max_restarts=1) as envs:
+        envs.reset(seed=0)
+        first, second = envs.snapshot(0), envs.snapshot(1)
+        envs.restore(first)
+        envs.step([FAULT_ACTIONS["raise"], 1])
+        assert not (tmp_path / "closed").exists()
+        envs.restore(second, 0)  # which closes the env that the restart has built
+        assert len(list(tmp_path.glob("tmp*"))) == 2
+        (tmp_path / "closed").write_text("")
+        if ending == "replaced":
+            first.close()
+            eventually(lambda: len(snapshot_pids(envs)) == 1)
+        envs.restore(second)
+        if ending == "freed":
+            assert closed() == ""
+            first.close()
+        eventually(lambda: closed() == "0" * (ending != "closed"))
+    assert sorted(closed()) == ["0", "1", "1"] and not list(tmp_path.glob("tmp*"))
 
 
 @can_fork
@@ -375,10 +415,13 @@ def test_set_state_puts_a_row_in_mid_episode(options):
         rollout = envs.rollout(lambda _, rows: [1] * len(rows), 1)
         assert rollout.observations[..., STEPS].tolist() == [[2, 1, 4], [3, 0, 5]]
         assert rollout.valid.tolist() == [[True, False, True]] and not rollout.starts[0].any()
-        with pytest.raises(ValueError, match="one for each of the 1 rows"):
+        with pytest.raises(ValueError, match=r"For one row, pass \[state\]"):
             envs.set_state(set_steps, 3, 0)
         with pytest.raises(ValueError, match="must return the env's new observation"):
             envs.set_state(lambda env, state: None, [0], 0)
+        with pytest.raises(ValueError, match="observation alone"):
+            envs.set_state(lambda env, state: (env.observe(), {}), [0], 0)
+        assert envs.set_state(set_steps, [6], 1)[0][1, STEPS] == 6
 
 
 def test_set_state_after_a_restart():

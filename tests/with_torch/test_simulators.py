@@ -1,9 +1,12 @@
 """Real simulators that keep one world, or one OpenGL context, for each process."""
 
+import itertools
 import os
 
 import pytest
-from support import run_script
+from support import check_snapshots, run_script
+
+import shmvec
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -248,3 +251,36 @@ def test_a_library_that_the_fork_has_broken_is_an_error(library, has_a_thread, t
     """
     out = run_script(tmp_path, source)
     assert f"had {library} and" in out and 'context="forkserver"' in out
+
+
+def test_a_snapshot_copies_a_physics_world_and_refuses_an_opengl_context(tmp_path):
+    source = """
+        import gymnasium, numpy as np, pytest, shmvec, simulators
+        with shmvec.ShmVectorEnv([simulators.Ball] * 2) as envs:
+            envs.reset(seed=0)
+            snapshot, push = envs.snapshot(0), np.ones((2, 2))
+            want = [envs.step(push)[0][0] for _ in range(9)]
+            envs.restore(snapshot)
+            assert np.array_equal([envs.step(push)[0][1] for _ in range(9)], want)
+        with shmvec.make_vec("InvertedPendulum-v5", render_mode="rgb_array") as envs:
+            envs.reset(seed=0)
+            frame = envs.render()
+            with pytest.raises(shmvec.SnapshotError, match="its OpenGL context.*set_state"):
+                envs.snapshot(0)
+            print(np.array_equal(frame, envs.render()))
+    """
+    assert run(tmp_path, source) == "True"
+
+
+def crafter_with_a_fixed_order():
+    """Crafter picks creatures from a set, so its episodes depend on their addresses in memory."""
+    os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling would take longer than the test
+    import crafter
+
+    numbers = itertools.count()
+    crafter.objects.Object.__hash__ = lambda self: vars(self).setdefault("number", next(numbers))
+    return shmvec.adapt(crafter.Env(area=(32, 32), length=85, seed=1))
+
+
+def test_snapshots_of_crafter():
+    check_snapshots(crafter_with_a_fixed_order)

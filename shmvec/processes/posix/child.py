@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent
@@ -58,14 +57,15 @@ def run_worker(
             config.inheritance.in_worker()
         table.record_start(worker, os.getpid())  # the keeper records this too, but may be slower
         shutdown.program = program = config.program(worker)
-        snapshotter = Snapshotter(table, keeper, config.marker)
+        snapshotter = Snapshotter(table, keeper, config.marker, config.inheritance)
     while True:
-        program.run_as(worker, partial(snapshotter.take, shutdown))
+        shutdown.forks, snapshotter.shutdown = snapshotter, shutdown
+        program.run_as(worker, snapshotter)
         try:
             return run_program(shutdown)
         except BecameSnapshot as signal:
             (number,) = signal.args
-        worker = snapshotter.serve(number)
+        worker = snapshotter.serve(number, program)
         shutdown = Shutdown(table, worker, config.inheritance)
         with starting(table, worker):
             shutdown.program = program

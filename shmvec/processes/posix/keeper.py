@@ -69,6 +69,7 @@ class _PosixKeeper(Keeper):
         self._config = config
         self._guard = guard_pid
         self._leftover_groups: list[int] = []
+        self._dismissals = snapshots.Dismissals(config.table)
         self._caller = None
         with contextlib.suppress(psutil.NoSuchProcess):
             self._caller = psutil.Process(config.caller)
@@ -110,14 +111,12 @@ class _PosixKeeper(Keeper):
 
     def _reap(self) -> None:
         table = self._table
-        for pid in table.snapshots().values() if table.stopping else table.unwanted_snapshots():
-            os.kill(pid, signal.SIGKILL)
+        self._dismissals.enforce()
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
                 if pid not in self._workers:  # it was a snapshot, or an adopted orphan
-                    for number in (n for n, each in table.snapshots().items() if each == pid):
-                        table.record_snapshot(number, 0)
+                    self._dismissals.note_end(pid)
                     continue
                 worker = self._workers.pop(pid)
                 self._table.record_end(worker, os.waitstatus_to_exitcode(status))
@@ -129,6 +128,10 @@ class _PosixKeeper(Keeper):
                     self._leftover_groups.append(pid)
 
     def _sweep(self) -> None:
+        while self._dismissals.are_awaited():
+            self._await_end(0.02)
+            self._make_round()
+        self._dismissals.enforce()
         sweep.sweep_descendants(self._config.marker, self._leftover_groups, self._adopting)
         if self._config.folder and not is_running(self._config.caller):
             shutil.rmtree(self._config.folder, ignore_errors=True)

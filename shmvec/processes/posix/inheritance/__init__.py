@@ -17,13 +17,19 @@ A fork copies the caller's memory and descriptors, but only the thread that fork
 import gc
 import threading
 from logging.handlers import QueueListener
+from random import Random
 from typing import Any
+
+from gymnasium import Env, Space
+from numpy.random import Generator, RandomState
 
 from shmvec.native.heap import objects_with_finalizers
 from shmvec.processes.closing import Inherited
 from shmvec.processes.posix.inheritance import logs, reading, threads, writing
 from shmvec.system.segment import Descriptor
 from shmvec.system.stdlib import forget_exit_handlers, watched_by_finalize
+
+RANDOM_SOURCES = Generator, RandomState, Random, Space, Env
 
 
 class Inheritance(Inherited):
@@ -67,12 +73,17 @@ class Inheritance(Inherited):
     def holds(self, file: Any) -> bool:
         return id(file) in self._ids
 
+    def random_sources(self) -> list[Any]:
+        """Returns the objects of RANDOM_SOURCES: those inherited, which are frozen, and others."""
+        found = {id(each): each for each in self._found + objects_with_finalizers(RANDOM_SOURCES)}
+        return [each for each in found.values() if issubclass(type(each), RANDOM_SOURCES)]
+
     def finish(self) -> list[str]:
         return self._outputs.finish() if self._outputs else []
 
     def _find(self) -> None:
         # Descriptors are not kept alive. Those of other engines must be closed here, or their
         # memory would outlive those engines.
-        found = objects_with_finalizers(also=(threading.local, QueueListener))
+        found = objects_with_finalizers(also=(threading.local, QueueListener, *RANDOM_SOURCES))
         self._found = [each for each in found if Descriptor not in type(each).__mro__]
         self._kept += [self._found, watched_by_finalize(), threads.data_of_threads(self._found)]

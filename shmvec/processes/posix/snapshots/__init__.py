@@ -6,7 +6,7 @@ A snapshot is a process that only sleeps, and forks when the keeper asks. Each f
 process that exits at once. So the keeper adopts the result, and then reaps it, kills it and
 outlives it like a worker that it has started itself.
 
-`obstacles` finds what a fork cannot copy, and `files` what it would share.
+`obstacles` finds what a fork cannot copy, `files` what it would share, and `family` who closes it.
 """
 
 import contextlib
@@ -14,18 +14,22 @@ import errno
 import os
 import random
 import signal
+import sys
 import time
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from shmvec.errors import SnapshotError
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent, fork_orphan
 from shmvec.processes.child import BecameSnapshot
-from shmvec.processes.closing import Shutdown
+from shmvec.processes.closing import Forks, Program, Shutdown
 from shmvec.processes.posix import sweep
+from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.snapshots import files, obstacles
+from shmvec.processes.posix.snapshots.family import Family
 from shmvec.system.limits import limit_on_processes
+from shmvec.system.stdlib import forget_exit_handlers, run_exit_handlers
 
 _REQUEST = signal.SIGUSR1  # the keeper has put a request for a copy into the table
 _ALL_SIGNALS = signal.valid_signals()
@@ -33,24 +37,38 @@ _POLL = 0.0002
 _SLOWEST_COPY = 30.0  # the seconds after which the keeper gives up on a snapshot
 
 
-class Snapshotter:
+class Snapshotter(Forks):
     """A worker's side of snapshots. It is made before any env, so it knows what is not an env's."""
 
-    def __init__(self, table: ProcessTable, keeper: int, marker: str) -> None:
+    shutdown: Shutdown  # that of the worker which this process is
+
+    def __init__(
+        self, table: ProcessTable, keeper: int, marker: str, inheritance: Inheritance
+    ) -> None:
+        self._inheritance, self._family = inheritance, Family()
         self._table, self._keeper, self._marker = table, keeper, marker
         self._inherited = set(files.open_descriptors().values())
         self._files = files.SavedFiles()
         self._signal_mask: Any = ()
 
-    def take(self, shutdown: Shutdown, number: int) -> None:
+    def random_sources(self) -> list[Any]:
+        return self._inheritance.random_sources()
+
+    def may_close(self, anyway: bool = False) -> bool:
+        if not (is_last := self._family.leave(anyway)):
+            forget_exit_handlers()  # such as the one that removes the env's temporary folder
+        return is_last
+
+    def take_snapshot(self, number: int) -> None:
         """Forks the snapshot `number`. In that new process, this raises BecameSnapshot."""
-        own = shutdown.flush_files()
+        own = self.shutdown.flush_files()
         descriptors = files.open_descriptors()
         added = {n: status for n, status in descriptors.items() if status not in self._inherited}
         if found := obstacles.find(added, own, self._keeper):
             raise SnapshotError(
                 f"a fork cannot copy {found}. If the env can set its own state, use set_state"
             )
+        self._family.join()
         try:
             self._files = files.SavedFiles(descriptors, added, own)
             pid = self._fork(lambda: self._table.record_snapshot(number, os.getpid()))
@@ -63,13 +81,15 @@ class Snapshotter:
         if pid < 0:
             raise SnapshotError(f"a snapshot's process could not start. {limit_on_processes()}")
 
-    def serve(self, number: int) -> int:
+    def serve(self, number: int, program: Program) -> int:
         """Runs in a snapshot. Returns only in a copy, with the worker that the copy is to be."""
         table, signal_mask = self._table, self._signal_mask
         while True:
             signal.sigwait({_REQUEST})
             if (worker := table.take_copy_request(number)) is None:
                 continue  # the signal was for the whole job
+            if worker == table.workers:
+                self._end(program)
             if (pid := self._fork()) == 0:
                 break
             table.answer_copy_request(number, pid)
@@ -85,6 +105,18 @@ class Snapshotter:
         """Runs in a copy, once that has a worker's signal handlers."""
         self._files.make_own()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
+
+    def _end(self, program: Program) -> NoReturn:
+        """Ends a snapshot that has been freed. If no copy of it is left, it closes the env."""
+        try:
+            if self.may_close():
+                self._files.make_own()
+                for complaint in filter(None, map(program.close_part, program.open_parts())):
+                    print(f"shmvec: {complaint}", file=sys.stderr)
+                run_exit_handlers()
+                self.shutdown.flush_files()
+        finally:
+            os._exit(0)
 
     def _fork(self, when_adopted: Callable[[], None] = lambda: None) -> int:
         """Forks a child for the keeper. Returns its pid, -1 if that fails, or 0 in the child.
@@ -112,15 +144,46 @@ class Snapshotter:
             sweep.mark_this_process(self._marker, self._table.workers)
             if not (die_with_parent() and os.getppid() == self._keeper):
                 os._exit(1)
+            self._family.join()
             when_adopted()
             answer.write(str(os.getpid()).encode())
         except BaseException:
             os._exit(1)
 
 
+class Dismissals:
+    """The keeper's side of ending snapshots. Each gets the time that a worker has to close."""
+
+    def __init__(self, table: ProcessTable) -> None:
+        self._table = table
+        self._since: dict[int, float] = {}  # by pid
+
+    def enforce(self) -> None:
+        table, now = self._table, time.monotonic()
+        for number, pid in (
+            table.snapshots() if table.stopping else table.freed_snapshots()
+        ).items():
+            if pid not in self._since:
+                self._since[pid] = now
+                table.request_copy(number, table.workers)  # no worker has that number
+                os.kill(pid, _REQUEST)
+            if now - self._since[pid] >= min(table.close_timeout, table.close_bound):
+                os.kill(pid, signal.SIGKILL)
+
+    def are_awaited(self) -> bool:
+        """Whether any still runs, and has time left."""
+        limit = min(self._table.close_timeout, self._table.close_bound)
+        return any(time.monotonic() - since < limit for since in self._since.values())
+
+    def note_end(self, pid: int) -> None:
+        self._since.pop(pid, None)
+        for number in (n for n, each in self._table.snapshots().items() if each == pid):
+            self._table.record_snapshot(number, 0)
+
+
 def copy_of(table: ProcessTable, number: int, worker: int) -> int:
     """Runs in the keeper. Has a snapshot fork the worker's next process, and returns its pid."""
-    if pid := table.snapshots().get(number):
+    if not table.stopping and (pid := table.snapshots().get(number)):
         table.request_copy(number, worker)
         os.kill(pid, _REQUEST)
         for _ in range(int(_SLOWEST_COPY / _POLL)):

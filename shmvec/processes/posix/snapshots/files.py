@@ -4,7 +4,8 @@
 |----------------------------|---------------------------------------------------------------|
 | Read, or read and append   | Opens it anew, at the offset that it had at the snapshot      |
 | Only write, at its end     | Shares the offset, so that all lines follow each other        |
-| Write anywhere else        | Gets a nameless file with the contents as at the snapshot     |
+| Write anywhere else        | Gets a nameless file with the contents as at the snapshot, in |
+|                            | place of this one and under all descriptors that it has       |
 
 A file that the worker has inherited is all envs' already, so it never gets the last of these.
 """
@@ -40,9 +41,12 @@ def open_descriptors() -> dict[int, Opened]:
     found = {}
     for number in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *own_descriptors()}:
         with contextlib.suppress(OSError):  # it was the listing's own
-            status = os.fstat(number)
-            found[number] = Opened(stat.S_IFMT(status.st_mode), status.st_dev, status.st_ino)
+            found[number] = _opened(os.fstat(number))
     return found
+
+
+def _opened(status: os.stat_result) -> Opened:
+    return Opened(stat.S_IFMT(status.st_mode), status.st_dev, status.st_ino)
 
 
 def name_of(number: int) -> str:
@@ -62,8 +66,8 @@ class SavedFiles:
         own: Iterable[Any] = (),
     ) -> None:
         self._inputs: list[Input] = []
-        self._contents: dict[Input, Descriptor] = {}
-        logs = set()
+        self._contents: dict[Opened, Descriptor] = {}
+        logs, of_python = set(), set(map(_number_of, own))
         for number, opened in (descriptors or {}).items():
             if opened.kind != stat.S_IFREG or name_of(number).startswith("/memfd:shmvec"):
                 continue
@@ -76,8 +80,14 @@ class SavedFiles:
                 self._inputs += [file] * (access == os.O_RDWR and not file.may_be_a_log)
             elif access == os.O_WRONLY and (appends or offset >= file.status.st_size):
                 logs.add(number)
-            else:
-                self._contents[file] = _contents_of(number)
+            elif number in of_python:
+                self._inputs.append(file)
+                self._contents[opened] = _contents_of(number)
+            else:  # such a library also has locks and journals, which go by the file's name
+                raise SnapshotError(
+                    f"a fork cannot copy {name_of(number)}, which a library such as SQLite has "
+                    "open for update. Open it only to read, or use set_state"
+                )
         self._logs = [each for each in own if _number_of(each) in logs]
         for each in self._logs:
             if type(each) is io.TextIOWrapper:  # so that no copy writes into another's line
@@ -85,13 +95,12 @@ class SavedFiles:
 
     def make_own(self) -> None:
         """Runs in a copy."""
+        own = {opened: _contents_of(each.number) for opened, each in self._contents.items()}
         for file in self._inputs:
+            if contents := own.get(_opened(file.status)):
+                os.dup2(contents.number, file.number, os.get_inheritable(file.number))
+                file = file._replace(status=os.fstat(file.number))
             reopen(file)
-        for file, contents in self._contents.items():
-            own = _contents_of(contents.number)
-            os.lseek(own.number, file.offset, os.SEEK_SET)
-            os.dup2(own.number, file.number, os.get_inheritable(file.number))
-            own.close()
         for each in self._logs:
             if type(each) is io.FileIO:
                 vars(each)["seek"] = partial(_seek_in_log, each)

@@ -77,7 +77,9 @@ def _threads() -> Iterator[str]:
     deadline = time.monotonic() + _THREAD_EXIT
     while (names := _native_threads()) and time.monotonic() < deadline:
         time.sleep(0.0005)
-    yield from (f"its native thread {name!r}" for name in names)
+    for name in names:
+        advice = ", which pygame has started to draw. Take snapshots of envs that have not rendered"
+        yield f"its native thread {name!r}" + advice * name.startswith("SDL")
 
 
 def _native_threads() -> list[str]:
