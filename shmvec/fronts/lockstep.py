@@ -30,7 +30,7 @@ class Lockstep(Front):
         If the attribute is not callable, its value is returned. With `reset_ahead`, a method that
         returns None is then called on the row's other env too.
         """
-        return self._by_row(self._engine.call(self._calls(name, args, kwargs)))
+        return self._flattened(self._engine.call(self._calls(name, args, kwargs)))
 
     def render(self) -> tuple[Any, ...]:
         """Calls each env's `render()`, and returns the results."""
@@ -38,7 +38,7 @@ class Lockstep(Front):
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Returns each env's attribute, from whichever wrapper has it. A method is called."""
-        return self._by_row(self._engine.call(self._calls(name, (), {}, may_set=False)))
+        return self._flattened(self._engine.call(self._calls(name, (), {}, may_set=False)))
 
     def set_attr(self, name: str, values: Any) -> None:
         """Sets an attribute of each env. A list or tuple holds one value for each.
@@ -91,7 +91,7 @@ class Lockstep(Front):
         call = Call(name, function, (name, args, kwargs), is_method=may_set)
         return dict.fromkeys(range(len(self.env_fns)), call)
 
-    def _by_row(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _flattened(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(chain.from_iterable(results)) if self._batches else results
 
 

@@ -288,7 +288,7 @@ class ShmVectorEnv(States, VectorEnv):  # type: ignore[misc]  # `close` names it
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Waits for `call_async`, and returns its result. `timeout` is as in `step_wait`."""
         self._wait("call", timeout)
-        return self._by_row(self._engine.results(list(range(len(self.env_fns)))))
+        return self._flattened(self._engine.results(list(range(len(self.env_fns)))))
 
     def _set_up(self, descriptions: list[Description]) -> Setup:
         self._batches = batches = Batches.among(descriptions, self.autoreset_mode)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shmvec.recording.header import Header, RecordingError
-from shmvec.recording.pieces import Span
+from shmvec.recording.pieces import Extent
 from shmvec.recording.runs import OnDamage, StoredRun, opened
 
 
@@ -27,7 +27,7 @@ class Entry:
 
     id: str
     whole: bool  # whether no step is missing, from the episode's start to its last recorded step
-    spans: list[tuple[RowGroup, Span]] = field(default_factory=list)
+    spans: list[tuple[RowGroup, Extent]] = field(default_factory=list)
     steps: int = 0
     reward: float = 0.0
 
@@ -99,7 +99,7 @@ def entries_of(run: StoredRun, on_damage: OnDamage, gaps_are_told: bool) -> Iter
         yield from if_whole(entry)
 
 
-def _survey(header: Header, file: Path, part: int) -> list[tuple[RowGroup, Span]]:
+def _survey(header: Header, file: Path, part: int) -> list[tuple[RowGroup, Extent]]:
     found = []
     with opened(file) as parquet:
         for index, spans in enumerate(header.codec.survey(parquet)):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shmvec.recording.pieces import Notes, Piece, Span, joined, nested
+from shmvec.recording.pieces import Extent, Notes, Piece, joined, nested
 from shmvec.recording.storable import Leaves, by_field, dtype_of, fields_of
 from shmvec.spaces.tree import SpaceTree
 
@@ -24,7 +24,7 @@ _PIECE_OVERHEAD = 1024  # the bytes that a piece's Python objects take
 _SPLICED_BYTES = 1 << 16
 
 # The columns beside `item`, which let episodes be listed without being read. They are in the order
-# of Span's fields.
+# of Extent's fields.
 _SUMMARY = pa.schema(
     {"eps_id": pa.string(), "first_step": pa.int64(), "steps": pa.int64(), "return": pa.float64()}
     | dict.fromkeys(("terminated", "truncated", "unfinished"), pa.bool_())
@@ -97,7 +97,7 @@ class EpisodesLayout:
             "custom_data": marks | {"infos": infos} if infos else marks,
         }
 
-    def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Span]]:
+    def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Extent]]:
         """The spans of each row group."""
         for group in range(parquet.num_row_groups):
             if self._version == 1:
@@ -106,9 +106,9 @@ class EpisodesLayout:
             else:
                 table = parquet.read_row_group(group, _SUMMARY.names, use_threads=False)
                 rows = zip(*(table[name].to_pylist() for name in _SUMMARY.names), strict=True)
-            yield [Span(name, slice(i, i + 1), *more) for i, (name, *more) in enumerate(rows)]
+            yield [Extent(name, slice(i, i + 1), *more) for i, (name, *more) in enumerate(rows)]
 
-    def decode(self, table: pa.Table, spans: list[Span]) -> Iterator[Piece]:
+    def decode(self, table: pa.Table, spans: list[Extent]) -> Iterator[Piece]:
         """Yields the piece of each span. Its arrays may be read-only.
 
         The piece's flags, such as `terminated`, are not set: take them from the span.

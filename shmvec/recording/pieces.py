@@ -55,7 +55,7 @@ class Piece:
         return replace(self, truncated=True, unfinished=True)
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """Where a piece lies in a row group, and what is known of it without reading its arrays."""
 
     episode_id: str

@@ -12,7 +12,7 @@ import numpy as np
 
 from shmvec.recording.catalogue import Entry, RowGroup, entries_of
 from shmvec.recording.header import RecordingError
-from shmvec.recording.pieces import Joiner, Notes, Piece, Span, mask_key, nested
+from shmvec.recording.pieces import Extent, Joiner, Notes, Piece, mask_key, nested
 from shmvec.recording.runs import OnDamage, Source, damage_handler, opened
 from shmvec.recording.storable import Leaves
 from shmvec.spaces.tree import SpaceTree
@@ -113,7 +113,7 @@ def _fill(joiners: dict[Entry, Joiner], failed: set[RowGroup], on_damage: OnDama
 
     An episode that has steps in a damaged row group is removed from `joiners`.
     """
-    wanted: dict[RowGroup, list[tuple[Entry, Span]]] = defaultdict(list)
+    wanted: dict[RowGroup, list[tuple[Entry, Extent]]] = defaultdict(list)
     for entry in joiners:
         for group, span in entry.spans:
             wanted[group].append((entry, span))
@@ -135,7 +135,7 @@ def _fill(joiners: dict[Entry, Joiner], failed: set[RowGroup], on_damage: OnDama
 
 
 def _add(
-    parquet: Any, group: RowGroup, wanted: list[tuple[Entry, Span]], joiners: dict[Entry, Joiner]
+    parquet: Any, group: RowGroup, wanted: list[tuple[Entry, Extent]], joiners: dict[Entry, Joiner]
 ) -> None:
     table = parquet.read_row_group(group.index, use_threads=False)
     pieces = group.header.codec.decode(table, [span for _, span in wanted])

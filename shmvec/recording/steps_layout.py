@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shmvec.recording.pieces import Key, Notes, Piece, Span, blank_like, nested
+from shmvec.recording.pieces import Extent, Key, Notes, Piece, blank_like, nested
 from shmvec.recording.storable import Leaves, by_field, dtype_of, fields_of
 from shmvec.spaces.tree import SpaceTree
 
@@ -87,7 +87,7 @@ class StepsLayout:
         infos = nested({k: _nested_lists(v) for k, v in notes.items() if k[0] == "infos"}, "infos")
         return columns | {"infos": _struct(infos)} if infos else columns
 
-    def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Span]]:
+    def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Extent]]:
         """The spans of each row group."""
         unfinished = set(_footer(parquet, UNFINISHED_KEY))
         before = Counter(_footer(parquet, CONTINUED_KEY) if self._version > 1 else {})
@@ -107,12 +107,12 @@ class StepsLayout:
                 first_step = before[name] if self._version > 1 else None
                 flags = terminated, truncated, truncated and name in unfinished
                 spans.append(
-                    Span(name, slice(start, stop), first_step, stop - start, reward, *flags)
+                    Extent(name, slice(start, stop), first_step, stop - start, reward, *flags)
                 )
                 before[name] += stop - start
             yield spans
 
-    def decode(self, table: pa.Table, spans: list[Span]) -> Iterator[Piece]:
+    def decode(self, table: pa.Table, spans: list[Extent]) -> Iterator[Piece]:
         """Yields the piece of each span. Its arrays may be read-only.
 
         The piece's flags, such as `terminated`, are not set: take them from the span.

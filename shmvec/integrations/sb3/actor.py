@@ -24,7 +24,7 @@ from shmvec.spaces.tree import map_leaves
 MOST_KEPT = 1024  # numbers for each step that the lean actor may keep
 
 
-class Actor:
+class PolicyActor:
     """Calls the policy's own `forward`, and only replaces its random numbers."""
 
     def __init__(self, model: Any, steps: int) -> None:
@@ -70,7 +70,7 @@ class Actor:
         return obs_as_tensor(values, self.device), obs_as_tensor(log_probs, self.device)
 
 
-class LeanActor(Actor):
+class LeanActor(PolicyActor):
     """For the standard `forward`. On a step it runs only the layers that lead to the action.
 
     Building a distribution costs more than a small network does. So the values and the
@@ -116,7 +116,7 @@ class LeanActor(Actor):
         return values.unflatten(0, shape), log_probs.unflatten(0, shape)
 
 
-def actor_for(model: Any, steps: int) -> Actor:
+def actor_for(model: Any, steps: int) -> PolicyActor:
     policy = model.policy
     is_lean = (
         _is_standard(policy, "forward", "_get_action_dist_from_latent")
@@ -126,7 +126,7 @@ def actor_for(model: Any, steps: int) -> Actor:
         and not model.use_sde
         and policy.features_dim + spaces.flatdim(model.action_space) <= MOST_KEPT
     )
-    return (LeanActor if is_lean else Actor)(model, steps)
+    return (LeanActor if is_lean else PolicyActor)(model, steps)
 
 
 def _is_standard(policy: Any, *methods: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmvec.integrations.sb3.actor import Actor, copy_rows
+from shmvec.integrations.sb3.actor import PolicyActor, copy_rows
 from shmvec.spaces.tree import map_leaves
 
 _STANDARD = ("torch.nn.", "stable_baselines3.")  # the modules of layers that need no check
@@ -37,7 +37,7 @@ def treats_rows_alone(model: Any, other: Any) -> bool:
     `other`, which is an earlier batch. All generators are left as they were.
     """
     generators, kept = _generators(model.policy), slice(0, None, 2)
-    untouched, actor = [get() for get, _ in generators], Actor(model, 1)
+    untouched, actor = [get() for get, _ in generators], PolicyActor(model, 1)
     before = [_as_bytes(get()) for get, _ in generators]
     first = map_leaves(np.array, actor.run(actor.inputs, kept))
     copy_rows(actor.inputs, kept, actor.first, kept)  # the policy may have changed its input
