@@ -3,6 +3,7 @@ from typing import Any, final
 import numpy as np
 
 from shmvec.native.codec import Codec
+from shmvec.native.joins import BY_ROW as BY_ROW
 from shmvec.native.records import EnvRecords
 from shmvec.native.slots import SlotRing
 
