@@ -1,7 +1,7 @@
 /* All that is particular to a compiler: atomics, bit scans, prefetching and the CPU's features.
  *
- * The branch for MSVC follows Microsoft's documentation of its intrinsics, and has never been
- * compiled. In that branch, each plain load or store is ordered by the fence beside it.
+ * The branch for MSVC follows Microsoft's documentation of its intrinsics, and only clang has
+ * compiled it. In that branch, each plain load or store is ordered by the fence beside it.
  */
 #ifndef SHMVEC_COMPILER_H
 #define SHMVEC_COMPILER_H
@@ -17,6 +17,7 @@
 #ifdef _MSC_VER
 #include <intrin.h>
 #define THREAD_LOCAL __declspec(thread)
+#define NEVER_INLINE __declspec(noinline)
 #define AVX2 /* MSVC allows any intrinsic in any function */
 
 #ifdef ON_X86_64
@@ -70,6 +71,7 @@ static inline int lowest_bit(uint32_t bits) {
 
 #else /* GCC and Clang */
 #define THREAD_LOCAL __thread
+#define NEVER_INLINE __attribute__((noinline))
 #define AVX2 __attribute__((target("avx2")))
 #define has_avx2() __builtin_cpu_supports("avx2")
 #define prefetch_to_write(address) __builtin_prefetch(address, 1)

@@ -9,6 +9,7 @@ from libc.stdio cimport fflush
 
 cdef extern from *:
     """
+    #include "compiler.h"
     #include "host.h"
     #ifdef _WIN32
     #include <process.h>
@@ -37,7 +38,7 @@ cdef extern from *:
     /* The process in between borrows this one's memory, so only one set of page tables is copied.
      * To that memory, its fork() looks like one of this process's own. POSIX promises nothing of
      * the kind, but on Linux vfork is only a clone that shares memory and suspends its caller. */
-    static __attribute__((noinline)) int fork_grandchild(void) {
+    static NEVER_INLINE int fork_grandchild(void) {
         pid_t between = vfork();
         if (between == 0) {
             pid_t parent = (pid_t)syscall(SYS_getpid);
