@@ -265,6 +265,17 @@ def test_envs_seek_in_a_file_that_the_caller_has_just_written(buffering, monkeyp
         assert read == (list(range(10, 3010)),) * 3 and file.tell() == DATA.nbytes
 
 
+def test_a_tool_may_keep_a_file_past_the_limit_on_descriptors(tmp_path):
+    source = """
+        import os, resource, shmvec
+        os.dup2(os.open(__file__, os.O_RDONLY), 300)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with shmvec.make_vec("CartPole-v1", 2, vector_kwargs={"context": "fork"}) as envs:
+            print(envs.reset()[0].shape)
+    """
+    assert run_script(tmp_path, source) == "(2, 4)\n"
+
+
 def test_a_file_that_the_main_module_reads_under_forkserver(tmp_path):
     source = """
         import shmvec

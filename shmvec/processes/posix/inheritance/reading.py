@@ -42,7 +42,10 @@ def find_inputs(found: list[Any]) -> list[Input]:
     of_python, inputs = dict(_by_number(found, io.FileIO)), []
     # A buffer that also writes is emptied in the guard, so what it has read ahead does not count.
     emptied = dict(_by_number(found, io.BufferedRandom))
-    for number in map(int, os.listdir("/dev/fd")):
+    # No descriptor past the limit can be replaced. Valgrind keeps its own files there.
+    limit = os.sysconf("SC_OPEN_MAX")
+    numbers = {number for number in map(int, os.listdir("/dev/fd")) if number < limit}
+    for number in sorted(numbers | set(of_python)):
         with contextlib.suppress(OSError, ValueError):  # it has been closed since, or has no offset
             status, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
             access = flags & os.O_ACCMODE
