@@ -102,6 +102,10 @@ cdef class EnvRecords:
             return None
         return record.ended != 0, record.age == AT_START
 
+    def in_rollout(self):
+        """Whether any pending steps are a rollout's: it is under way, or has left them carried."""
+        return self.is_rolling or self.carry is not None
+
     def find(self, str condition, which=None):
         """Returns the rows whose env meets `condition`.
 

@@ -85,7 +85,7 @@ class Engine:
         self.step, self.wait, self.find = table.step, table.wait, table.find
         self.take, self.take_each, self.cancel = table.take, table.take_each, table.cancel
         self.valid, self.await_idle = table.valid, table.await_idle
-        self.has_been_reset = table.has_been_reset
+        self.has_been_reset, self.in_rollout = table.has_been_reset, table.in_rollout
         try:
             started = time.monotonic()
             with naming_limits("start the workers"):
@@ -184,11 +184,6 @@ class Engine:
     @property
     def snapshots(self) -> Snapshots:
         return Snapshots(self._workers, self.call)
-
-    @property
-    def in_rollout(self) -> bool:
-        """Whether any pending steps are a rollout's: it is under way, or has left them carried."""
-        return self._table.is_rolling or self._table.carry is not None
 
     @property
     def worker_pids(self) -> tuple[int, ...]:

@@ -61,7 +61,8 @@ class Lockstep(Front):
         """Does the work of `close`. As in Gymnasium, a subclass may extend it."""
         pending, self._observations, self.closed = [], None, True
         with contextlib.suppress(ClosedEnvironmentError):
-            pending = [] if self._engine.in_rollout else list(filter(self._engine.find, _COMMANDS))
+            commands = () if self._engine.in_rollout() else _COMMANDS
+            pending = list(filter(self._engine.find, commands))
         self._engine.close(0 if terminate else timeout)
         for name in pending:
             warnings.warn(f"close() was called while a call to {name} was pending", stacklevel=4)

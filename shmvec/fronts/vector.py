@@ -305,7 +305,7 @@ class ShmVectorEnv(States, VectorEnv):  # type: ignore[misc]  # `close` names it
         return Setup(*spaces, self.autoreset_mode, lockstep=True, sizes=sizes)
 
     def _wait(self, name: Literal["step", "reset", "call"], timeout: float | None) -> None:
-        if (name == "step" and self._engine.in_rollout) or not self._engine.find(name, 1):
+        if (name == "step" and self._engine.in_rollout()) or not self._engine.find(name, 1):
             raise NoAsyncCallError(f"{name}_wait() needs a call to {name}_async() first", name)
         self._announced = False
         if not self._engine.wait(timeout=timeout):
