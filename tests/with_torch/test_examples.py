@@ -7,7 +7,7 @@ import pytest
 from training import train_on
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ELSEWHERE = {"metaworld_suite.py"}  # in tests/with_robots
+ELSEWHERE = {"metaworld_suite.py", "planning.py"}  # in tests/with_robots and tests/fronts
 RUNS = {
     "checkpoint.py": (["run.pickle", "--steps", "20"], "step 20"),
     "clone_cartpole.py": (["data"], "clone: mean return 500"),
