@@ -15,9 +15,32 @@ def keep_own_context(env: Any) -> None:
     renderer = module and getattr(getattr(env, "unwrapped", env), "mujoco_renderer", None)
     if module and isinstance(renderer, module.MujocoRenderer):
         vars(renderer)["render"] = partial(_render, renderer)
+        _free_in_own_context(renderer.viewer)
 
 
 def _render(renderer: Any, *arguments: Any, **keywords: Any) -> Any:
     if renderer.viewer is not None:
         renderer.viewer.make_context_current()
-    return type(renderer).render(renderer, *arguments, **keywords)
+    try:
+        return type(renderer).render(renderer, *arguments, **keywords)
+    finally:
+        _free_in_own_context(renderer.viewer)  # the first frame makes the viewer
+
+
+def _free_in_own_context(viewer: Any) -> None:
+    """Has a viewer delete its textures and buffers while its own context is current.
+
+    MuJoCo deletes them by number, when they are collected. Another context has the same numbers.
+    """
+    if viewer is not None and "free" not in vars(viewer):
+        vars(viewer)["free"] = partial(_free, viewer)
+
+
+def _free(viewer: Any) -> None:
+    """Stands in for the method that both the viewer's `close` and its finalizer call."""
+    try:
+        if (drawing := vars(viewer).pop("con", None)) is not None:
+            viewer.make_context_current()
+            drawing.free()
+    finally:
+        type(viewer).free(viewer)

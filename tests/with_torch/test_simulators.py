@@ -127,8 +127,8 @@ def test_the_defaults_give_a_plain_loops_data(env_id, tmp_path):
     assert run(tmp_path, source, env_id) == "True True True"
 
 
-@pytest.mark.parametrize("num_workers", [None, 1, 0])
-@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize("num_workers", [1, None, 0])
+@pytest.mark.parametrize("failing", [1, 0])
 @pytest.mark.slow(keep=1)
 def test_unlike_scenes_keep_their_pixels_through_a_restart(num_workers, failing, tmp_path):
     source = """
