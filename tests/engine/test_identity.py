@@ -128,6 +128,7 @@ def test_a_function_that_is_defined_again_arrives_in_its_new_form(context, tmp_p
     run_script(tmp_path, source, context)
 
 
+@pytest.mark.posix("fork")
 def test_a_redefined_helper_arrives_beside_a_lock_and_under_a_cache(tmp_path):
     source = """
         import functools, threading, shmvec

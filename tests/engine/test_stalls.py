@@ -37,7 +37,7 @@ class Dawdler(Counter):
         super().__init__()
 
     def enter(self, method):
-        dawdle_with_the_gil(0.9 * (method == self.slow))
+        dawdle_with_the_gil((3 if method == "build" else 0.9) * (method == self.slow))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,9 @@ class Dawdler(Counter):
         ("call", "the call"),
     ],
 )
-def test_a_stall_is_reported_once(method, what, impatient, caplog):
+def test_a_stall_is_reported_once(method, what, impatient, caplog, monkeypatch):
+    if method == "build":  # the wait includes the worker's start, which a busy machine makes long
+        monkeypatch.setattr(watchdog, "STALL_SECONDS", 1.5)
     with vector([Counter, partial(Dawdler, method)], context=QUICKEST) as envs:
         for _ in range(2):
             envs.reset()

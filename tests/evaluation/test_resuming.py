@@ -158,7 +158,9 @@ def test_a_threshold_is_found_where_all_returns_are_equal(tmp_path):
 
 def test_trials_that_were_added_without_a_check_are_checked_later(tmp_path):
     (run := partial(suite, out=tmp_path))()
-    keep_lines(tmp_path, len(TRIALS) - 1)
+    # The trial that is added must be one whose scores depend on the policy, so none of "stuck".
+    lines = (file := tmp_path / "trials.jsonl").read_bytes().splitlines(keepends=True)
+    file.write_bytes(b"".join(line for line in lines if json.loads(line)["trial"] != 0))
     run(policy=lambda o, rows: 0.9 * toward(o), check_resume=False)
     refused(run, tmp_path, "where the stored trial")
 

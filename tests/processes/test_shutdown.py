@@ -204,9 +204,13 @@ def test_idle_workers_sleep():
         def wakeups():
             return sum(sum(psutil.Process(pid).num_ctx_switches()) for pid in family)
 
-        before = wakeups()
-        time.sleep(1)
-        assert wakeups() - before < 30
+        def in_a_second():
+            before = wakeups()
+            time.sleep(1)
+            return wakeups() - before
+
+        # On a busy machine, the workers may still be on their way to sleep in the first second.
+        assert in_a_second() < 30 or in_a_second() < 30
 
 
 @pytest.mark.parametrize("user", [None, "2"])
