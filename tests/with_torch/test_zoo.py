@@ -59,6 +59,7 @@ def test_the_zoo_trains_and_then_plays_its_model(algorithm, env, more, rolls, tm
 
 def test_a_search_on_two_threads(tmp_path):
     search = "-optimize --n-trials 2 --n-jobs 2 --no-optim-plots --eval-episodes 1 --seed 0"
-    output = train(tmp_path, f"--algo a2c --env CartPole-v1 -n 600 {search} -params n_envs:2")
+    # A model's first rollout goes in lockstep, and the search may draw one of 2 x 2,048 steps.
+    output = train(tmp_path, f"--algo a2c --env CartPole-v1 -n 4200 {search} -params n_envs:2")
     (report,) = tmp_path.glob("logs/a2c/*.csv")
     assert pandas.read_csv(report)["state"].tolist() == ["COMPLETE"] * 2 and "rollout of" in output
