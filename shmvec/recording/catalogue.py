@@ -27,14 +27,14 @@ class Entry:
 
     id: str
     whole: bool  # whether no step is missing, from the episode's start to its last recorded step
-    spans: list[tuple[RowGroup, Extent]] = field(default_factory=list)
+    extents: list[tuple[RowGroup, Extent]] = field(default_factory=list)
     steps: int = 0
     reward: float = 0.0
 
     @property
     def flags(self) -> tuple[bool, bool, bool]:
         """Whether the episode is terminated, whether truncated, and whether unfinished."""
-        last = self.spans[-1][1]
+        last = self.extents[-1][1]
         return last[-3:] if last.terminated or last.truncated else (False, True, True)
 
 
@@ -64,33 +64,33 @@ def entries_of(run: StoredRun, on_damage: OnDamage, gaps_are_told: bool) -> Iter
 
     for part, file in run.files.items():
         try:
-            spans = _survey(run.header, file, part)
+            extents = _survey(run.header, file, part)
         except RecordingError as error:
             on_damage(error)
-            spans, expected, gaps_are_told = [], -1, True
+            extents, expected, gaps_are_told = [], -1, True
         if part != expected:
             gap, since_gap = part, set()
             for entry in under_way.values():
                 entry.whole = False
         expected = part + 1
-        for group, span in spans:
-            env = span.episode_id.rpartition("-")[0]
-            if env in under_way and under_way[env].id != span.episode_id:
+        for group, extent in extents:
+            env = extent.episode_id.rpartition("-")[0]
+            if env in under_way and under_way[env].id != extent.episode_id:
                 yield from if_whole(under_way.pop(env))
             if env not in under_way:
-                # After a missing file, an env's first span may be the middle of an episode. Later
-                # formats say at which step a span starts, but format 1 does not. There, such a
-                # span is left out, unless each row of the layout is a whole episode.
-                unsure = span.first_step is None and run.header.layout == "steps"
+                # After a missing file, an env's first extent may be the middle of an episode. Later
+                # formats say at which step an extent starts, but format 1 does not. There, such an
+                # extent is left out, unless each row of the layout is a whole episode.
+                unsure = extent.first_step is None and run.header.layout == "steps"
                 doubtful = unsure and gap is not None and env not in since_gap
-                under_way[env] = Entry(span.episode_id, whole=not doubtful)
+                under_way[env] = Entry(extent.episode_id, whole=not doubtful)
             since_gap.add(env)
             entry = under_way[env]
-            entry.whole &= span.first_step in (None, entry.steps)
-            entry.spans.append((group, span))
-            entry.steps += span.steps
-            entry.reward += span.reward
-            if span.terminated or span.truncated:
+            entry.whole &= extent.first_step in (None, entry.steps)
+            entry.extents.append((group, extent))
+            entry.steps += extent.steps
+            entry.reward += extent.reward
+            if extent.terminated or extent.truncated:
                 yield from if_whole(under_way.pop(env))
     if gaps_are_told and run.status and run.status.parts > expected:
         # The run's last parts are lost, and the episodes under way may have gone on in them.
@@ -102,8 +102,10 @@ def entries_of(run: StoredRun, on_damage: OnDamage, gaps_are_told: bool) -> Iter
 def _survey(header: Header, file: Path, part: int) -> list[tuple[RowGroup, Extent]]:
     found = []
     with opened(file) as parquet:
-        for index, spans in enumerate(header.codec.survey(parquet)):
+        for index, extents in enumerate(header.codec.survey(parquet)):
             nbytes = parquet.metadata.row_group(index).total_byte_size
-            group = RowGroup(header, file, part, index, sum(span.steps for span in spans), nbytes)
-            found += [(group, span) for span in spans]
+            group = RowGroup(
+                header, file, part, index, sum(extent.steps for extent in extents), nbytes
+            )
+            found += [(group, extent) for extent in extents]
     return found

@@ -98,7 +98,7 @@ class EpisodesLayout:
         }
 
     def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Extent]]:
-        """The spans of each row group."""
+        """The extents of each row group."""
         for group in range(parquet.num_row_groups):
             if self._version == 1:
                 items = parquet.read_row_group(group, ["item"], use_threads=False)["item"]
@@ -108,13 +108,16 @@ class EpisodesLayout:
                 rows = zip(*(table[name].to_pylist() for name in _SUMMARY.names), strict=True)
             yield [Extent(name, slice(i, i + 1), *more) for i, (name, *more) in enumerate(rows)]
 
-    def decode(self, table: pa.Table, spans: list[Extent]) -> Iterator[Piece]:
-        """Yields the piece of each span. Its arrays may be read-only.
+    def decode(self, table: pa.Table, extents: list[Extent]) -> Iterator[Piece]:
+        """Yields the piece of each extent. Its arrays may be read-only.
 
-        The piece's flags, such as `terminated`, are not set: take them from the span.
+        The piece's flags, such as `terminated`, are not set: take them from the extent.
         """
-        for span in spans:
-            state, steps = msgpack.unpackb(table["item"][span.rows.start].as_buffer()), span.steps
+        for extent in extents:
+            state, steps = (
+                msgpack.unpackb(table["item"][extent.rows.start].as_buffer()),
+                extent.steps,
+            )
             extras, infos = (
                 state["extra_model_outputs"] or {},
                 state["custom_data"].get("infos", ()),
@@ -123,8 +126,8 @@ class EpisodesLayout:
             notes |= {("infos", *key): _unpacked(packed) for key, packed in infos}
             observations = self._leaves(self._observations, state["observations"], steps + 1)
             yield Piece(
-                span.episode_id,
-                span.first_step or 0,
+                extent.episode_id,
+                extent.first_step or 0,
                 [
                     values.astype(dtype_of(leaf.space), casting="safe", copy=False)
                     for leaf, values in zip(self._observations.leaves, observations, strict=True)

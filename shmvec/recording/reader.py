@@ -97,9 +97,9 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     for entry in entries:
         batch.append(entry)
         wanted += entry.steps
-        for group, span in entry.spans:
+        for group, extent in entry.extents:
             each = max(group.header.step_nbytes, group.nbytes // group.steps) + _STEP_OVERHEAD
-            nbytes += span.steps * each
+            nbytes += extent.steps * each
             to_read += 0 if group in groups else group.steps
             groups.add(group)
         if nbytes >= _BATCH_BYTES and wanted >= to_read * _LEAST_SHARE:
@@ -115,8 +115,8 @@ def _fill(joiners: dict[Entry, Joiner], failed: set[RowGroup], on_damage: OnDama
     """
     wanted: dict[RowGroup, list[tuple[Entry, Extent]]] = defaultdict(list)
     for entry in joiners:
-        for group, span in entry.spans:
-            wanted[group].append((entry, span))
+        for group, extent in entry.extents:
+            wanted[group].append((entry, extent))
     in_order = sorted(wanted, key=lambda group: (group.header.run, group.part, group.index))
     for file, groups in groupby(in_order, lambda group: group.file):
         left = [group for group in groups if group not in failed]
@@ -138,13 +138,13 @@ def _add(
     parquet: Any, group: RowGroup, wanted: list[tuple[Entry, Extent]], joiners: dict[Entry, Joiner]
 ) -> None:
     table = parquet.read_row_group(group.index, use_threads=False)
-    pieces = group.header.codec.decode(table, [span for _, span in wanted])
+    pieces = group.header.codec.decode(table, [extent for _, extent in wanted])
     for (entry, _), piece in zip(wanted, pieces, strict=True):
         joiners[entry].add(piece)
 
 
 def _episode(entry: Entry, whole: Piece) -> Episode:
-    header = entry.spans[0][0].header
+    header = entry.extents[0][0].header
     observations, actions = header.trees
     return Episode(
         entry.id,

@@ -88,12 +88,12 @@ class StepsLayout:
         return columns | {"infos": _struct(infos)} if infos else columns
 
     def survey(self, parquet: pq.ParquetFile) -> Iterator[list[Extent]]:
-        """The spans of each row group."""
+        """The extents of each row group."""
         unfinished = set(_footer(parquet, UNFINISHED_KEY))
         before = Counter(_footer(parquet, CONTINUED_KEY) if self._version > 1 else {})
         for group in range(parquet.num_row_groups):
             table = parquet.read_row_group(group, COLUMNS[3:], use_threads=False)
-            ids, spans = table["eps_id"].cast(pa.string()), []
+            ids, extents = table["eps_id"].cast(pa.string()), []
             if not len(table):
                 yield []
                 continue
@@ -106,16 +106,16 @@ class StepsLayout:
             ):
                 first_step = before[name] if self._version > 1 else None
                 flags = terminated, truncated, truncated and name in unfinished
-                spans.append(
+                extents.append(
                     Extent(name, slice(start, stop), first_step, stop - start, reward, *flags)
                 )
                 before[name] += stop - start
-            yield spans
+            yield extents
 
-    def decode(self, table: pa.Table, spans: list[Extent]) -> Iterator[Piece]:
-        """Yields the piece of each span. Its arrays may be read-only.
+    def decode(self, table: pa.Table, extents: list[Extent]) -> Iterator[Piece]:
+        """Yields the piece of each extent. Its arrays may be read-only.
 
-        The piece's flags, such as `terminated`, are not set: take them from the span.
+        The piece's flags, such as `terminated`, are not set: take them from the extent.
         """
         before = self._observations_in(table["obs"])
         after = self._observations_in(table["new_obs"])
@@ -128,7 +128,7 @@ class StepsLayout:
             if name == "infos" or name not in RESERVED:
                 key = (name,) if name == "infos" else ("extras", name)
                 notes.update(_notes(key, table[name].combine_chunks()))
-        for name, rows, first_step, *_ in spans:
+        for name, rows, first_step, *_ in extents:
             pairs = zip(before, after, strict=True)
             yield Piece(
                 name,
