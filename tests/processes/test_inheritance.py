@@ -1,6 +1,7 @@
 """A worker frees nothing of the caller's, writes nothing twice, and loses nothing of its own."""
 
 import bz2
+import errno
 import gc
 import gzip
 import importlib
@@ -265,15 +266,19 @@ def test_envs_seek_in_a_file_that_the_caller_has_just_written(buffering, monkeyp
         assert read == (list(range(10, 3010)),) * 3 and file.tell() == DATA.nbytes
 
 
-def test_a_tool_may_keep_a_file_past_the_limit_on_descriptors(tmp_path):
+def test_a_file_past_the_limit_on_descriptors_is_never_read_wrongly(tmp_path):
     source = """
         import os, resource, shmvec
         os.dup2(os.open(__file__, os.O_RDONLY), 300)
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         with shmvec.make_vec("CartPole-v1", 2, vector_kwargs={"context": "fork"}) as envs:
             print(envs.reset()[0].shape)
+            try:
+                envs.apply(lambda env: os.read(300, 5))
+            except OSError as error:
+                print(error.errno, os.lseek(300, 0, os.SEEK_CUR))
     """
-    assert run_script(tmp_path, source) == "(2, 4)\n"
+    assert run_script(tmp_path, source) == f"(2, 4)\n{errno.EBADF} 0\n"
 
 
 def test_a_file_that_the_main_module_reads_under_forkserver(tmp_path):

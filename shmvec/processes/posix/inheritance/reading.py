@@ -42,10 +42,7 @@ def find_inputs(found: list[Any]) -> list[Input]:
     of_python, inputs = dict(_by_number(found, io.FileIO)), []
     # A buffer that also writes is emptied in the guard, so what it has read ahead does not count.
     emptied = dict(_by_number(found, io.BufferedRandom))
-    # No descriptor past the limit can be replaced. Valgrind keeps its own files there.
-    limit = os.sysconf("SC_OPEN_MAX")
-    numbers = {number for number in map(int, os.listdir("/dev/fd")) if number < limit}
-    for number in sorted(numbers | set(of_python)):
+    for number in sorted({*map(int, os.listdir("/dev/fd")), *of_python}):
         with contextlib.suppress(OSError, ValueError):  # it has been closed since, or has no offset
             status, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
             access = flags & os.O_ACCMODE
@@ -90,15 +87,30 @@ def reopen(shared: Input) -> None:
     except OSError:  # it has been closed since the fork
         return
     try:
-        own = os.open(path_to_reopen(number), shared.flags & (os.O_ACCMODE | os.O_APPEND))
-        os.lseek(own, shared.offset, os.SEEK_SET)
+        flags = shared.flags & (os.O_ACCMODE | os.O_APPEND)
+        _replace(number, path_to_reopen(number), flags, shared.offset)
     except OSError as error:
-        # A read must then fail, and not give wrong data. One of a folder fails, as does a write.
-        own = os.open(os.sep, os.O_RDONLY)
-        advice = "An env that needs it must open it in its factory"
-        print(f"shmvec: a worker cannot use your open file: {error}. {advice}", file=sys.stderr)
-    os.dup2(own, number, os.get_inheritable(number))
-    os.close(own)
+        with contextlib.suppress(OSError):  # it is one of Valgrind's, which no env reads
+            _make_unusable(number)
+            advice = "An env that needs it must open it in its factory"
+            print(f"shmvec: a worker cannot use your open file: {error}. {advice}", file=sys.stderr)
+
+
+def _make_unusable(number: int) -> None:
+    """Makes each read or write fail, so that none gives wrong data."""
+    if number < os.sysconf("SC_OPEN_MAX"):
+        _replace(number, os.sep, os.O_RDONLY, 0)  # if it were closed, another file would get it
+    else:  # the limit has been lowered since, so no file can get this number again
+        os.close(number)
+
+
+def _replace(number: int, path: str, flags: int, offset: int) -> None:
+    own = os.open(path, flags)
+    try:
+        os.lseek(own, offset, os.SEEK_SET)
+        os.dup2(own, number, os.get_inheritable(number))
+    finally:
+        os.close(own)
 
 
 def _by_number(found: list[Any], kind: type) -> Iterator[tuple[int, Any]]:
