@@ -580,13 +580,25 @@ def test_a_list_of_callbacks_is_read_again_at_each_learn():
             model.learn(1, both)
 
 
-def test_an_unforeseen_touch_is_reported_and_does_not_recur():
+def test_an_unforeseen_touch_raises_and_the_next_learn_is_right():
+    with closing(normalized(sb3.ShmVecEnv([Late] * ENVS))) as envs:
+        model, diary = sb3.A2C("MlpPolicy", envs, n_steps=STEPS), Diary()
+        with pytest.raises(RuntimeError, match=r"set_attr.*8 steps further on"):
+            model.learn(TOTAL, [Hidden(LATE), Diary()])
+        assert envs.get_attr("level") == [0] * ENVS
+        with pytest.warns(UserWarning, match="has touched the envs"):
+            model.learn(TOTAL, [Hidden(LATE), diary])
+    raised = [bool((step["original"][1] > 50).all()) for step in diary.steps]
+    assert raised.index(True) == LATE // ENVS
+
+
+def test_an_unforeseen_touch_at_a_rollouts_last_step_is_in_time():
     diary = Diary()
-    with pytest.warns(UserWarning, match="8 steps further") as caught:
-        callback = [Hidden(LATE - ENVS * STEPS), diary]
+    with pytest.warns(UserWarning, match="has touched the envs"):
+        callback = [Hidden(2 * ENVS * STEPS), diary]
         learn(sb3.A2C, sb3.ShmVecEnv, Late, normalized, "MlpPolicy", callback)
     raised = [bool((step["original"][1] > 50).all()) for step in diary.steps]
-    assert raised.index(True) == LATE // ENVS and len(caught) == 1
+    assert raised.index(True) == LATE // ENVS
 
 
 def test_evaluating_on_the_training_envs_gets_the_original_loop():

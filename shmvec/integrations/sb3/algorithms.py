@@ -39,7 +39,9 @@ class RolloutMixin:
 
     It uses the original loop, and says why in one warning, for another wrapper or vector env, for a
     callback that touches the training envs on a step, and for a policy that has a distribution of
-    its own, draws random numbers itself, keeps state or mixes the rows of a batch.
+    its own, draws random numbers itself, keeps state or mixes the rows of a batch. If
+    neither a callback's code nor its first rollout shows that it touches the envs, and it does so
+    later, that call raises `RuntimeError`.
     """
 
     _last_obs: Any
@@ -102,10 +104,12 @@ def _collect(model: Any, env: Any, callback: BaseCallback, buffer: Any, steps: i
     seen |= {"rollout_buffer": buffer, "n_rollout_steps": steps}
 
     def on_touch(name: str) -> None:
-        nonlocal results
-        base._watcher = None
-        results = iter(rest := list(results))  # the wrappers catch up with the envs
-        chooser.tell(model, chooser.note_touch(name, len(rest)))
+        reason = chooser.note_touch(name)
+        if ahead := steps - 1 - step:
+            raise RuntimeError(
+                f"{reason}. Its code did not show that, so the envs are already {ahead} steps "
+                "further on. The model is unharmed, and its next learn() uses the original loop"
+            )
 
     base._watcher = on_touch
     try:

@@ -95,11 +95,9 @@ class Chooser:
         self._warmed.update(learning_statistics(env))
         return True
 
-    def note_touch(self, name: str, ahead: int = 0) -> str:
-        """Notes that a callback has used the envs, which were `ahead` steps on. Returns why."""
+    def note_touch(self, name: str) -> str:
+        """Notes that a callback has used the envs, and so needs the original loop. Returns why."""
         reason = f"a callback has touched the envs on a step ({name}). {_REMEDY}"
-        if ahead:
-            reason += f". This first call was not foreseen, and found them {ahead} steps further on"
         self._verdicts[self._callback_code] = reason
         return reason
 
