@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 import threading
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -264,6 +265,58 @@ def test_each_copy_has_its_own_place_in_its_files(tmp_path):
         assert sorted((tmp_path / "closed").read_text()) == ["1", "2"]  # the envs without copies
     assert sorted((tmp_path / "log0").read_text().split()) == list("12345666")
     assert (tmp_path / "log1").read_text() == "7\n7\n"
+
+
+def save(path, text):
+    Path(path).write_text(text)
+
+
+def save_through_another_name(path, text):
+    with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
+        file.write(text)
+    os.replace(file.name, path)
+
+
+def remove_and_save(path, text):
+    Path(path).unlink(missing_ok=True)
+    Path(path).write_text(text)
+
+
+@can_fork
+@pytest.mark.parametrize("write", [save, save_through_another_name, remove_and_save])
+@pytest.mark.parametrize("owner", [0, 1], ids=["original", "copy"])
+def test_no_copy_writes_over_a_file_that_another_opens_later(write, owner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to(tmp_path)
+    with vector([Ledger] * 3, context="fork") as envs:
+        envs.reset()
+        envs.restore(snapshot := envs.snapshot(0), [1, 2])
+        for text in "first", "second":
+            envs.apply(lambda env, text=text: write("score", text), indices=owner)
+            envs.restore(snapshot, 1)
+        for row, path in (1 - owner, "./score"), (2, tmp_path / "link" / "score"):
+            with pytest.raises(SnapshotError, match=f"row {owner} has written .*score.*env_index"):
+                envs.apply(lambda env, path=path: write(path, "other"), indices=row)
+        envs.apply(lambda env: write(f"score{shmvec.env_index()}", "own"))
+    assert [each.read_text() for each in sorted(tmp_path.glob("score*"))] == ["second"] + [
+        "own"
+    ] * 3
+
+
+@can_fork
+def test_copies_share_logs_locks_and_devices_that_they_open_later(tmp_path):
+    def use(env):
+        with open(tmp_path / "cache.lock", "w"), open(tmp_path / "log", "a") as log:
+            log.write("line\n")
+        with tempfile.TemporaryFile(dir=tmp_path), tempfile.TemporaryDirectory(dir=tmp_path) as own:
+            save(f"{own}/scratch", "text")
+        save(os.devnull, (tmp_path / "log").read_text())
+
+    with vector([Ledger] * 3) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(0), [1, 2])
+        envs.apply(use)
+    assert (tmp_path / "log").read_text() == "line\n" * 3
 
 
 @can_fork

@@ -6,7 +6,8 @@ A snapshot is a process that only sleeps, and forks when the keeper asks. Each f
 process that exits at once. So the keeper adopts the result, and then reaps it, kills it and
 outlives it like a worker that it has started itself.
 
-`obstacles` finds what a fork cannot copy, `files` what it would share, and `family` who closes it.
+`obstacles` finds what a fork cannot copy, and `family` which copy closes the env. `files` sets
+apart the files that are open at the fork, and `claims` guards those that are opened later.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from shmvec.processes.closing import Forks, Program, Shutdown
 from shmvec.processes.posix import sweep
 from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.snapshots import files, obstacles
+from shmvec.processes.posix.snapshots.claims import Claims
 from shmvec.processes.posix.snapshots.family import Family
 from shmvec.system.limits import limit_on_processes
 from shmvec.system.stdlib import forget_exit_handlers, run_exit_handlers
@@ -49,6 +51,7 @@ class Snapshotter(Forks):
         self._table, self._keeper, self._marker = table, keeper, marker
         self._inherited = set(files.open_descriptors().values())
         self._files = files.SavedFiles()
+        self._claims: Claims | None = None
         self._signal_mask: Any = ()
 
     def random_sources(self) -> list[Any]:
@@ -59,7 +62,7 @@ class Snapshotter(Forks):
             forget_exit_handlers()  # such as the one that removes the env's temporary folder
         return is_last
 
-    def take_snapshot(self, number: int) -> None:
+    def take_snapshot(self, number: int, get_row: Callable[[], int]) -> None:
         """Forks the snapshot `number`. In that new process, this raises BecameSnapshot."""
         own = self.shutdown.flush_files()
         descriptors = files.open_descriptors()
@@ -69,6 +72,7 @@ class Snapshotter(Forks):
                 f"a fork cannot copy {found}. If the env can set its own state, use set_state"
             )
         self._family.join()
+        self._claims = self._claims or Claims(get_row)
         try:
             self._files = files.SavedFiles(descriptors, added, own)
             pid = self._fork(lambda: self._table.record_snapshot(number, os.getpid()))
