@@ -298,9 +298,8 @@ def test_no_copy_writes_over_a_file_that_another_opens_later(write, owner, tmp_p
             with pytest.raises(SnapshotError, match=f"row {owner} has written .*score.*env_index"):
                 envs.apply(lambda env, path=path: write(path, "other"), indices=row)
         envs.apply(lambda env: write(f"score{shmvec.env_index()}", "own"))
-    assert [each.read_text() for each in sorted(tmp_path.glob("score*"))] == ["second"] + [
-        "own"
-    ] * 3
+    texts = [each.read_text() for each in sorted(tmp_path.glob("score*"))]
+    assert texts == ["second", "own", "own", "own"]
 
 
 @can_fork

@@ -583,7 +583,7 @@ def test_a_list_of_callbacks_is_read_again_at_each_learn():
 def test_an_unforeseen_touch_raises_and_the_next_learn_is_right():
     with closing(normalized(sb3.ShmVecEnv([Late] * ENVS))) as envs:
         model, diary = sb3.A2C("MlpPolicy", envs, n_steps=STEPS), Diary()
-        with pytest.raises(RuntimeError, match=r"set_attr.*8 steps further on"):
+        with pytest.raises(RuntimeError, match=r"level.*8 steps further on"):
             model.learn(TOTAL, [Hidden(LATE), Diary()])
         assert envs.get_attr("level") == [0] * ENVS
         with pytest.warns(UserWarning, match="has touched the envs"):
