@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from logging.handlers import BufferingHandler
 from typing import Any, Protocol
 
@@ -59,7 +59,7 @@ class Program(Protocol):
 class Forks:
     """What a program needs of its process for snapshots. This base is for one that takes none."""
 
-    def take_snapshot(self, number: int, get_row: Callable[[], int]) -> None:
+    def take_snapshot(self, number: int) -> None:
         raise NotImplementedError
 
     def random_sources(self) -> list[Any]:

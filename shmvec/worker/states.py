@@ -12,7 +12,6 @@ from shmvec.errors import SnapshotError
 from shmvec.native.control_block import Phase
 from shmvec.worker.generators import seed_globals
 from shmvec.worker.hosted_env import Apply, HostedEnv
-from shmvec.worker.index import env_index
 from shmvec.worker.pickling import dumps_reply
 
 
@@ -29,7 +28,7 @@ class TakeSnapshot:
         for source in hosted.forks.random_sources():
             if getattr(source, "_np_random", True) is None:
                 source.np_random  # noqa: B018
-        hosted.forks.take_snapshot(self.number, env_index)
+        hosted.forks.take_snapshot(self.number)
         return dumps_reply(None)
 
 

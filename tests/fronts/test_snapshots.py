@@ -8,12 +8,14 @@ import mmap
 import os
 import pickle
 import random
+import shutil
 import signal
 import socket
 import sqlite3
 import subprocess
 import tempfile
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -282,24 +284,70 @@ def remove_and_save(path, text):
     Path(path).write_text(text)
 
 
+def append(path, text):
+    with open(path, "a") as file:
+        file.write(text)
+
+
 @can_fork
 @pytest.mark.parametrize("write", [save, save_through_another_name, remove_and_save])
-@pytest.mark.parametrize("owner", [0, 1], ids=["original", "copy"])
-def test_no_copy_writes_over_a_file_that_another_opens_later(write, owner, tmp_path, monkeypatch):
+@pytest.mark.parametrize("writer", ["original, before", "original", "copy", "copy, appending"])
+def test_no_copy_writes_over_a_file_that_another_has_written(write, writer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "link").symlink_to(tmp_path)
+    first, row = append if "appending" in writer else write, int("copy" in writer)
     with vector([Ledger] * 3, context="fork") as envs:
         envs.reset()
+        if "before" in writer:
+            envs.apply(lambda env: first("score", "first"), indices=row)
         envs.restore(snapshot := envs.snapshot(0), [1, 2])
-        for text in "first", "second":
-            envs.apply(lambda env, text=text: write("score", text), indices=owner)
-            envs.restore(snapshot, 1)
-        for row, path in (1 - owner, "./score"), (2, tmp_path / "link" / "score"):
-            with pytest.raises(SnapshotError, match=f"row {owner} has written .*score.*env_index"):
-                envs.apply(lambda env, path=path: write(path, "other"), indices=row)
-        envs.apply(lambda env: write(f"score{shmvec.env_index()}", "own"))
+        if "before" not in writer:
+            envs.apply(lambda env: first("score", "first"), indices=row)
+        for other, path in (1 - row, "./score"), (2, tmp_path / "link" / "score"):
+            with pytest.raises(SnapshotError, match=r"also writes .*score.*os\.getpid"):
+                envs.apply(lambda env, path=path: write(path, "other"), indices=other)
+        assert Path("score").read_text() == "first"
+        envs.apply(lambda env: write("score", "second"), indices=row)
+        envs.restore(snapshot)
+        with pytest.raises(SnapshotError, match="also writes"):
+            envs.apply(lambda env: write("score", "later"), indices=row)
+        envs.apply(lambda env: [write(f"score{os.getpid()}", text) for text in ("old", "own")])
     texts = [each.read_text() for each in sorted(tmp_path.glob("score*"))]
     assert texts == ["second", "own", "own", "own"]
+
+
+@can_fork
+def test_the_envs_folder_stays_until_its_last_copy_closes(tmp_path):
+    class Scratching(Ledger):
+        def __init__(self):
+            super().__init__()
+            self.folder = tempfile.mkdtemp(dir=tmp_path)
+
+        def close(self):
+            shutil.rmtree(self.folder)
+
+    with vector([Scratching, Ledger, Ledger]) as envs:
+        envs.reset()
+        with envs.snapshot(0) as snapshot, envs.snapshot(1) as other:
+            envs.restore(snapshot, [1, 2])
+            envs.apply(lambda env: save(f"{env.folder}/{os.getpid()}", "own"))
+            with pytest.raises(SnapshotError, match="also writes"):
+                envs.apply(Scratching.close, indices=1)
+            assert len(list(tmp_path.glob("*/*"))) == 3
+            snapshot.close()
+            envs.restore(other)
+        eventually(lambda: not list(tmp_path.iterdir()))
+
+
+@can_fork
+def test_a_copy_may_replace_the_file_of_an_earlier_run(tmp_path):
+    save(tmp_path / "best", "earlier")
+    time.sleep(0.05)
+    with vector([Ledger]) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(0))
+        envs.apply(lambda env: save(tmp_path / "best", "now"))
+    assert (tmp_path / "best").read_text() == "now"
 
 
 @can_fork

@@ -52,6 +52,7 @@ class Snapshotter(Forks):
         self._inherited = set(files.open_descriptors().values())
         self._files = files.SavedFiles()
         self._claims: Claims | None = None
+        self._started = time.time()
         self._signal_mask: Any = ()
 
     def random_sources(self) -> list[Any]:
@@ -60,9 +61,11 @@ class Snapshotter(Forks):
     def may_close(self, anyway: bool = False) -> bool:
         if not (is_last := self._family.leave(anyway)):
             forget_exit_handlers()  # such as the one that removes the env's temporary folder
+        elif self._claims:
+            self._claims.start_closing()
         return is_last
 
-    def take_snapshot(self, number: int, get_row: Callable[[], int]) -> None:
+    def take_snapshot(self, number: int) -> None:
         """Forks the snapshot `number`. In that new process, this raises BecameSnapshot."""
         own = self.shutdown.flush_files()
         descriptors = files.open_descriptors()
@@ -72,7 +75,7 @@ class Snapshotter(Forks):
                 f"a fork cannot copy {found}. If the env can set its own state, use set_state"
             )
         self._family.join()
-        self._claims = self._claims or Claims(get_row)
+        self._claims = self._claims or Claims(self._started)
         try:
             self._files = files.SavedFiles(descriptors, added, own)
             pid = self._fork(lambda: self._table.record_snapshot(number, os.getpid()))
@@ -107,6 +110,8 @@ class Snapshotter(Forks):
 
     def set_copy_apart(self) -> None:
         """Runs in a copy, once that has a worker's signal handlers."""
+        assert self._claims is not None
+        self._claims.become_copy()
         self._files.make_own()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
 

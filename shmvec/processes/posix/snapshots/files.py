@@ -137,6 +137,6 @@ def _seek_in_log(file: io.FileIO, offset: int, whence: int = 0) -> int:
     if whence == os.SEEK_SET or offset:
         raise OSError(
             f"all copies of this env add to {file.name}, so a seek would write over the others' "
-            'data. Open it with "w+", and each copy gets a file of its own'
+            'data. If it is a scratch file, open it with "w+", and each copy gets a temporary one'
         )
     return type(file).seek(file, offset, whence)
