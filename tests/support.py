@@ -24,7 +24,8 @@ from shmvec.system.host import host
 from shmvec.system.platform import PORTABLE
 
 ROOT = Path(__file__).parents[1]
-CAN_SNAPSHOT = sys.platform == "linux" and not PORTABLE
+# Under qemu a snapshot is refused, because of the emulator's own thread. A copy would abort there.
+CAN_SNAPSHOT = sys.platform == "linux" and not PORTABLE and "UNDER_QEMU" not in os.environ
 QUICKEST = "spawn" if sys.platform == "win32" else "fork"  # where the start method is no matter
 sigkill = host.kill
 
