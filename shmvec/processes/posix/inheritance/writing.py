@@ -80,7 +80,8 @@ class _CutOff:
         self._stream, self._files = stream, files  # the files must not be freed
         self._texts = [each for each in texts if _buffer_of(each) is stream]
         self._is_reported = False
-        vars(stream).update(dict.fromkeys(files, _Nowhere()), write=len)
+        self._nowhere = _Nowhere()
+        vars(stream).update(dict.fromkeys(files, self._nowhere), write=len)
         vars(stream).update(flush=_nothing, close=_nothing)
         for text in self._texts:  # these hold lines of the caller's, which must not be reported
             with contextlib.suppress(Exception):
@@ -98,9 +99,10 @@ class _CutOff:
             print(f"shmvec: {self.complaint}", file=sys.__stderr__, flush=True)
         return size
 
-    def _tell(self) -> int | None:
+    def _tell(self) -> tuple[int, int] | None:
+        # From Python 3.12, gzip writes into a buffer, and its own position does not count that.
         with contextlib.suppress(Exception):
-            return self._stream.tell()
+            return self._stream.tell(), self._nowhere.tell()
         return None
 
 
