@@ -119,10 +119,10 @@ class Scripts:
                 raise
             self._check_policy_alone(seat)
         if task.wants_check:
-            # Two trials that have repeated leave one doubt. The env may ignore its seed, and have
-            # played them as its first and second episode both times. Another reset settles that.
-            seat.checked, is_settled = runs[0].trial, is_proven and len(runs) == 2
-            yield from self._repeat(seat, runs[0].beginning(0) if is_settled else runs[0])
+            # An env's first episode may differ from its later ones, and the stored trials may have
+            # had the same places both times. So the first is replayed, now in a used env.
+            seat.checked = runs[0].trial
+            yield from self._repeat(seat, runs[0])
             if not is_proven:  # then nothing has shown yet that two envs agree
                 group.is_stale = True
                 yield from self._build(seat, group, seat.checked)

@@ -305,6 +305,22 @@ def test_a_task_that_has_not_passed_the_seed_check_gets_it(make, finished, check
             walks(make, out=tmp_path, check_resume=check_resume)
 
 
+@pytest.mark.parametrize("has_traces", [False, True])
+def test_stored_trials_that_repeat_in_their_order_do_not_pass_for_the_seed_check(
+    has_traces, tmp_path
+):
+    def run(**options):
+        trials = [Trial("walk", 0), Trial("walk", 1)]
+        tasks = {"walk": worlds.Warming}
+        return shmvec.evaluate_suite(tasks, right, trials, num_envs=1, out=tmp_path, **options)
+
+    run(check_seeds=False)
+    if not has_traces:
+        forget_checks(tmp_path)
+    with pytest.raises(ValueError, match="depends on its seed alone"):
+        run()
+
+
 class SeededOnce(Drift):
     """Takes its seed in the constructor."""
 
