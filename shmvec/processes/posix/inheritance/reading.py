@@ -90,18 +90,16 @@ def reopen(shared: Input) -> None:
         flags = shared.flags & (os.O_ACCMODE | os.O_APPEND)
         _replace(number, path_to_reopen(number), flags, shared.offset)
     except OSError as error:
-        with contextlib.suppress(OSError):  # it is one of Valgrind's, which no env reads
-            _make_unusable(number)
-            advice = "An env that needs it must open it in its factory"
-            print(f"shmvec: a worker cannot use your open file: {error}. {advice}", file=sys.stderr)
-
-
-def _make_unusable(number: int) -> None:
-    """Makes each read or write fail, so that none gives wrong data."""
-    if number < os.sysconf("SC_OPEN_MAX"):
-        _replace(number, os.sep, os.O_RDONLY, 0)  # if it were closed, another file would get it
-    else:  # the limit has been lowered since, so no file can get this number again
-        os.close(number)
+        # A read or a write must then fail, and not give wrong data.
+        if number < os.sysconf("SC_OPEN_MAX"):
+            _replace(number, os.sep, os.O_RDONLY, 0)  # another file could get a closed number
+        else:  # the limit has been lowered since, so no file can get this number again
+            try:
+                os.close(number)
+            except OSError:  # the descriptor is one of Valgrind's, which no env reads
+                return
+        advice = "An env that needs it must open it in its factory"
+        print(f"shmvec: a worker cannot use your open file: {error}. {advice}", file=sys.stderr)
 
 
 def _replace(number: int, path: str, flags: int, offset: int) -> None:
