@@ -594,11 +594,11 @@ def test_an_unforeseen_touch_raises_and_the_next_learn_is_right():
 
 def test_an_unforeseen_touch_at_a_rollouts_last_step_is_in_time():
     diary = Diary()
-    with pytest.warns(UserWarning, match="has touched the envs"):
+    with pytest.warns(UserWarning, match="has touched the envs") as caught:
         callback = [Hidden(2 * ENVS * STEPS), diary]
         learn(sb3.A2C, sb3.ShmVecEnv, Late, normalized, "MlpPolicy", callback)
     raised = [bool((step["original"][1] > 50).all()) for step in diary.steps]
-    assert raised.index(True) == LATE // ENVS
+    assert raised.index(True) == LATE // ENVS and len(caught) == 1
 
 
 def test_evaluating_on_the_training_envs_gets_the_original_loop():
