@@ -119,8 +119,8 @@ class Scripts:
                 raise
             self._check_policy_alone(seat)
         if task.wants_check:
-            # An env's first episode may differ from its later ones, and the stored trials may have
-            # had the same places both times. So the first is replayed, now in a used env.
+            # An env's first episode may differ from its later ones, and a stored trial may have
+            # been an env's first both then and now. So that trial is replayed in the used env.
             seat.checked = runs[0].trial
             yield from self._repeat(seat, runs[0])
             if not is_proven:  # then nothing has shown yet that two envs agree

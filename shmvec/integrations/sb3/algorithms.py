@@ -39,9 +39,10 @@ class RolloutMixin:
 
     It uses the original loop, and says why in one warning, for another wrapper or vector env, for a
     callback that touches the training envs on a step, and for a policy that has a distribution of
-    its own, draws random numbers itself, keeps state or mixes the rows of a batch. If
-    neither a callback's code nor its first rollout shows that it touches the envs, and it does so
-    later, that call raises `RuntimeError`.
+    its own, draws random numbers itself, keeps state or mixes the rows of a batch.
+
+    A callback may also touch the envs although neither its code nor its first rollout showed that.
+    Its call then raises `RuntimeError`, unless the step is the rollout's last.
     """
 
     _last_obs: Any

@@ -1,8 +1,8 @@
 """Keeps an env and its copies from writing over the files that they open by name.
 
-Copies have the same counters and settings, so they come up with the same names. Any of them may
-append to a file. Only its sole writer may overwrite, rename or remove it, and any other gets an
-error before it does harm. That holds after the writer has ended too, since its results must stay.
+Copies have the same counters and settings, so they come up with the same names. Any copy may
+append to a file. Only a file's sole writer may overwrite, rename or remove it: any other process
+gets an error first. The rule holds after the writer has ended too, since its results must stay.
 
 An audit hook sees what Python does to files. It cannot see what a C library does.
 """
@@ -32,12 +32,12 @@ _TICK = 0.02  # the most seconds by which a file's times lag behind the clock
 class Claims:
     """Watches this process and its forks, from the env's first snapshot on.
 
-    Nothing was watched before that. So what has changed since the worker was `started`, by the
-    clock, counts as the original's.
+    `started` is the time at which the worker began. A file that has changed between then and the
+    first snapshot counts as the original's, since nothing was watching yet.
     """
 
     def __init__(self, started: float) -> None:
-        # All append their claims here. An append is atomic, so all agree on which came first.
+        # Each process appends its claims here. Appends are atomic, so all see the same order.
         self._log = Descriptor(open_memfd(b"shmvec-claims"))
         fcntl.fcntl(self._log.number, fcntl.F_SETFL, os.O_APPEND)
         self._bytes_read = 0
@@ -51,7 +51,7 @@ class Claims:
         self._own_pid = os.getpid()
 
     def start_closing(self) -> None:
-        """Whichever process closes the env may clean up after all of them."""
+        """Whichever process closes the env may remove the files of all its copies."""
         self._is_closing = True
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
