@@ -89,9 +89,18 @@ def _save_video(recorder: Any, since: float) -> None:
     wanted = recorder._video_name
     for number in itertools.count(1) if recorder.recorded_frames else ():
         recorder._video_name = wanted if number == 1 else f"{wanted}-{number}"
-        path = os.path.join(recorder.video_folder, f"{recorder._video_name}.mp4")
-        with open(path, "ab", buffering=0) as file, exclusively(file):
-            if not (found := os.stat(path)).st_size or found.st_mtime < since:
-                file.write(b"\0")  # claims the name, until the video replaces this file
-                break
+        if _take_name(os.path.join(recorder.video_folder, f"{recorder._video_name}.mp4"), since):
+            break
     type(recorder).stop_recording(recorder)
+
+
+def _take_name(path: str, since: float) -> bool:
+    """Makes the file this process's, unless it has been written after the time `since`."""
+    with contextlib.suppress(FileExistsError), open(path, "xb"):
+        return True
+    # Either error can mean that a copy of a snapshot is taking the name just now.
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if os.stat(path).st_mtime < since:
+            with open(path, "r+b", buffering=0) as file, exclusively(file):
+                return os.stat(path).st_mtime < since and bool(file.write(b"\0"))
+    return False
