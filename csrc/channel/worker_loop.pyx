@@ -2,7 +2,7 @@
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError
 
-from shmvec.errors import OLD_STYLE, ResultError
+from shmvec.errors import OLD_STYLE, ResultError, SnapshotError
 
 cimport cython
 cimport numpy as cnp
@@ -24,7 +24,7 @@ from shmvec.native.message cimport (DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter
                                     unpack)
 from shmvec.native.ownership cimport process_stamp
 from shmvec.native.placement cimport spread_out
-from shmvec.native.process_table cimport is_retiring
+from shmvec.native.process_table cimport NOT_REFUSED, REFUSED, is_retiring
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.spans cimport Span
 from shmvec.native.stopwatch cimport stopwatch_start, stopwatch_stop
@@ -505,6 +505,9 @@ cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except 
         # Wherever the caller's Ctrl-C has struck, the env's state is unknown.
         self.errors[env] = error, in_env or not isinstance(error, Exception), self.counters.phase
     else:
+        if self.record.refusal:
+            cause, error = error, take_refusal(self)
+            error.__cause__ = cause
         if mailbox.lead == ENDING:
             self.writer.size = <char*>after(<Cell*>self.writer.start) - self.writer.start
         else:
@@ -522,10 +525,22 @@ cdef inline void enter_env(WorkerLoop self, Phase phase) noexcept:
 
 
 cdef inline int leave_env(WorkerLoop self) except -1:
-    self.in_env = False
     if is_stale(self):
+        self.in_env = False
         raise ClosedEnvironmentError("the envs were closed during a call, or are another process's")
+    if self.record.refusal == REFUSED:
+        raise take_refusal(self)
+    if self.record.refusal:
+        take_refusal(self)
+    self.in_env = False
     return 0
+
+
+cdef take_refusal(WorkerLoop self):
+    """Returns the error that says why the keeper has failed a file call, and forgets it."""
+    error = SnapshotError(self.block.processes.note(self.worker))
+    self.record.note_size, self.record.refusal = 0, NOT_REFUSED
+    return error
 
 
 cdef inline bint is_stale(WorkerLoop self) noexcept:

@@ -35,7 +35,15 @@ cdef struct ProcessRecord:
     float call_timeout  # by the caller: a limit on the call that is under way at the stop, or 0
     # By the caller: 0, or 1 + the snapshot that the process after the `retired` one is a copy of.
     uint32_t source
-    char padding[LINE - 48]
+    # By the keeper, and cleared by the worker: a Refusal, whose reason is the worker's note.
+    uint32_t refusal
+    char padding[LINE - 52]
+
+# Whether the keeper has failed one of the env's file calls: see snapshots/warden.py.
+cdef enum Refusal:
+    NOT_REFUSED
+    REFUSED_A_TRY  # the env may well do without, so this only explains an error of its own
+    REFUSED
 
 # A snapshot's process: see shmvec/processes/posix/snapshots. The record is free when its first two
 # fields are 0.

@@ -100,7 +100,7 @@ cdef class ProcessTable:
     def request_restart(self, Py_ssize_t worker):
         cdef ProcessRecord* record = self.records + worker
         if load_acquire(&record.ended) > record.restarts:
-            record.note_size = record.task = record.overran = 0
+            record.note_size = record.refusal = record.task = record.overran = 0
             memset(self.signals + worker, 0, sizeof(signal_words))
             store_release(&record.restarts, record.ended)
 
@@ -255,6 +255,11 @@ cdef class ProcessTable:
 
     def copy_answer(self, Py_ssize_t number):
         return <int32_t>load_acquire(&self.snapshot_records[number].answer)
+
+    def record_refusal(self, Py_ssize_t worker, str reason, bint is_final):
+        if load_acquire(&self.records[worker].refusal) != REFUSED:
+            self.write_note(worker, reason)
+            store_release(&self.records[worker].refusal, REFUSED if is_final else REFUSED_A_TRY)
 
     def free_snapshot(self, Py_ssize_t number):
         store_release(&self.snapshot_records[number].is_wanted, False)

@@ -1,35 +1,57 @@
 """The copies of a snapshot must not disturb each other's files."""
 
+import contextlib
+import ctypes
+import multiprocessing
 import os
 import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 from model_fronts import Ledger
-from support import (
-    CAN_SNAPSHOT,
-    eventually,
-    vector,
-)
+from support import CAN_SNAPSHOT, eventually, vector
 
 import shmvec
 from shmvec import SnapshotError
+from shmvec.native.file_calls import hand_over
 
 pytestmark = pytest.mark.skipif(not CAN_SNAPSHOT, reason="snapshots need Linux")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@contextlib.contextmanager
+def family(before=lambda env: None):
+    """Yields three envs, of which rows 1 and 2 are copies of row 0."""
+    with vector([Ledger] * 3, context="fork") as envs:
+        envs.reset()
+        envs.apply(before, indices=0)
+        envs.restore(snapshot := envs.snapshot(0), [1, 2])
+        yield envs, snapshot
 
 
 class Clerk(Ledger):
     """Reads its rewards, logs its actions, and keeps their sum in a file."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, mode):
         super().__init__()
         self.rewards = open(folder / "rewards", "rb", buffering=0)  # noqa: SIM115
-        self.log = open(folder / f"log{shmvec.env_index()}", "w")  # noqa: SIM115
-        self.sum = open(folder / f"sum{shmvec.env_index()}", "w+")  # noqa: SIM115
-        self.reader = os.open(self.sum.name, os.O_RDONLY)
+        self.log = open(folder / f"log{shmvec.env_index()}", mode)  # noqa: SIM115
+        self.sum = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.reader = os.open(f"/proc/self/fd/{self.sum.fileno()}", os.O_RDONLY)
         self.sum.write("000")
         self.folder = folder
 
@@ -45,9 +67,10 @@ class Clerk(Ledger):
             file.write(str(self.seed))
 
 
-def test_each_copy_has_its_own_place_in_its_files(tmp_path):
+@pytest.mark.parametrize("mode", ["w", "w+", "a", "a+"])
+def test_each_copy_has_its_own_place_in_its_files(mode, tmp_path):
     (tmp_path / "rewards").write_bytes(bytes(range(9)))
-    with vector([partial(Clerk, tmp_path)] * 3) as envs:
+    with vector([partial(Clerk, tmp_path, mode)] * 3) as envs:
         envs.reset(seed=0)
         envs.step([1, 7, 8])
         snapshot = envs.snapshot(0)
@@ -55,13 +78,35 @@ def test_each_copy_has_its_own_place_in_its_files(tmp_path):
         envs.restore(snapshot, [1, 2])
         _, rewards, *_, infos = envs.step([3, 4, 5])
         assert rewards.tolist() == [2, 1, 1] and infos["sum"].tolist() == [6, 5, 6]
-        with pytest.raises(OSError, match="would write over the others' data"):
-            envs.apply(lambda env: env.log.seek(0), indices=1)
+        for row in 0, 1:
+            with pytest.raises(SnapshotError, match=r"log0.*go back.*TemporaryFile"):
+                envs.apply(lambda env: env.log.seek(0), indices=row)
+            for empty in lambda env: env.log.truncate(0), lambda env: save(env.log.name, ""):
+                with pytest.raises(SnapshotError, match=r"also uses .*log0"):
+                    envs.apply(empty, indices=row)
         envs.restore(snapshot)
         assert envs.step([6, 6, 6])[4]["sum"].tolist() == [7] * 3
         assert sorted((tmp_path / "closed").read_text()) == ["1", "2"]  # the envs without copies
     assert sorted((tmp_path / "log0").read_text().split()) == list("12345666")
     assert (tmp_path / "log1").read_text() == "7\n7\n"
+
+
+def test_copies_add_arrays_to_one_log():
+    with family(lambda env: setattr(env, "log", open("log", "wb"))) as (envs, _):
+        for row in 1, 0, 2, 1:
+            envs.apply(lambda env: np.save(env.log, np.full(9, shmvec.env_index())), indices=row)
+    with open("log", "rb") as log:
+        assert [np.load(log)[0] for _ in range(4)] == [1, 0, 2, 1] and not log.read()
+
+
+@pytest.mark.parametrize("hold", [partial(open, mode="r+"), partial(os.open, flags=os.O_WRONLY)])
+def test_a_named_file_that_is_open_for_update_is_refused(hold):
+    save("table", "row")
+    with vector([Ledger], context="fork") as envs:
+        envs.reset()
+        envs.apply(lambda env: setattr(env, "file", hold("table")))
+        with pytest.raises(SnapshotError, match=r"table.*open for update.*TemporaryFile"):
+            envs.snapshot(0)
 
 
 def save(path, text):
@@ -84,26 +129,47 @@ def append(path, text):
         file.write(text)
 
 
-@pytest.mark.parametrize("write", [save, save_through_another_name, remove_and_save])
+def save_in_c(path, text):
+    """Ignores an error, as `cv2.imwrite` does."""
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    if (file := ctypes.c_void_p(libc.fopen(os.fsencode(path), b"w"))).value:
+        libc.fputs(text.encode(), file), libc.fclose(file)
+
+
+def save_in_a_program(path, text):
+    subprocess.run(["sh", "-c", '(printf "$1" > "$0"); true', path, text], start_new_session=True)
+
+
+def save_on_a_thread(path, text):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(save, path, text)
+
+
+def save_in_place(path, text):
+    with open(os.open(path, os.O_RDWR | os.O_CREAT), "w") as file:
+        file.write(text)
+        file.truncate()
+
+
+WRITES = [save, save_through_another_name, remove_and_save, save_in_c, save_in_a_program]
+
+
+@pytest.mark.parametrize("write", [*WRITES, save_on_a_thread, save_in_place])
 @pytest.mark.parametrize("writer", ["original, before", "original", "copy", "copy, appending"])
-def test_no_copy_writes_over_a_file_that_another_has_written(write, writer, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_no_copy_writes_over_a_file_that_another_has_written(write, writer, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
     first, row = append if "appending" in writer else write, int("copy" in writer)
-    with vector([Ledger] * 3, context="fork") as envs:
-        envs.reset()
-        if "before" in writer:
-            envs.apply(lambda env: first("score", "first"), indices=row)
-        envs.restore(snapshot := envs.snapshot(0), [1, 2])
+    with family(lambda env: "before" in writer and first("score", "first")) as (envs, snapshot):
         if "before" not in writer:
             envs.apply(lambda env: first("score", "first"), indices=row)
         for other, path in (1 - row, "./score"), (2, tmp_path / "link" / "score"):
-            with pytest.raises(SnapshotError, match=r"also writes .*score.*os\.getpid"):
+            with pytest.raises(SnapshotError, match=r"also uses .*score.*os\.getpid"):
                 envs.apply(lambda env, path=path: write(path, "other"), indices=other)
         assert Path("score").read_text() == "first"
         envs.apply(lambda env: write("score", "second"), indices=row)
         envs.restore(snapshot)
-        with pytest.raises(SnapshotError, match="also writes"):
+        with pytest.raises(SnapshotError, match="also uses"):
             envs.apply(lambda env: write("score", "later"), indices=row)
         envs.apply(lambda env: [write(f"score{os.getpid()}", text) for text in ("old", "own")])
     texts = [each.read_text() for each in sorted(tmp_path.glob("score*"))]
@@ -124,9 +190,10 @@ def test_the_envs_folder_stays_until_its_last_copy_closes(tmp_path):
         with envs.snapshot(0) as snapshot, envs.snapshot(1) as other:
             envs.restore(snapshot, [1, 2])
             envs.apply(lambda env: save(f"{env.folder}/{os.getpid()}", "own"))
-            with pytest.raises(SnapshotError, match="also writes"):
-                envs.apply(Scratching.close, indices=1)
-            assert len(list(tmp_path.glob("*/*"))) == 3
+            for move in Scratching.close, lambda env: os.rename(env.folder, tmp_path / "moved"):
+                with pytest.raises(SnapshotError, match="also uses"):
+                    envs.apply(move, indices=1)
+            assert all(list(tmp_path.glob(f"tmp*/{envs.worker_pids[row]}")) for row in (0, 2))
             snapshot.close()
             envs.restore(other)
         eventually(lambda: not list(tmp_path.iterdir()))
@@ -148,10 +215,123 @@ def test_copies_share_logs_locks_and_devices_that_they_open_later(tmp_path):
             log.write("line\n")
         with tempfile.TemporaryFile(dir=tmp_path), tempfile.TemporaryDirectory(dir=tmp_path) as own:
             save(f"{own}/scratch", "text")
-        save(os.devnull, (tmp_path / "log").read_text())
+        with multiprocessing.get_context("fork").Lock():
+            save(os.devnull, "text")
 
-    with vector([Ledger] * 3) as envs:
-        envs.reset()
-        envs.restore(envs.snapshot(0), [1, 2])
+    with family() as (envs, _):
         envs.apply(use)
     assert (tmp_path / "log").read_text() == "line\n" * 3
+
+
+@pytest.mark.parametrize("write", [*WRITES, append])
+def test_no_copy_reads_what_was_changed_after_its_snapshot(write):
+    def read(env):
+        return Path("level").read_text()
+
+    with family(lambda env: save("level", "one")) as (envs, snapshot):
+        assert envs.apply(read) == ("one",) * 3
+        envs.apply(lambda env: write("level", "two"), indices=0)
+        envs.restore(snapshot, 1)
+        for row in 1, 2:
+            with pytest.raises(SnapshotError, match=r"reads .*level.*changed since the snapshot"):
+                envs.apply(read, indices=row)
+        envs.restore(envs.snapshot(0), [1, 2])
+        assert envs.apply(read) == (read(None),) * 3
+
+
+def test_a_file_that_copies_have_open_to_read_stays_as_it_is():
+    save("level", "one")
+    with family(lambda env: setattr(env, "file", open("level"))) as (envs, _):
+        with pytest.raises(SnapshotError, match="also uses"):
+            envs.apply(lambda env: save("level", "two"), indices=0)
+        assert envs.apply(lambda env: env.file.read()) == ("one",) * 3
+
+
+def test_copies_read_new_files_the_callers_files_and_a_database():
+    def query(statement, env=None):
+        with contextlib.closing(sqlite3.connect("base", isolation_level=None)) as base:
+            return base.execute(statement).fetchall()
+
+    query("create table t as select 7")
+    with family() as (envs, _):
+        envs.apply(lambda env: save("cache", "made"), indices=1)
+        save("settings", "new")
+        texts = envs.apply(lambda env: Path("cache").read_text() + Path("settings").read_text())
+        assert texts == ("madenew",) * 3
+        assert envs.apply(partial(query, "select * from t")) == ([(7,)],) * 3
+        with pytest.raises(SnapshotError, match=r"also uses .*base"):
+            envs.apply(partial(query, "delete from t"), indices=1)
+    assert query("select * from t") == [(7,)]
+
+
+def test_copies_that_race_for_free_names_each_get_their_own():
+    def take_names(env):
+        for number in range(1500):  # which is also enough for the keeper to prune its claims
+            with contextlib.suppress(FileExistsError), open(f"{number}.txt", "x"):
+                save(f"{number}.txt", "taken")
+            tempfile.NamedTemporaryFile(dir=".").close()
+
+    with family() as (envs, _):
+        envs.apply(take_names)
+    assert [each.read_text() for each in Path().iterdir()] == ["taken"] * 1500
+
+
+def test_a_refusal_fails_a_step_once_and_is_reported_from_close(caplog):
+    class Saving(Ledger):
+        def step(self, action):
+            if action:
+                save_in_c("best", "step")
+            return super().step(action)
+
+        def close(self):
+            save_in_c("best", "close")
+
+    with vector([Saving, Ledger], context="fork") as envs:
+        envs.reset()
+        envs.step([1, 0])
+        envs.restore(snapshot := envs.snapshot(0))
+        with pytest.raises(SnapshotError, match="also uses") as caught:
+            envs.step([0, 1])
+        assert caught.value.env_id == 1
+        envs.reset()
+        envs.step([0, 0])
+        snapshot.close()
+    assert Path("best").read_text() == "step" and "also uses" in caplog.text
+
+
+def test_the_keeper_lets_go_of_an_env_whose_copies_have_ended():
+    with vector([Ledger] * 2, max_restarts=9) as envs:
+        envs.reset()
+        keeper = psutil.Process(envs.worker_pids[0]).parent()
+        before, other = keeper.num_fds(), envs.snapshot(1)
+        envs.snapshot(0).close()
+        envs.restore(other)
+        eventually(lambda: keeper.num_fds() == before + 1)
+
+
+def test_a_host_that_cannot_guard_files_refuses_snapshots_unless_told():
+    """A process can have only one listener, and some containers have their own."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+    listen = f"""if 1:
+        import contextlib, socket
+        from shmvec.native.file_calls import FileCall
+        _, (listener,), *_ = socket.recv_fds(socket.socket(fileno={theirs.fileno()}), 1, 1)
+        while True:
+            with contextlib.suppress(OSError):
+                FileCall(listener).answer()
+    """
+    container = subprocess.Popen([sys.executable, "-c", listen], pass_fds=[theirs.fileno()])
+    try:
+        with ours, theirs, vector([Ledger], context="fork") as envs:
+            envs.reset()
+            number = ours.fileno()  # which the forked worker has inherited
+            envs.apply(lambda env: hand_over(number))
+            with pytest.raises(SnapshotError, match=r"busy.*SHMVEC_UNGUARDED_FILES=1"):
+                envs.snapshot(0)
+            envs.apply(lambda env: os.environ.update(SHMVEC_UNGUARDED_FILES="1"))
+            before, _ = envs.restore(snapshot := envs.snapshot(0))
+            envs.step([1])
+            assert (envs.restore(snapshot)[0] == before).all()
+    finally:
+        container.kill()
+        container.wait()

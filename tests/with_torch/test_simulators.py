@@ -272,6 +272,34 @@ def test_a_snapshot_copies_a_physics_world_and_refuses_an_opengl_context(tmp_pat
     assert run(tmp_path, source) == "True"
 
 
+def test_copies_keep_each_others_checkpoints_pictures_and_videos(tmp_path):
+    source = """
+        import os, cv2, gymnasium, numpy as np, pytest, shmvec, torch
+        def make():
+            env = gymnasium.make("InvertedPendulum-v5", render_mode="rgb_array")
+            return gymnasium.wrappers.RecordVideo(env, "videos", lambda episode: episode > 0)
+        def film(env):
+            env.reset(), env.step(np.zeros(1)), env.stop_recording()
+        saves = {
+            "best.pt": lambda env: torch.save(shmvec.env_index(), "best.pt"),
+            "last.png": lambda env: cv2.imwrite("last.png", np.uint8([[shmvec.env_index()]])),
+        }
+        with shmvec.ShmVectorEnv([make] * 3) as envs:
+            envs.reset()
+            envs.restore(envs.snapshot(0), [1, 2])
+            for name, save in saves.items():
+                envs.apply(save, indices=1)
+                for row in 0, 2:
+                    with pytest.raises(shmvec.SnapshotError, match=f"also uses .*{name}"):
+                        envs.apply(save, indices=row)
+            envs.apply(film)
+        videos = [cv2.VideoCapture(f"videos/{each}") for each in os.listdir("videos")]
+        frames = [each.get(cv2.CAP_PROP_FRAME_COUNT) for each in videos]
+        print(torch.load("best.pt"), cv2.imread("last.png").max(), frames)
+    """
+    assert run(tmp_path, source) == "1 1 [2.0, 2.0, 2.0]"
+
+
 def crafter_with_a_fixed_order():
     """Crafter picks creatures from a set, so its episodes depend on their addresses in memory."""
     os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling would take longer than the test

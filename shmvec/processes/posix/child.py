@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from socket import socket
 
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent
@@ -13,6 +14,7 @@ from shmvec.processes.posix import sweep
 from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.signals import handle_signals
 from shmvec.processes.posix.snapshots import Snapshotter
+from shmvec.processes.posix.snapshots.warden import Ward
 from shmvec.processes.posix.terminal import offer_debugger
 from shmvec.processes.threads import ThreadLimits
 from shmvec.system.platform import PORTABLE
@@ -41,7 +43,11 @@ def allow_forking() -> None:
 
 
 def run_worker(
-    config: ProcessConfig, worker: int, keeper: int, inherited: Sequence[Descriptor]
+    config: ProcessConfig,
+    worker: int,
+    keeper: int,
+    ward: Ward,
+    inherited: Sequence[Descriptor | socket],
 ) -> None:
     """The main function of a worker's process.
 
@@ -57,7 +63,7 @@ def run_worker(
             config.inheritance.in_worker()
         table.record_start(worker, os.getpid())  # the keeper records this too, but may be slower
         shutdown.program = program = config.program(worker)
-        snapshotter = Snapshotter(table, keeper, config.marker, config.inheritance)
+        snapshotter = Snapshotter(table, keeper, config.marker, config.inheritance, ward)
     while True:
         shutdown.forks, snapshotter.shutdown = snapshotter, shutdown
         program.run_as(worker, snapshotter)

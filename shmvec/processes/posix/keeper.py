@@ -14,7 +14,6 @@ import contextlib
 import os
 import shutil
 import signal
-from multiprocessing.connection import wait
 from typing import NoReturn
 
 import psutil
@@ -26,6 +25,7 @@ from shmvec.processes.posix import snapshots, sweep
 from shmvec.processes.posix.child import ProcessConfig, allow_forking, run_worker
 from shmvec.processes.posix.pipes import pipe
 from shmvec.processes.posix.signals import JOB_SIGNALS
+from shmvec.processes.posix.snapshots.warden import Ward, Warden
 from shmvec.system.platform import PORTABLE
 from shmvec.system.resources import is_running
 from shmvec.system.segment import Descriptor
@@ -70,6 +70,7 @@ class _PosixKeeper(Keeper):
         self._guard = guard_pid
         self._leftover_groups: list[int] = []
         self._dismissals = snapshots.Dismissals(config.table)
+        self._warden = Warden(config.table, self._workers)
         self._caller = None
         with contextlib.suppress(psutil.NoSuchProcess):
             self._caller = psutil.Process(config.caller)
@@ -96,18 +97,25 @@ class _PosixKeeper(Keeper):
         Returns whether one of `descriptors` is readable. The signal SIGCHLD comes when a worker
         ends. The caller sends it too, after putting a request in the table.
         """
-        readable = wait([self._signals.number, *descriptors], seconds)
+        readable = self._warden.serve(seconds, self._signals.number, *descriptors)
         if self._signals.number in readable:
             os.read(self._signals.number, 4096)
         return any(each in readable for each in descriptors)
 
     def _launch(self, worker: int) -> int:
         if (snapshot := self._table.source(worker)) is not None:
-            return snapshots.copy_of(self._table, snapshot, worker)
+            return snapshots.copy_of(self._table, self._warden, snapshot, worker)
         config, name = self._config, f"shmvec-worker-{worker}"
         method = "spawn" if config.spawn else "fork"
-        inherited = [] if config.spawn else [self._listener, self._signals, self._signal_writer]
-        return start_unmanaged(method, name, run_worker, config, worker, os.getpid(), inherited).pid
+        own = self._listener, self._signals, self._signal_writer, *self._warden.descriptors()
+        arguments = (
+            config,
+            worker,
+            os.getpid(),
+            Ward(self._warden.line),
+            () if config.spawn else own,
+        )
+        return start_unmanaged(method, name, run_worker, *arguments).pid
 
     def _reap(self) -> None:
         table = self._table
@@ -115,6 +123,7 @@ class _PosixKeeper(Keeper):
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
+                self._warden.note_end(pid)
                 if pid not in self._workers:  # it was a snapshot, or an adopted orphan
                     self._dismissals.note_end(pid)
                     continue
@@ -132,6 +141,7 @@ class _PosixKeeper(Keeper):
             self._await_end(0.02)
             self._make_round()
         self._dismissals.enforce()
-        sweep.sweep_descendants(self._config.marker, self._leftover_groups, self._adopting)
+        marker, groups = self._config.marker, self._leftover_groups
+        sweep.sweep_descendants(marker, groups, self._adopting, pause=self._warden.serve)
         if self._config.folder and not is_running(self._config.caller):
             shutil.rmtree(self._config.folder, ignore_errors=True)

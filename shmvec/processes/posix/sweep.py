@@ -13,7 +13,8 @@ import os
 import re
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import psutil
 
@@ -66,19 +67,21 @@ def sweep_marked(marker: str) -> None:
         time.sleep(0.005)
 
 
-def sweep_descendants(marker: str, groups: Sequence[int], adopting: bool) -> None:
+def sweep_descendants(
+    marker: str, groups: Sequence[int], adopting: bool, pause: Callable[[float], Any] = time.sleep
+) -> None:
     """Ends all descendants of a keeper or guard that is about to exit.
 
     `groups` are the process groups that the workers led. Programs first get SIGTERM, and a moment
-    to tidy up. If this process is `adopting` orphans, the programs that are left become its
-    children, so it needs no marker to find them.
+    to tidy up, which this process spends in `pause`. If it is `adopting` orphans, the programs that
+    are left become its children, so it needs no marker to find them.
     """
     strays = psutil.Process().children() if adopting else _marked(marker)
     groups = [leader for leader in groups if kill_group(leader, 0)]
     _kill_trees(strays, signal.SIGTERM)
     deadline = time.monotonic() + _GRACE
     while any(is_running(stray.pid) for stray in strays) and time.monotonic() < deadline:
-        time.sleep(0.002)
+        pause(0.002)
     for leader in groups:
         kill_group(leader)
     if not adopting:

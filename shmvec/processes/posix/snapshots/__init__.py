@@ -7,7 +7,7 @@ process that exits at once. So the keeper adopts the result, and then reaps it, 
 outlives it like a worker that it has started itself.
 
 `obstacles` finds what a fork cannot copy, and `family` which copy closes the env. `files` sets
-apart the files that are open at the fork, and `claims` guards those that are opened later.
+apart the files that are open at the fork, and `warden` guards those that are opened later.
 """
 
 import contextlib
@@ -28,8 +28,8 @@ from shmvec.processes.closing import Forks, Program, Shutdown
 from shmvec.processes.posix import sweep
 from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.snapshots import files, obstacles
-from shmvec.processes.posix.snapshots.claims import Claims
 from shmvec.processes.posix.snapshots.family import Family
+from shmvec.processes.posix.snapshots.warden import Ward, Warden
 from shmvec.system.limits import limit_on_processes
 from shmvec.system.stdlib import forget_exit_handlers, run_exit_handlers
 
@@ -45,14 +45,12 @@ class Snapshotter(Forks):
     shutdown: Shutdown  # that of the worker which this process is
 
     def __init__(
-        self, table: ProcessTable, keeper: int, marker: str, inheritance: Inheritance
+        self, table: ProcessTable, keeper: int, marker: str, inheritance: Inheritance, ward: Ward
     ) -> None:
-        self._inheritance, self._family = inheritance, Family()
+        self._inheritance, self._family, self._ward = inheritance, Family(), ward
         self._table, self._keeper, self._marker = table, keeper, marker
         self._inherited = set(files.open_descriptors().values())
         self._files = files.SavedFiles()
-        self._claims: Claims | None = None
-        self._started = time.time()
         self._signal_mask: Any = ()
 
     def random_sources(self) -> list[Any]:
@@ -61,8 +59,6 @@ class Snapshotter(Forks):
     def may_close(self, anyway: bool = False) -> bool:
         if not (is_last := self._family.leave(anyway)):
             forget_exit_handlers()  # such as the one that removes the env's temporary folder
-        elif self._claims:
-            self._claims.start_closing()
         return is_last
 
     def take_snapshot(self, number: int) -> None:
@@ -75,9 +71,10 @@ class Snapshotter(Forks):
                 f"a fork cannot copy {found}. If the env can set its own state, use set_state"
             )
         self._family.join()
-        self._claims = self._claims or Claims(self._started)
         try:
             self._files = files.SavedFiles(descriptors, added, own)
+            self._ward.report_snapshot(number, self._files.names)
+            self._files.share_logs()
             pid = self._fork(lambda: self._table.record_snapshot(number, os.getpid()))
         except BaseException:
             self._files.close()
@@ -110,8 +107,6 @@ class Snapshotter(Forks):
 
     def set_copy_apart(self) -> None:
         """Runs in a copy, once that has a worker's signal handlers."""
-        assert self._claims is not None
-        self._claims.become_copy()
         self._files.make_own()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
 
@@ -190,18 +185,20 @@ class Dismissals:
             self._table.record_snapshot(number, 0)
 
 
-def copy_of(table: ProcessTable, number: int, worker: int) -> int:
+def copy_of(table: ProcessTable, warden: Warden, number: int, worker: int) -> int:
     """Runs in the keeper. Has a snapshot fork the worker's next process, and returns its pid."""
     if not table.stopping and (pid := table.snapshots().get(number)):
         table.request_copy(number, worker)
         os.kill(pid, _REQUEST)
         for _ in range(int(_SLOWEST_COPY / _POLL)):
             if (answer := table.copy_answer(number)) > 0:
+                warden.note_copy(answer, number)
                 return answer
             if answer < 0:
                 raise OSError(errno.EAGAIN, "its snapshot cannot fork")
             if table.stopping or os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 break
+            warden.serve(0)
             time.sleep(_POLL)
         os.kill(pid, signal.SIGKILL)
     raise ProcessLookupError("the process of its snapshot has ended")

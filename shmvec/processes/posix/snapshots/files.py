@@ -2,12 +2,15 @@
 
 | The file is open to        | Each copy                                                     |
 |----------------------------|---------------------------------------------------------------|
-| Read, or read and append   | Opens it anew, at the offset that it had at the snapshot      |
-| Only write, at its end     | Shares the offset, so that all lines follow each other        |
-| Write anywhere else        | Gets a nameless file with the contents as at the snapshot, in |
+| Read                       | Opens it anew, at the offset that it had at the snapshot      |
+| Write, and has no name     | Gets a nameless file with the contents as at the snapshot, in |
 |                            | place of this one and under all descriptors that it has       |
+| Write at its end: a *log*  | Appends to it, as the original then does, and cannot go back  |
 
-A file that the worker has inherited is all envs' already, so it never gets the last of these.
+Any other file is refused. A private version of a named file would end with the copy, and whoever
+opened the name would get the original's data.
+
+A file that the worker has inherited is all envs' already, so it only gets a place to read from.
 """
 
 import contextlib
@@ -15,7 +18,9 @@ import fcntl
 import io
 import os
 import stat
-from collections.abc import Iterable, Mapping
+import weakref
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +31,7 @@ from shmvec.processes.posix.signals import own_descriptors
 from shmvec.system.segment import Descriptor
 
 MOST_COPIED_BYTES = 64 << 20
+_FOR_SCRATCH = "For scratch data use tempfile.TemporaryFile, of which each copy gets its own"
 
 
 class Opened(NamedTuple):
@@ -56,42 +62,52 @@ def name_of(number: int) -> str:
 class SavedFiles:
     """The regular files among `descriptors`, as they are now.
 
-    `added` are those that the worker has not inherited, and `own` its Python files.
+    `added` are those that the worker has not inherited, and `own` its Python files. `names` lists
+    the added files that all copies will share.
     """
 
     def __init__(
         self,
         descriptors: Mapping[int, Opened] | None = None,
-        added: Iterable[int] = (),
+        added: Container[int] = (),
         own: Iterable[Any] = (),
     ) -> None:
+        self.names: set[str] = set()
         self._inputs: list[Input] = []
         self._contents: dict[Opened, Descriptor] = {}
-        logs, of_python = set(), set(map(_number_of, own))
+        self._logs: dict[int, list[Any]] = {}  # the Python files of each log, by descriptor
+        of_python = defaultdict(list)
+        for each in own:
+            of_python[_number_of(each)].append(each)
         for number, opened in (descriptors or {}).items():
             if opened.kind != stat.S_IFREG or name_of(number).startswith("/memfd:shmvec"):
                 continue
             flags, offset = fcntl.fcntl(number, fcntl.F_GETFL), os.lseek(number, 0, os.SEEK_CUR)
             file = Input(number, os.fstat(number), flags, offset)
             access, appends = flags & os.O_ACCMODE, flags & os.O_APPEND
-            if access == os.O_RDONLY or (access == os.O_RDWR and appends):
-                self._inputs.append(file)
-            elif number not in added:
-                self._inputs += [file] * (access == os.O_RDWR and not file.may_be_a_log)
-            elif access == os.O_WRONLY and (appends or offset >= file.status.st_size):
-                logs.add(number)
-            elif number in of_python:
-                self._inputs.append(file)
+            if number not in added:
+                if access == os.O_WRONLY or (file.may_be_a_log and not appends):
+                    continue
+            elif file.status.st_nlink:
+                self.names.add(name_of(number))
+                if access != os.O_RDONLY:
+                    _check_is_log(file, is_pythons=number in of_python)
+                    self._logs[number] = of_python[number]
+                    file = file._replace(flags=flags | os.O_APPEND)
+            elif access != os.O_RDONLY:
                 self._contents[opened] = _contents_of(number)
-            else:  # such a library also has locks and journals, which go by the file's name
-                raise SnapshotError(
-                    f"a fork cannot copy {name_of(number)}, which a library such as SQLite has "
-                    "open for update. Open it only to read, or use set_state"
-                )
-        self._logs = [each for each in own if _number_of(each) in logs]
-        for each in self._logs:
-            if type(each) is io.TextIOWrapper:  # so that no copy writes into another's line
-                each.reconfigure(line_buffering=True)
+            self._inputs.append(file)
+
+    def share_logs(self) -> None:
+        """Runs before the fork, once nothing else can refuse the snapshot."""
+        while self._logs:
+            number, layers = self._logs.popitem()
+            fcntl.fcntl(number, fcntl.F_SETFL, fcntl.fcntl(number, fcntl.F_GETFL) | os.O_APPEND)
+            for each in layers:
+                if type(each) is io.TextIOWrapper:  # so that no copy writes into another's line
+                    each.reconfigure(line_buffering=True)
+                elif type(each) is io.FileIO:
+                    vars(each)["seek"] = partial(_seek_in_log, weakref.proxy(each))
 
     def make_own(self) -> None:
         """Runs in a copy."""
@@ -101,22 +117,29 @@ class SavedFiles:
                 os.dup2(contents.number, file.number, os.get_inheritable(file.number))
                 file = file._replace(status=os.fstat(file.number))
             reopen(file)
-        for each in self._logs:
-            if type(each) is io.FileIO:
-                vars(each)["seek"] = partial(_seek_in_log, each)
         self.close()
 
     def close(self) -> None:
-        self._logs = []
+        self._logs = {}
         while self._contents:
             self._contents.popitem()[1].close()
+
+
+def _check_is_log(file: Input, is_pythons: bool) -> None:
+    """A library's file must be open to append, since nothing can see when the library goes back."""
+    if not (file.flags & os.O_APPEND or (is_pythons and file.offset >= file.status.st_size)):
+        holder = "the env" if is_pythons else "a library, such as SQLite,"
+        raise SnapshotError(
+            f"a fork cannot copy {name_of(file.number)}, which {holder} has open for update. "
+            f"Open it only to read or to append. {_FOR_SCRATCH}, or use set_state"
+        )
 
 
 def _contents_of(number: int) -> Descriptor:
     if (size := os.fstat(number).st_size) > MOST_COPIED_BYTES:
         raise SnapshotError(
-            f"each copy would need its own {name_of(number)}, which is open for update and has "
-            f"more than {MOST_COPIED_BYTES >> 20} MiB. Open it only to read, or use set_state"
+            f"each copy would need its own temporary file {name_of(number)}, which has more than "
+            f"{MOST_COPIED_BYTES >> 20} MiB. If the env can set its own state, use set_state"
         )
     copy = Descriptor(open_memfd(b"copy-of-a-file"))
     with open(f"/proc/self/fd/{number}", "rb") as source:
@@ -133,10 +156,13 @@ def _number_of(file: Any) -> int | None:
 
 
 def _seek_in_log(file: io.FileIO, offset: int, whence: int = 0) -> int:
-    """Stands in for the `seek` of a raw file, which its buffer calls."""
-    if whence == os.SEEK_SET or offset:
-        raise OSError(
-            f"all copies of this env add to {file.name}, so a seek would write over the others' "
-            'data. If it is a scratch file, open it with "w+", and each copy gets a temporary one'
+    """Stands in for the `seek` of a raw file, which its buffer calls.
+
+    `file` is a weak proxy, so that the file is still closed as soon as the env drops it.
+    """
+    if (offset < file.tell()) if whence == os.SEEK_SET else (offset < 0):
+        raise SnapshotError(
+            f"this env and all its copies add to {name_of(file.fileno())}, so none of them can go "
+            f"back in it. {_FOR_SCRATCH}"
         )
-    return type(file).seek(file, offset, whence)
+    return os.lseek(file.fileno(), offset, whence)

@@ -1,0 +1,77 @@
+"""Lets one process allow or refuse the system calls that another makes on files. Linux only."""
+import os
+
+from libc.errno cimport errno
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "file_calls.h":
+    ctypedef struct file_call_t:
+        uint64_t id
+        int thread, kind, flags
+        int folders[2]
+        uint64_t paths[2]
+    int hand_over_file_calls(int socket)
+    int receive_file_call(int listener, file_call_t* call)
+    void answer_file_call(int listener, uint64_t id, int error)
+
+cdef tuple KINDS = ("open", "truncate", "remove", "rename", "link")  # in the header's order
+
+
+def hand_over(int socket):
+    """From now on, each file call of this process and its descendants waits for an answer.
+
+    The listener, which gets the calls, is sent over the Unix `socket` in an empty message.
+    """
+    cdef int code
+    if hand_over_file_calls(socket) < 0:
+        code = errno
+        raise OSError(code, os.strerror(code))
+
+
+cdef class FileCall:
+    """A call that waits for `answer`. Make one when `listener` is readable.
+
+    That raises OSError if a signal has ended the call meanwhile.
+    """
+
+    cdef file_call_t call
+    cdef int listener
+
+    def __init__(self, int listener):
+        cdef int code
+        self.listener = listener
+        if receive_file_call(listener, &self.call) < 0:
+            code = errno
+            raise OSError(code, os.strerror(code))
+
+    @property
+    def thread(self):
+        return self.call.thread
+
+    @property
+    def kind(self):
+        return KINDS[self.call.kind]
+
+    @property
+    def flags(self):
+        return self.call.flags
+
+    def path(self, bint target=False):
+        """Returns the absolute path of the call's file, or of a rename's or a link's `target`."""
+        cdef int folder = self.call.folders[target]
+        cdef bytes name = b""
+        if self.call.paths[target]:
+            memory = os.open(f"/proc/{self.call.thread}/mem", os.O_RDONLY)
+            try:
+                name = os.pread(memory, 4096, self.call.paths[target]).partition(b"\0")[0]
+            finally:
+                os.close(memory)
+        if name.startswith(b"/"):
+            return os.fsdecode(name)
+        start = os.readlink(f"/proc/{self.call.thread}/{'cwd' if folder < 0 else f'fd/{folder}'}")
+        return os.path.join(start, os.fsdecode(name)) if name else start
+
+    def answer(self, int error=0):
+        """Lets the call go on, or fails it with the number `error`."""
+        answer_file_call(self.listener, self.call.id, error)
