@@ -315,3 +315,18 @@ def renderer():
     """As with OpenGL, a process that was forked from one that has built it cannot build it."""
     assert os.environ.setdefault("RENDERING_PROCESS", str(os.getpid())) == str(os.getpid())
     return gymnasium.make("CartPole-v1")
+
+
+class Writer(Counter):
+    """Passes a line to `write` at each step, and when it is closed."""
+
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+
+    def step(self, action):
+        self.write(f"step {self.seed} {self.steps}")
+        return super().step(action)
+
+    def close(self):
+        self.write(f"close {self.seed}")

@@ -1,11 +1,8 @@
 """The oracle is Stable-Baselines3's own loop, on DummyVecEnv, made to take the same actions."""
 
-import copy
 import gc
 import itertools
 import os
-import random
-import time
 from contextlib import closing
 from functools import partial
 
@@ -14,70 +11,38 @@ import pytest
 import sb3_contrib
 import stable_baselines3
 import torch
-from envs import Sampler
 from gymnasium import spaces
-from stable_baselines3.common import callbacks, distributions, vec_env
+from sb3_learning import (
+    BOX,
+    ENVS,
+    IMAGE,
+    ROLLOUTS,
+    STEPS,
+    TOTAL,
+    VECTOR,
+    Diary,
+    Extractor,
+    Late,
+    learn,
+    normalized,
+)
+from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from support import assert_same, check_documented, run_script
-from torch import nn
 
 from shmvec.integrations import sb3
 from shmvec.native.choices import choose
 
-pytestmark = pytest.mark.filterwarnings("error:.*slower loop")
-
-ENVS, STEPS, ROLLOUTS = 4, 12, 3
-TOTAL = ENVS * STEPS * ROLLOUTS
-VECTOR, IMAGE = spaces.Box(-5, 3, (5,), np.float64), spaces.Box(0, 255, (36, 36, 3), np.uint8)
-BOX = spaces.Box(np.float32([-0.5, 0]), np.float32([0.5, 2]))
+pytestmark = [
+    pytest.mark.filterwarnings("error:.*slower loop"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 
 class TRPO(sb3.RolloutMixin, sb3_contrib.TRPO):
     pass
-
-
-class Late(Sampler):
-    """It sleeps at random, reuses its observation's memory, and pays for the action it gets."""
-
-    level = steps = 0
-
-    def __init__(self, observations=VECTOR, actions=BOX):
-        super().__init__(observations)
-        self.action_space, self.buffer = copy.deepcopy(actions), observations.sample()
-
-    def step(self, action):
-        time.sleep(0.004 * (os.urandom(1)[0] < 40))
-        observation, reward, *rest = super().step(action)
-        if isinstance(observation, np.ndarray):
-            self.buffer[...], observation = observation, self.buffer
-        self.steps += 1
-        return observation, reward + np.sum(action) + self.level, *rest
-
-
-class Diary(callbacks.BaseCallback):
-    """Notes all that a callback can see of the loop."""
-
-    def __init__(self):
-        super().__init__()
-        self.steps, self.rollouts = [], []
-
-    def _on_step(self):
-        names = "n_steps obs_tensor actions clipped_actions values log_probs new_obs rewards dones"
-        seen = {name: self.locals[name] for name in (*names.split(), "infos")}
-        if normalizer := self.model.get_vec_normalize_env():
-            seen["original"] = normalizer.get_original_obs(), normalizer.get_original_reward()
-        self.steps.append(copy.deepcopy(seen | {"counts": (self.n_calls, self.num_timesteps)}))
-        return True
-
-    def _on_rollout_end(self):
-        names = "observations actions rewards episode_starts values log_probs advantages returns"
-        buffer = {name: getattr(self.model.rollout_buffer, name) for name in names.split()}
-        last = {name: self.locals[name] for name in ("n_steps", "values", "dones", "actions")}
-        self.rollouts.append(copy.deepcopy([buffer, last, list(self.model.ep_info_buffer)]))
 
 
 def assert_close(got, want, path="result"):
@@ -97,43 +62,6 @@ def assert_close(got, want, path="result"):
             np.testing.assert_allclose(got, want, 1e-4, 1e-4, err_msg=path)
         else:
             assert np.array_equal(got, want), path
-
-
-def nudge(model):
-    """Stands in for training, whose rounding would grow."""
-    for parameter in model.policy.parameters():
-        parameter.data += 0.02 * torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
-
-
-def hold_statistics(model):
-    """After its first rollout, the oracle counts a rollout's observations at its end."""
-    if not (normalizer := model.get_vec_normalize_env()) or not normalizer.norm_obs:
-        return
-    statistics = normalizer.obs_rms
-    for each in statistics.values() if isinstance(statistics, dict) else [statistics]:
-        for batch in vars(each).get("held", []):
-            type(each).update(each, batch.astype(float))
-        each.held = []
-        each.update = each.held.append
-
-
-def learn(algorithm, cls, make, wrap, policy, callback, actions=None, change=id, **settings):
-    """With `actions`, the model takes those."""
-    with closing(wrap(cls([make] * ENVS))) as envs:
-        model = algorithm(policy, envs, n_steps=STEPS, seed=3, **settings)
-        model.train = partial(nudge, model)
-        change(model)
-        if actions is not None:
-
-            def forward(observations):
-                chosen = torch.as_tensor(next(actions))
-                is_flat = isinstance(model.action_space, spaces.Discrete)
-                flat = chosen if is_flat else chosen.reshape(ENVS, -1)
-                return chosen, *model.policy.evaluate_actions(observations, flat)[:2]
-
-            model.policy.forward = forward
-            model.train = lambda: (nudge(model), hold_statistics(model))
-        return model.learn(TOTAL, callback)
 
 
 def check_same_data(make=Late, wrap=lambda envs: envs, policy="MlpPolicy", cls=None, **settings):
@@ -158,37 +86,9 @@ def check_same_data(make=Late, wrap=lambda envs: envs, policy="MlpPolicy", cls=N
     return model, oracle
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    torch.set_num_threads(1)
-
-
-@pytest.fixture
-def rollouts(monkeypatch):
-    """Has the size of each batch that a policy has got in a rollout of the engine's."""
-    sizes, real = [], sb3.ShmVecEnv._rollout
-
-    def counting(self, policy, steps):
-        return real(
-            self, lambda batch, rows: (sizes.append(len(rows)), policy(batch, rows))[1], steps
-        )
-
-    monkeypatch.setattr(sb3.ShmVecEnv, "_rollout", counting)
-    return sizes
-
-
 class Tempered(ActorCriticPolicy):
     def _get_action_dist_from_latent(self, latent):
         return super()._get_action_dist_from_latent(3 * latent)
-
-
-class Extractor(BaseFeaturesExtractor):
-    def __init__(self, space, last=nn.Identity):
-        super().__init__(space, 8)
-        self.layers = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(), last())
-
-    def forward(self, observations):
-        return self.layers(observations)
 
 
 ACTIONS = {
@@ -228,10 +128,6 @@ def test_other_policies(settings, rollouts):
 
 def stacked(envs):
     return vec_env.VecFrameStack(envs, 3)
-
-
-def normalized(envs):
-    return vec_env.VecNormalize(envs, clip_obs=1.5)
 
 
 WORLDS = {
@@ -410,219 +306,6 @@ def test_a_dropped_model_frees_its_envs():
     del model
     gc.collect()
     assert not os.path.exists(f"/proc/{pid}")
-
-
-# The original loop.
-
-
-class Centred(nn.Module):
-    def forward(self, batch):
-        return batch - batch.mean(0)
-
-
-class Greedy(nn.Module):
-    def forward(self, batch):
-        return batch * (random.random() < 2)
-
-
-class Rarely(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.draw = np.random.default_rng(0).random
-
-    def forward(self, batch):
-        return batch + (self.draw() < 0.05)
-
-
-def add_hook(model):
-    model.policy.features_extractor.register_forward_hook(lambda *given: Centred()(given[2]))
-
-
-def replace_forward(model):
-    forward = model.policy.forward
-    model.policy.forward = lambda batch: forward(batch + torch.randn_like(batch))
-
-
-class Squashed(ActorCriticPolicy):
-    def _build(self, schedule):
-        self.action_dist = distributions.SquashedDiagGaussianDistribution(2)
-        super()._build(schedule)
-
-
-def ending_in(layer):
-    kwargs = {"features_extractor_class": Extractor, "features_extractor_kwargs": {"last": layer}}
-    return {"policy_kwargs": kwargs}
-
-
-@pytest.mark.parametrize(
-    ("reason", "settings"),
-    [
-        ("wrapper VecCheckNan", {"wrap": vec_env.VecCheckNan}),
-        ("is a DummyVecEnv", {"cls": vec_env.DummyVecEnv}),
-        ("distribution of its own", {"policy": Squashed}),
-        ("mixes rows", ending_in(Centred)),
-        ("random numbers of its own", ending_in(Greedy)),
-        ("random numbers of its own", ending_in(Rarely)),
-        ("mixes rows", {"change": add_hook}),
-        ("random numbers of its own", {"change": replace_forward}),
-    ],
-)
-def test_anything_else_gets_the_original_loop(reason, settings, rollouts):
-    ours, theirs = Diary(), Diary()
-    settings = {"cls": sb3.ShmVecEnv, "wrap": lambda envs: envs, "policy": "MlpPolicy"} | settings
-    with pytest.warns(UserWarning, match=reason) as caught:
-        learn(sb3.A2C, make=Late, callback=ours, **settings)
-    learn(stable_baselines3.A2C, make=Late, callback=theirs, **settings)
-    assert len(caught) == 1 and not rollouts
-    assert_same(*([buffer for buffer, *_ in each.rollouts] for each in (ours, theirs)))
-
-
-def test_an_algorithm_with_a_loop_of_its_own_keeps_it():
-    class Recurrent(sb3.RolloutMixin, sb3_contrib.RecurrentPPO):
-        pass
-
-    with closing(sb3.ShmVecEnv([Late] * 2)) as envs, pytest.warns(UserWarning, match="Recurrent"):
-        model = Recurrent("MlpLstmPolicy", envs, n_steps=4, batch_size=8, n_epochs=1).learn(8)
-    assert model.num_timesteps == 8
-
-
-def test_the_mixin_refuses_a_class_that_it_cannot_serve():
-    with pytest.raises(TypeError, match="not on-policy"):
-        type("SAC", (sb3.RolloutMixin, stable_baselines3.SAC), {})
-    with pytest.raises(TypeError, match="must come first"):
-        type("TRPO", (sb3_contrib.TRPO, sb3.RolloutMixin), {})
-
-
-LATE = ENVS * (2 * STEPS + 4)  # in the third rollout
-
-
-def raise_level(envs):
-    envs.set_attr("level", 100)
-
-
-class Curriculum(callbacks.BaseCallback):
-    def _on_step(self):
-        if self.num_timesteps == LATE:
-            self.change()
-        return True
-
-    def change(self):
-        raise_level(self.training_env)
-
-
-class Bound(Curriculum):
-    def _on_training_start(self):
-        self.change = partial(self.model.get_env().set_attr, "level", 100)
-
-
-def from_locals(seen, _):
-    if seen["self"].num_timesteps == LATE:
-        raise_level(seen["env"])
-    return True
-
-
-class Hidden(callbacks.BaseCallback):
-    """No reading of its code can tell."""
-
-    def _on_step(self):
-        if self.num_timesteps >= self.verbose:
-            getattr(self.training_env, "".join(["set", "_attr"]))(
-                "level", 100 * (self.num_timesteps >= LATE)
-            )
-        return True
-
-
-@pytest.mark.parametrize(
-    "make_callback",
-    [
-        Curriculum,
-        Bound,
-        Hidden,
-        lambda: callbacks.ConvertCallback(from_locals),
-        lambda: callbacks.EveryNTimesteps(LATE, Curriculum()),
-    ],
-)
-def test_a_callback_that_touches_the_envs_gets_the_original_loop(make_callback, rollouts):
-    diary = Diary()
-    with pytest.warns(UserWarning, match="envs on a step .set_attr|level") as caught:
-        learn(sb3.A2C, sb3.ShmVecEnv, Late, lambda e: e, "MlpPolicy", [make_callback(), diary])
-    raised = [bool((step["rewards"] > 50).all()) for step in diary.steps]
-    assert raised.index(True) == LATE // ENVS and len(caught) == 1 and not rollouts
-
-
-def blank(seen, _):
-    seen["new_obs"][:, 0] = 0
-    return True
-
-
-def freeze(seen, _):
-    seen["env"].training = seen["self"].num_timesteps < LATE
-    return True
-
-
-def ask_entropy(seen, _):
-    return len(seen["self"].policy.action_dist.entropy()) == ENVS
-
-
-@pytest.mark.parametrize("function", [blank, freeze, ask_entropy])
-def test_a_callback_that_reaches_into_the_step_gets_the_original_loop(function, rollouts):
-    with pytest.warns(UserWarning, match="move that to _on_rollout_end"):
-        model = learn(sb3.A2C, sb3.ShmVecEnv, Late, normalized, "MlpPolicy", function)
-    assert model.num_timesteps == TOTAL and not rollouts
-
-
-def test_a_list_of_callbacks_is_read_again_at_each_learn():
-    with closing(sb3.ShmVecEnv([Late] * ENVS)) as envs:
-        both = callbacks.CallbackList([])
-        model = sb3.A2C("MlpPolicy", envs, n_steps=STEPS).learn(1, both)
-        both.callbacks.append(Curriculum())
-        with pytest.warns(UserWarning, match="Curriculum may touch"):
-            model.learn(1, both)
-
-
-def test_an_unforeseen_touch_raises_and_the_next_learn_is_right():
-    with closing(normalized(sb3.ShmVecEnv([Late] * ENVS))) as envs:
-        model, diary = sb3.A2C("MlpPolicy", envs, n_steps=STEPS), Diary()
-        with pytest.raises(RuntimeError, match=r"level.*8 steps further on"):
-            model.learn(TOTAL, [Hidden(LATE), Diary()])
-        assert envs.get_attr("level") == [0] * ENVS
-        with pytest.warns(UserWarning, match="has touched the envs"):
-            model.learn(TOTAL, [Hidden(LATE), diary])
-    raised = [bool((step["original"][1] > 50).all()) for step in diary.steps]
-    assert raised.index(True) == LATE // ENVS
-
-
-def test_an_unforeseen_touch_at_a_rollouts_last_step_is_in_time():
-    diary = Diary()
-    with pytest.warns(UserWarning, match="has touched the envs") as caught:
-        callback = [Hidden(2 * ENVS * STEPS), diary]
-        learn(sb3.A2C, sb3.ShmVecEnv, Late, normalized, "MlpPolicy", callback)
-    raised = [bool((step["original"][1] > 50).all()) for step in diary.steps]
-    assert raised.index(True) == LATE // ENVS and len(caught) == 1
-
-
-def test_evaluating_on_the_training_envs_gets_the_original_loop():
-    envs = make_vec_env("CartPole-v1", 2, vec_env_cls=sb3.ShmVecEnv)
-    with closing(envs), pytest.warns(UserWarning, match="EvalCallback may touch"):
-        sb3.A2C("MlpPolicy", envs).learn(20, callbacks.EvalCallback(envs))
-
-
-def test_callbacks_that_leave_the_envs_alone_on_a_step_are_fast(rollouts):
-    class Harmless(callbacks.BaseCallback):
-        def _on_step(self):
-            self.logger.record("step", self.n_calls * self.training_env.num_envs)
-            return True
-
-        def _on_rollout_end(self):
-            counts.append(self.training_env.get_attr("steps"))
-
-    class Evaluating(callbacks.BaseCallback):
-        def _on_step(self):
-            return self.n_calls % 20 or evaluate_policy(self.model, other, 1, warn=False)
-
-    counts, other = [], Late()
-    learn(sb3.A2C, sb3.ShmVecEnv, Late, lambda e: e, "MlpPolicy", [Harmless(), Evaluating()])
-    assert counts == [[STEPS * n] * ENVS for n in (1, 2, 3)] and sum(rollouts) == 2 * ENVS * STEPS
 
 
 @pytest.mark.parametrize("name", ["PPO", "A2C", "RolloutMixin", "AtariWrapper"])
