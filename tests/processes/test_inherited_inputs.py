@@ -2,6 +2,7 @@
 
 import errno
 import gzip
+import os
 import tempfile
 
 import numpy as np
@@ -99,3 +100,18 @@ def test_a_file_that_the_main_module_reads_under_forkserver(tmp_path):
     """
     (tmp_path / "data").write_bytes(b"abcdefgh")
     run_script(tmp_path, source, cwd=tmp_path)
+
+
+def test_each_env_goes_on_listing_the_callers_folder_from_its_own_place(tmp_path):
+    for number in range(3000):  # which is more than the C library reads at once
+        (tmp_path / f"level{number}").touch()
+
+    def make():
+        env = Counter()
+        env.names = [each.name for each in left]
+        return env
+
+    with os.scandir(tmp_path) as left:
+        next(left)
+        with vector([make] * 2, context="fork") as envs:
+            assert envs.get_attr("names") == ([each.name for each in left],) * 2

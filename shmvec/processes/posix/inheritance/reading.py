@@ -22,7 +22,7 @@ from shmvec.system.posix import path_to_reopen
 
 
 class Input(NamedTuple):
-    """A descriptor from which an env may read a regular file."""
+    """A descriptor from which an env may read a regular file, or list a folder."""
 
     number: int
     status: os.stat_result
@@ -47,7 +47,8 @@ def find_inputs(found: list[Any]) -> list[Input]:
             status, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
             access = flags & os.O_ACCMODE
             is_read = access == os.O_RDONLY or (access == os.O_RDWR and number in of_python)
-            if is_read and stat.S_ISREG(status.st_mode) and number not in (1, 2):
+            has_offset = stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR)
+            if is_read and has_offset and number not in (1, 2):
                 offset = os.lseek(number, 0, os.SEEK_CUR)
                 offset = emptied[number].tell() if number in emptied else offset
                 inputs.append(Input(number, status, flags, offset))
@@ -92,7 +93,8 @@ def reopen(shared: Input) -> None:
     except OSError as error:
         # A read or a write must then fail, and not give wrong data.
         if number < os.sysconf("SC_OPEN_MAX"):
-            _replace(number, os.sep, os.O_RDONLY, 0)  # another file could get a closed number
+            useless = os.devnull if stat.S_ISDIR(shared.status.st_mode) else os.sep
+            _replace(number, useless, os.O_RDONLY, 0)  # another file could get a closed number
         else:  # the limit has been lowered since, so no file can get this number again
             try:
                 os.close(number)
