@@ -24,7 +24,7 @@ from shmvec.native.message cimport (DICT_OF, NONE, TUPLE_OF, Cell, MessageWriter
                                     unpack)
 from shmvec.native.ownership cimport process_stamp
 from shmvec.native.placement cimport spread_out
-from shmvec.native.process_table cimport NOT_REFUSED, REFUSED, is_retiring
+from shmvec.native.process_table cimport is_retiring
 from shmvec.native.slots cimport SlotRing
 from shmvec.native.spans cimport Span
 from shmvec.native.stopwatch cimport stopwatch_start, stopwatch_stop
@@ -324,7 +324,7 @@ cdef inline tuple step(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, acti
     env = holder.built() if holder.env is None else holder.env
     stopwatch_start(&holder.steps)
     result = env.step(action)
-    leave_env(self)
+    leave_env(self, holder)
     mailbox.step_seconds = stopwatch_stop(&holder.steps)
     return checked(
         result, 5, "step() must return (observation, reward, terminated, truncated, info)")
@@ -339,7 +339,7 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
     env = holder.built() if holder.env is None else holder.env
     stopwatch_start(&holder.resets)
     result = env.reset(**keywords)
-    leave_env(self)
+    leave_env(self, holder)
     mailbox.reset_seconds = stopwatch_stop(&holder.resets)
     mailbox.ended = holder.is_new = False
     if self.output.spans is not None:
@@ -378,7 +378,7 @@ cdef inline bint is_urgent(WorkerLoop self, const Mailbox* reply) noexcept:
 cdef call(WorkerLoop self, function, EnvHolder holder):
     enter_env(self, CALLING)
     result = function(holder)
-    leave_env(self)
+    leave_env(self, holder)
     return result
 
 
@@ -505,8 +505,9 @@ cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except 
         # Wherever the caller's Ctrl-C has struck, the env's state is unknown.
         self.errors[env] = error, in_env or not isinstance(error, Exception), self.counters.phase
     else:
-        if self.record.refusal:
-            cause, error = error, take_refusal(self)
+        end_call = (<EnvHolder>self.holders[env - self.first_env]).end_call
+        if end_call and (refusal := end_call(True)) and not isinstance(error, SnapshotError):
+            cause, error = error, SnapshotError(refusal)
             error.__cause__ = cause
         if mailbox.lead == ENDING:
             self.writer.size = <char*>after(<Cell*>self.writer.start) - self.writer.start
@@ -524,23 +525,13 @@ cdef inline void enter_env(WorkerLoop self, Phase phase) noexcept:
     self.in_env = True
 
 
-cdef inline int leave_env(WorkerLoop self) except -1:
-    if is_stale(self):
-        self.in_env = False
-        raise ClosedEnvironmentError("the envs were closed during a call, or are another process's")
-    if self.record.refusal == REFUSED:
-        raise take_refusal(self)
-    if self.record.refusal:
-        take_refusal(self)
+cdef inline int leave_env(WorkerLoop self, EnvHolder holder) except -1:
+    if holder.end_call is not None and not is_stale(self) and (refusal := holder.end_call(False)):
+        raise SnapshotError(refusal)
     self.in_env = False
+    if is_stale(self):
+        raise ClosedEnvironmentError("the envs were closed during a call, or are another process's")
     return 0
-
-
-cdef take_refusal(WorkerLoop self):
-    """Returns the error that says why the keeper has failed a file call, and forgets it."""
-    error = SnapshotError(self.block.processes.note(self.worker))
-    self.record.note_size, self.record.refusal = 0, NOT_REFUSED
-    return error
 
 
 cdef inline bint is_stale(WorkerLoop self) noexcept:

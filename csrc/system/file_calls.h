@@ -11,7 +11,7 @@
 
 #include "compiler.h"
 
-enum { OPENS, TRUNCATES, REMOVES, RENAMES, LINKS };
+enum { OPENS, TRUNCATES, REMOVES, RENAMES, LINKS, MAKES_FOLDER };
 
 typedef struct {
     uint64_t id;
@@ -37,10 +37,12 @@ typedef struct { uint64_t id; int64_t value; int32_t error; uint32_t goes_on; } 
 #define LOAD(offset) ((instruction_t){0x20, 0, 0, offset})
 #define IF_EQUAL(value, skip, else_skip) ((instruction_t){0x15, skip, else_skip, value})
 #define RETURN(action) ((instruction_t){0x06, 0, 0, action})
-enum { ALLOW = 0x7fff0000, NOTIFY = 0x7fc00000, FAIL_WITH = 0x50000, OPENAT2 = 437 };
+enum { SET_FILTER = 1, ALLOW = 0x7fff0000, NOTIFY = 0x7fc00000, FAIL_WITH = 0x50000, OPENAT2 = 437 };
 /* TSYNC, SPEC_ALLOW (or kernels before 5.16 slow the process down), NEW_LISTENER, TSYNC_ESRCH.
  * The last needs Linux 5.7, which also has all else that is used here. */
 #define FILTER_FLAGS (1 | 4 | 8 | 16)
+/* From Linux 5.19 on, a signal no longer interrupts a call that the listener has received. */
+#define WAIT_KILLABLE_RECV 32
 #ifdef ON_X86_64
 #define ARCHITECTURE 0xC000003E
 #else
@@ -56,12 +58,17 @@ static const struct { int number, kind, folders[2], paths[2], flags; } FILE_CALL
     {SYS_renameat, RENAMES, {1, 3}, {2, 4}},
     {SYS_renameat2, RENAMES, {1, 3}, {2, 4}},
     {SYS_linkat, LINKS, {1, 3}, {2, 4}},
+    {SYS_symlinkat, LINKS, {0, 2}, {1, 3}},
+    {SYS_mkdirat, MAKES_FOLDER, {1}, {2}},
 #ifdef ON_X86_64
     {SYS_open, OPENS, {0}, {1}, 2},
     {SYS_creat, TRUNCATES, {0}, {1}},
     {SYS_unlink, REMOVES, {0}, {1}},
+    {SYS_rmdir, REMOVES, {0}, {1}},
     {SYS_rename, RENAMES, {0}, {1, 2}},
     {SYS_link, LINKS, {0}, {1, 2}},
+    {SYS_symlink, LINKS, {0}, {1, 2}},
+    {SYS_mkdir, MAKES_FOLDER, {0}, {1}},
 #endif
 };
 enum { FILE_CALL_COUNT = sizeof FILE_CALLS / sizeof *FILE_CALLS };
@@ -78,7 +85,9 @@ static int install_filter(void) {
     code[program.count++] = RETURN(ALLOW);
     code[program.count++] = RETURN(NOTIFY);
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)) return -1;
-    return (int)syscall(SYS_seccomp, 1 /* SET_MODE_FILTER */, FILTER_FLAGS, &program);
+    long listener = syscall(SYS_seccomp, SET_FILTER, FILTER_FLAGS | WAIT_KILLABLE_RECV, &program);
+    if (listener < 0) listener = syscall(SYS_seccomp, SET_FILTER, FILTER_FLAGS, &program);
+    return (int)listener;
 }
 
 /* Installs the filter, and sends its listener over `socket`. No other code may run in between,
@@ -115,15 +124,15 @@ static int receive_file_call(int listener, file_call_t *call) {
     return 0;
 }
 
-/* Lets the call go on, or fails it with `error`. */
-static void answer_file_call(int listener, uint64_t id, int error) {
-    response_t response = {id, 0, -error, !error};
+/* Unless the call `goes_on`, it ends without having done anything, with `error` or as a success. */
+static void answer_file_call(int listener, uint64_t id, int goes_on, int error) {
+    response_t response = {id, 0, -error, goes_on};
     while (ioctl(listener, (int)_IOWR('!', 1, response_t), &response) && errno == EINTR) {}
 }
 #else
 #define hand_over_file_calls(socket) (errno = ENOSYS, -1)
 #define receive_file_call(listener, call) (errno = ENOSYS, -1)
-#define answer_file_call(listener, id, error)
+#define answer_file_call(listener, id, goes_on, error)
 #endif
 
 #endif

@@ -13,9 +13,9 @@ cdef extern from "file_calls.h":
         uint64_t paths[2]
     int hand_over_file_calls(int socket)
     int receive_file_call(int listener, file_call_t* call)
-    void answer_file_call(int listener, uint64_t id, int error)
+    void answer_file_call(int listener, uint64_t id, bint goes_on, int error)
 
-cdef tuple KINDS = ("open", "truncate", "remove", "rename", "link")  # in the header's order
+cdef tuple KINDS = ("open", "truncate", "remove", "rename", "link", "mkdir")  # as in the header
 
 
 def hand_over(int socket):
@@ -72,6 +72,6 @@ cdef class FileCall:
         start = os.readlink(f"/proc/{self.call.thread}/{'cwd' if folder < 0 else f'fd/{folder}'}")
         return os.path.join(start, os.fsdecode(name)) if name else start
 
-    def answer(self, int error=0):
-        """Lets the call go on, or fails it with the number `error`."""
-        answer_file_call(self.listener, self.call.id, error)
+    def answer(self, error=None):
+        """Lets the call go on. With an `error` it ends undone instead, and 0 fakes a success."""
+        answer_file_call(self.listener, self.call.id, error is None, error or 0)

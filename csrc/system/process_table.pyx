@@ -257,9 +257,21 @@ cdef class ProcessTable:
         return <int32_t>load_acquire(&self.snapshot_records[number].answer)
 
     def record_refusal(self, Py_ssize_t worker, str reason, bint is_final):
-        if load_acquire(&self.records[worker].refusal) != REFUSED:
-            self.write_note(worker, reason)
+        cdef uint32_t earlier = load_acquire(&self.records[worker].refusal)
+        if is_final or earlier != REFUSED:
+            reasons = self.note(worker).split("\n") if earlier == REFUSED else []
+            self.write_note(worker, "\n".join(dict.fromkeys([*reasons, reason])))
             store_release(&self.records[worker].refusal, REFUSED if is_final else REFUSED_A_TRY)
+
+    def take_refusal(self, Py_ssize_t worker, bint has_failed):
+        """Returns why file calls were refused, or None. A mere try counts only if `has_failed`."""
+        cdef ProcessRecord* record = self.records + worker
+        cdef uint32_t refusal = load_acquire(&record.refusal)
+        if refusal == NOT_REFUSED:
+            return None
+        reason = self.note(worker)
+        record.note_size, record.refusal = 0, NOT_REFUSED
+        return reason if has_failed or refusal == REFUSED else None
 
     def free_snapshot(self, Py_ssize_t number):
         store_release(&self.snapshot_records[number].is_wanted, False)

@@ -66,9 +66,15 @@ class Forks:
         """Returns the process's random generators, and the spaces and envs that make their own."""
         raise NotImplementedError
 
-    def may_close(self, anyway: bool = False) -> bool:
-        """Gives up the parts. Returns False if a snapshot or another copy still needs them."""
-        return True
+    def end_call(self, has_failed: bool) -> str | None:
+        """Follows each call of an env that has a snapshot. Returns why files were refused to it."""
+        return None
+
+    def note_closing(self) -> None:
+        """What the process removes from now on, its snapshots and their copies may still need."""
+
+    def note_new_start(self) -> None:
+        """The process is no longer closing, and its next env has no snapshot."""
 
 
 class Inherited:
@@ -97,12 +103,6 @@ class Shutdown:
         self._finalizing = False
 
     def run(self) -> None:
-        if not self.forks.may_close(anyway=self._table.stopping):
-            self._begin(FINALIZING)
-            self.flush_files()
-            if self._table.is_leaving(self._worker):
-                os._exit(0)  # before any finalizer has run
-            return
         self._close_parts(spared=None)
         self._begin(FINALIZING)
         self._let_go()
@@ -146,15 +146,17 @@ class Shutdown:
 
     def _close_parts(self, spared: int | None) -> None:
         assert self.program is not None
+        self.forks.note_closing()
         for part in self.program.open_parts():
             if part != spared:
                 self._begin(part + 1)
-                if complaint := self.program.close_part(part):
-                    self._complain(complaint)
+                complaint = self.program.close_part(part)
+                self._complain(complaint, self.forks.end_call(bool(complaint)))
 
-    def _complain(self, complaint: str) -> None:
-        self._complaints.append(complaint)
-        self._table.write_note(self._worker, "\n".join(self._complaints))
+    def _complain(self, *complaints: str | None) -> None:
+        self._complaints += filter(None, complaints)
+        if self._complaints:
+            self._table.write_note(self._worker, "\n".join(self._complaints))
 
     def _open_files(self) -> list[io.IOBase]:
         """Returns the file objects that this process has made."""
@@ -192,8 +194,7 @@ class Shutdown:
                 with contextlib.suppress(Exception):
                     file.close()
         flush(files)
-        for complaint in self._inherited.finish():
-            self._complain(complaint)
+        self._complain(*self._inherited.finish(), self.forks.end_call(False))
         flush(standard)
         flush_c_streams()
 

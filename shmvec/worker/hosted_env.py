@@ -22,8 +22,6 @@ from shmvec.worker.pickling import dumps_reply
 
 EnvFn = Callable[[], Any]
 
-_needed_by_copies: list[Any] = []
-
 
 class EnvBuilder(Protocol):
     """A front's way to turn a factory into the env that a worker steps."""
@@ -104,15 +102,15 @@ class HostedEnv(EnvHolder):
         self._recipe, self.is_new, self.is_copy = recipe, True, False
         phase = self.enter(Phase.BUILDING)
         had_env = recipe.again or self.env is not None
-        if not self.forks.may_close():  # nor must its finalizers run, so it is kept
-            _needed_by_copies.append(self.env)
-            self.env = None
+        self.forks.note_closing()
         self.close()  # a broken env may well raise in `close`, so any complaint is ignored
         self.let_go()
         # The old env is collected now. If its finalizers ran later, they could destroy the OpenGL
         # objects of the new env.
         if had_env:
             gc.collect()
+        self.forks.note_new_start()
+        self.forks.end_call(False)
         self.enter(phase)
 
     def built(self) -> Any:

@@ -4,13 +4,13 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
-import shutil
 import socket
 import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -82,11 +82,11 @@ def test_each_copy_has_its_own_place_in_its_files(mode, tmp_path):
             with pytest.raises(SnapshotError, match=r"log0.*go back.*TemporaryFile"):
                 envs.apply(lambda env: env.log.seek(0), indices=row)
             for empty in lambda env: env.log.truncate(0), lambda env: save(env.log.name, ""):
-                with pytest.raises(SnapshotError, match=r"also uses .*log0"):
+                with pytest.raises(SnapshotError, match=r"may not change .*log0"):
                     envs.apply(empty, indices=row)
         envs.restore(snapshot)
         assert envs.step([6, 6, 6])[4]["sum"].tolist() == [7] * 3
-        assert sorted((tmp_path / "closed").read_text()) == ["1", "2"]  # the envs without copies
+        assert sorted((tmp_path / "closed").read_text()) == list("00012")
     assert sorted((tmp_path / "log0").read_text().split()) == list("12345666")
     assert (tmp_path / "log1").read_text() == "7\n7\n"
 
@@ -107,6 +107,10 @@ def test_a_named_file_that_is_open_for_update_is_refused(hold):
         envs.apply(lambda env: setattr(env, "file", hold("table")))
         with pytest.raises(SnapshotError, match=r"table.*open for update.*TemporaryFile"):
             envs.snapshot(0)
+
+
+def read(path):
+    return Path(path).read_text()
 
 
 def save(path, text):
@@ -152,10 +156,10 @@ def save_in_place(path, text):
         file.truncate()
 
 
-WRITES = [save, save_through_another_name, remove_and_save, save_in_c, save_in_a_program]
+WRITES = [save, save_through_another_name, save_in_c, save_in_a_program]
 
 
-@pytest.mark.parametrize("write", [*WRITES, save_on_a_thread, save_in_place])
+@pytest.mark.parametrize("write", [*WRITES, remove_and_save, save_on_a_thread, save_in_place])
 @pytest.mark.parametrize("writer", ["original, before", "original", "copy", "copy, appending"])
 def test_no_copy_writes_over_a_file_that_another_has_written(write, writer, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
@@ -164,39 +168,16 @@ def test_no_copy_writes_over_a_file_that_another_has_written(write, writer, tmp_
         if "before" not in writer:
             envs.apply(lambda env: first("score", "first"), indices=row)
         for other, path in (1 - row, "./score"), (2, tmp_path / "link" / "score"):
-            with pytest.raises(SnapshotError, match=r"also uses .*score.*os\.getpid"):
+            with pytest.raises(SnapshotError, match=r"may not change .*score.*os\.getpid"):
                 envs.apply(lambda env, path=path: write(path, "other"), indices=other)
         assert Path("score").read_text() == "first"
-        envs.apply(lambda env: write("score", "second"), indices=row)
+        envs.apply(lambda env: save("score", "second"), indices=row)
         envs.restore(snapshot)
-        with pytest.raises(SnapshotError, match="also uses"):
+        with pytest.raises(SnapshotError, match="may not change"):
             envs.apply(lambda env: write("score", "later"), indices=row)
         envs.apply(lambda env: [write(f"score{os.getpid()}", text) for text in ("old", "own")])
     texts = [each.read_text() for each in sorted(tmp_path.glob("score*"))]
     assert texts == ["second", "own", "own", "own"]
-
-
-def test_the_envs_folder_stays_until_its_last_copy_closes(tmp_path):
-    class Scratching(Ledger):
-        def __init__(self):
-            super().__init__()
-            self.folder = tempfile.mkdtemp(dir=tmp_path)
-
-        def close(self):
-            shutil.rmtree(self.folder)
-
-    with vector([Scratching, Ledger, Ledger]) as envs:
-        envs.reset()
-        with envs.snapshot(0) as snapshot, envs.snapshot(1) as other:
-            envs.restore(snapshot, [1, 2])
-            envs.apply(lambda env: save(f"{env.folder}/{os.getpid()}", "own"))
-            for move in Scratching.close, lambda env: os.rename(env.folder, tmp_path / "moved"):
-                with pytest.raises(SnapshotError, match="also uses"):
-                    envs.apply(move, indices=1)
-            assert all(list(tmp_path.glob(f"tmp*/{envs.worker_pids[row]}")) for row in (0, 2))
-            snapshot.close()
-            envs.restore(other)
-        eventually(lambda: not list(tmp_path.iterdir()))
 
 
 def test_a_copy_may_replace_the_file_of_an_earlier_run(tmp_path):
@@ -224,42 +205,118 @@ def test_copies_share_logs_locks_and_devices_that_they_open_later(tmp_path):
 
 
 @pytest.mark.parametrize("write", [*WRITES, append])
-def test_no_copy_reads_what_was_changed_after_its_snapshot(write):
-    def read(env):
-        return Path("level").read_text()
+@pytest.mark.parametrize("is_new", [False, True])
+def test_no_copy_reads_what_was_written_after_its_snapshot(write, is_new):
+    def read_in_a_log(env):
+        with open("level", "a+") as file:
+            return file.seek(0), file.read()
 
-    with family(lambda env: save("level", "one")) as (envs, snapshot):
-        assert envs.apply(read) == ("one",) * 3
+    with family(lambda env: is_new or save("level", "one")) as (envs, snapshot):
+        assert is_new or envs.apply(lambda env: read("level")) == ("one",) * 3
         envs.apply(lambda env: write("level", "two"), indices=0)
         envs.restore(snapshot, 1)
         for row in 1, 2:
-            with pytest.raises(SnapshotError, match=r"reads .*level.*changed since the snapshot"):
-                envs.apply(read, indices=row)
+            with pytest.raises(SnapshotError, match=r"not read .*level.*since the snapshot"):
+                envs.apply(lambda env: read("level"), indices=row)
         envs.restore(envs.snapshot(0), [1, 2])
-        assert envs.apply(read) == (read(None),) * 3
+        assert envs.apply(lambda env: read("level")) == (read("level"),) * 3
+        with pytest.raises(SnapshotError, match=r"level.*go back"):
+            envs.apply(read_in_a_log, indices=1)
+
+
+def repoint(link):
+    os.symlink("elsewhere", new := uuid.uuid4().hex)
+    os.replace(new, link)
+
+
+@pytest.mark.parametrize("take", [os.remove, lambda name: os.rename(name, "old"), repoint])
+def test_nobody_takes_away_a_file_that_a_living_snapshot_has_inherited(take):
+    make = partial(os.symlink, os.devnull) if take is repoint else partial(save, text="saved")
+    with vector([Ledger] * 2, context="fork") as envs:
+        envs.reset()
+        envs.restore(first := envs.snapshot(0), 1)
+        envs.apply(lambda env: make("game"), indices=1)
+        with envs.snapshot(1), pytest.raises(SnapshotError, match=r"game.*may still look for it"):
+            envs.apply(lambda env: take("game"), indices=1)
+        assert os.path.exists("game")
+        with first, envs.snapshot(0):  # neither has inherited the file
+            envs.apply(lambda env: take("game"), indices=1)
+        assert not os.path.exists("game")
+
+
+def test_each_copy_goes_on_listing_a_folder_from_its_own_place():
+    for number in range(3000):  # which is more than the C library reads at once
+        save(f"level{number}", "")
+    with family(lambda env: next(vars(env).setdefault("left", os.scandir())).name) as (envs, _):
+        rests = envs.apply(lambda env: [each.name for each in env.left])
+    assert len(rests[0]) == 2999 and rests[0] == rests[1] == rests[2]
+
+
+def test_a_closed_snapshot_without_copies_leaves_the_env_its_files():
+    def rewrite(env):
+        env.log.seek(0), env.log.write("new"), env.log.close()
+        os.rename("log", "log.1")
+
+    with vector([Ledger], context="fork") as envs:
+        envs.reset()
+        envs.apply(lambda env: setattr(env, "log", open("log", "w")) or env.log.write("old line"))
+        envs.snapshot(0).close()
+        envs.apply(rewrite)
+    assert read("log.1") == "new line"
+
+
+def test_no_copy_appends_to_a_file_that_another_still_writes_in_place():
+    def begin(env):
+        env.log = open("log", "a" if os.path.exists("log") else "w")  # noqa: SIM115
+        env.log.write("line\n")
+
+    with family() as (envs, _):
+        envs.apply(begin, indices=1)
+        with pytest.raises(SnapshotError, match='has it open, and not with "a"'):
+            envs.apply(begin, indices=2)
+        envs.apply(lambda env: env.log.close(), indices=1)
+        envs.apply(begin)
+    assert read("log") == "line\n" * 4
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("binary", ["", "b"])
+def test_copies_do_not_tear_each_others_records(is_held, binary):
+    def add(env):
+        with contextlib.nullcontext(env.log) if is_held else open("log", f"a{binary}") as log:
+            for part in *[str(shmvec.env_index()) * 9000] * 3, "\n":
+                log.write(part.encode() if binary else part)
+                time.sleep(0.001)
+
+    with family(lambda env: setattr(env, "log", open("log", f"w{binary}"))) as (envs, _):
+        for _ in range(5):
+            envs.apply(add)
+    assert sorted(read("log").split()) == sorted(row * 27000 for row in "012" * 5)
 
 
 def test_a_file_that_copies_have_open_to_read_stays_as_it_is():
     save("level", "one")
     with family(lambda env: setattr(env, "file", open("level"))) as (envs, _):
-        with pytest.raises(SnapshotError, match="also uses"):
+        with pytest.raises(SnapshotError, match="may not change"):
             envs.apply(lambda env: save("level", "two"), indices=0)
         assert envs.apply(lambda env: env.file.read()) == ("one",) * 3
 
 
-def test_copies_read_new_files_the_callers_files_and_a_database():
+def test_copies_read_the_callers_files_a_database_and_a_librarys_cache():
     def query(statement, env=None):
         with contextlib.closing(sqlite3.connect("base", isolation_level=None)) as base:
             return base.execute(statement).fetchall()
 
     query("create table t as select 7")
     with family() as (envs, _):
-        envs.apply(lambda env: save("cache", "made"), indices=1)
+        for row in 1, 2:
+            envs.apply(lambda env: save("step-12.py311.nbi", "made"), indices=row)
         save("settings", "new")
-        texts = envs.apply(lambda env: Path("cache").read_text() + Path("settings").read_text())
-        assert texts == ("madenew",) * 3
-        assert envs.apply(partial(query, "select * from t")) == ([(7,)],) * 3
-        with pytest.raises(SnapshotError, match=r"also uses .*base"):
+        texts = envs.apply(lambda env: [read(name) for name in ("step-12.py311.nbi", "settings")])
+        assert texts == (["made", "new"],) * 3
+        for row in range(3):
+            assert envs.apply(partial(query, "select * from t"), indices=row) == ([(7,)],)
+        with pytest.raises(SnapshotError, match=r"may not change .*base"):
             envs.apply(partial(query, "delete from t"), indices=1)
     assert query("select * from t") == [(7,)]
 
@@ -284,19 +341,20 @@ def test_a_refusal_fails_a_step_once_and_is_reported_from_close(caplog):
             return super().step(action)
 
         def close(self):
-            save_in_c("best", "close")
+            if shmvec.env_index():
+                save_in_c("best", "close")
 
     with vector([Saving, Ledger], context="fork") as envs:
         envs.reset()
         envs.step([1, 0])
         envs.restore(snapshot := envs.snapshot(0))
-        with pytest.raises(SnapshotError, match="also uses") as caught:
+        with pytest.raises(SnapshotError, match="may not change") as caught:
             envs.step([0, 1])
         assert caught.value.env_id == 1
         envs.reset()
         envs.step([0, 0])
         snapshot.close()
-    assert Path("best").read_text() == "step" and "also uses" in caplog.text
+    assert Path("best").read_text() == "step" and "may not change" in caplog.text
 
 
 def test_the_keeper_lets_go_of_an_env_whose_copies_have_ended():

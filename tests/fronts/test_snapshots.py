@@ -12,7 +12,6 @@ import signal
 import socket
 import sqlite3
 import subprocess
-import tempfile
 import threading
 from functools import partial
 
@@ -162,6 +161,7 @@ def native_thread():
     [
         (thread, "its thread 'camera'"),
         (native_thread, "its native thread"),
+        (partial(signal.alarm, 500), "its running timer"),
         (socket.socketpair, "its socket"),
         (os.pipe, "its pipe"),
         (partial(subprocess.Popen, SLEEP, stdout=subprocess.PIPE), "its child process sleep"),
@@ -220,41 +220,6 @@ def test_the_idle_pools_of_numpy_and_opencv_do_not_count():
         assert envs.step([1, 1])[4]["threads"].min() > 2
         envs.restore(envs.snapshot(0), 1)
         assert envs.step([1, 1])[4]["threads"].min() > 2
-
-
-@can_fork
-@pytest.mark.parametrize("ending", ["freed", "replaced", "closed"])
-def test_an_env_is_closed_once_when_its_last_copy_goes(ending, tmp_path):
-    class Closing(Ledger):
-        def __init__(self):
-            super().__init__()
-            self.folder = tempfile.TemporaryDirectory(dir=tmp_path)
-
-        def close(self):
-            with open(tmp_path / "closed", "a") as file:
-                file.write(str(self.seed))
-
-    def closed():
-        return (tmp_path / "closed").read_text()
-
-    with vector([Closing] * 2, max_restarts=1) as envs:
-        envs.reset(seed=0)
-        first, second = envs.snapshot(0), envs.snapshot(1)
-        envs.restore(first)
-        envs.step([FAULT_ACTIONS["raise"], 1])
-        assert not (tmp_path / "closed").exists()
-        envs.restore(second, 0)  # which closes the env that the restart has built
-        assert len(list(tmp_path.glob("tmp*"))) == 2
-        (tmp_path / "closed").write_text("")
-        if ending == "replaced":
-            first.close()
-            eventually(lambda: len(snapshot_pids(envs)) == 1)
-        envs.restore(second)
-        if ending == "freed":
-            assert closed() == ""
-            first.close()
-        eventually(lambda: closed() == "0" * (ending != "closed"))
-    assert sorted(closed()) == ["0", "1", "1"] and not list(tmp_path.glob("tmp*"))
 
 
 @can_fork

@@ -290,7 +290,7 @@ def test_copies_keep_each_others_checkpoints_pictures_and_videos(tmp_path):
             for name, save in saves.items():
                 envs.apply(save, indices=1)
                 for row in 0, 2:
-                    with pytest.raises(shmvec.SnapshotError, match=f"also uses .*{name}"):
+                    with pytest.raises(shmvec.SnapshotError, match=f"may not change .*{name}"):
                         envs.apply(save, indices=row)
             envs.apply(film)
         videos = [cv2.VideoCapture(f"videos/{each}") for each in os.listdir("videos")]

@@ -65,13 +65,13 @@ def run_worker(
         shutdown.program = program = config.program(worker)
         snapshotter = Snapshotter(table, keeper, config.marker, config.inheritance, ward)
     while True:
-        shutdown.forks, snapshotter.shutdown = snapshotter, shutdown
+        shutdown.forks, snapshotter.shutdown, snapshotter.worker = snapshotter, shutdown, worker
         program.run_as(worker, snapshotter)
         try:
             return run_program(shutdown)
         except BecameSnapshot as signal:
             (number,) = signal.args
-        worker = snapshotter.serve(number, program)
+        worker = snapshotter.serve(number)
         shutdown = Shutdown(table, worker, config.inheritance)
         with starting(table, worker):
             shutdown.program = program

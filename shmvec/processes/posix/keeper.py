@@ -69,7 +69,6 @@ class _PosixKeeper(Keeper):
         self._config = config
         self._guard = guard_pid
         self._leftover_groups: list[int] = []
-        self._dismissals = snapshots.Dismissals(config.table)
         self._warden = Warden(config.table, self._workers)
         self._caller = None
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -119,13 +118,15 @@ class _PosixKeeper(Keeper):
 
     def _reap(self) -> None:
         table = self._table
-        self._dismissals.enforce()
+        for pid in (table.snapshots() if table.stopping else table.freed_snapshots()).values():
+            os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
                 self._warden.note_end(pid)
                 if pid not in self._workers:  # it was a snapshot, or an adopted orphan
-                    self._dismissals.note_end(pid)
+                    for number in (n for n, each in table.snapshots().items() if each == pid):
+                        table.record_snapshot(number, 0)
                     continue
                 worker = self._workers.pop(pid)
                 self._table.record_end(worker, os.waitstatus_to_exitcode(status))
@@ -137,11 +138,8 @@ class _PosixKeeper(Keeper):
                     self._leftover_groups.append(pid)
 
     def _sweep(self) -> None:
-        while self._dismissals.are_awaited():
-            self._await_end(0.02)
-            self._make_round()
-        self._dismissals.enforce()
         marker, groups = self._config.marker, self._leftover_groups
         sweep.sweep_descendants(marker, groups, self._adopting, pause=self._warden.serve)
+        self._warden.finish()
         if self._config.folder and not is_running(self._config.caller):
             shutil.rmtree(self._config.folder, ignore_errors=True)

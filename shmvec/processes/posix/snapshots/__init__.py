@@ -6,8 +6,8 @@ A snapshot is a process that only sleeps, and forks when the keeper asks. Each f
 process that exits at once. So the keeper adopts the result, and then reaps it, kills it and
 outlives it like a worker that it has started itself.
 
-`obstacles` finds what a fork cannot copy, and `family` which copy closes the env. `files` sets
-apart the files that are open at the fork, and `warden` guards those that are opened later.
+`obstacles` finds what a fork cannot copy. `files` sets apart the files that are open at the fork,
+`logs` those that all copies append to, and `warden` guards every file that has a name.
 """
 
 import contextlib
@@ -15,23 +15,22 @@ import errno
 import os
 import random
 import signal
-import sys
 import time
 from collections.abc import Callable
-from typing import IO, Any, NoReturn
+from functools import partial
+from typing import IO, Any
 
 from shmvec.errors import SnapshotError
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent, fork_orphan
 from shmvec.processes.child import BecameSnapshot
-from shmvec.processes.closing import Forks, Program, Shutdown
+from shmvec.processes.closing import Forks, Shutdown
 from shmvec.processes.posix import sweep
 from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.snapshots import files, obstacles
-from shmvec.processes.posix.snapshots.family import Family
+from shmvec.processes.posix.snapshots.logs import SharedLogs
 from shmvec.processes.posix.snapshots.warden import Ward, Warden
 from shmvec.system.limits import limit_on_processes
-from shmvec.system.stdlib import forget_exit_handlers, run_exit_handlers
 
 _REQUEST = signal.SIGUSR1  # the keeper has put a request for a copy into the table
 _ALL_SIGNALS = signal.valid_signals()
@@ -42,24 +41,33 @@ _SLOWEST_COPY = 30.0  # the seconds after which the keeper gives up on a snapsho
 class Snapshotter(Forks):
     """A worker's side of snapshots. It is made before any env, so it knows what is not an env's."""
 
-    shutdown: Shutdown  # that of the worker which this process is
+    worker: int  # the one which this process is
+    shutdown: Shutdown  # that worker's
 
     def __init__(
         self, table: ProcessTable, keeper: int, marker: str, inheritance: Inheritance, ward: Ward
     ) -> None:
-        self._inheritance, self._family, self._ward = inheritance, Family(), ward
+        self._inheritance, self._ward = inheritance, ward
         self._table, self._keeper, self._marker = table, keeper, marker
         self._inherited = set(files.open_descriptors().values())
         self._files = files.SavedFiles()
+        self._logs: SharedLogs | None = None
         self._signal_mask: Any = ()
 
     def random_sources(self) -> list[Any]:
         return self._inheritance.random_sources()
 
-    def may_close(self, anyway: bool = False) -> bool:
-        if not (is_last := self._family.leave(anyway)):
-            forget_exit_handlers()  # such as the one that removes the env's temporary folder
-        return is_last
+    def end_call(self, has_failed: bool) -> str | None:
+        if self._logs is None:
+            return None
+        self._logs.end_call()
+        return self._table.take_refusal(self.worker, has_failed)
+
+    def note_closing(self) -> None:
+        self._ward.report("closing")
+
+    def note_new_start(self) -> None:
+        self._ward.report("new start")
 
     def take_snapshot(self, number: int) -> None:
         """Forks the snapshot `number`. In that new process, this raises BecameSnapshot."""
@@ -70,12 +78,14 @@ class Snapshotter(Forks):
             raise SnapshotError(
                 f"a fork cannot copy {found}. If the env can set its own state, use set_state"
             )
-        self._family.join()
         try:
             self._files = files.SavedFiles(descriptors, added, own)
-            self._ward.report_snapshot(number, self._files.names)
-            self._files.share_logs()
-            pid = self._fork(lambda: self._table.record_snapshot(number, os.getpid()))
+            self._ward.start_watch()
+            self._logs = self._logs or SharedLogs()
+            for log in self._files.logs.items():
+                self._logs.add(*log)
+            self._logs.end_call()  # the flush above may have taken the lock
+            pid = self._fork(partial(self._announce, number, os.getpid(), time.time()))
         except BaseException:
             self._files.close()
             raise
@@ -85,15 +95,13 @@ class Snapshotter(Forks):
         if pid < 0:
             raise SnapshotError(f"a snapshot's process could not start. {limit_on_processes()}")
 
-    def serve(self, number: int, program: Program) -> int:
+    def serve(self, number: int) -> int:
         """Runs in a snapshot. Returns only in a copy, with the worker that the copy is to be."""
         table, signal_mask = self._table, self._signal_mask
         while True:
             signal.sigwait({_REQUEST})
             if (worker := table.take_copy_request(number)) is None:
                 continue  # the signal was for the whole job
-            if worker == table.workers:
-                self._end(program)
             if (pid := self._fork()) == 0:
                 break
             table.answer_copy_request(number, pid)
@@ -107,20 +115,14 @@ class Snapshotter(Forks):
 
     def set_copy_apart(self) -> None:
         """Runs in a copy, once that has a worker's signal handlers."""
+        assert self._logs is not None
+        self._logs.become_own()
         self._files.make_own()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
 
-    def _end(self, program: Program) -> NoReturn:
-        """Ends a snapshot that has been freed. If no copy of it is left, it closes the env."""
-        try:
-            if self.may_close():
-                self._files.make_own()
-                for complaint in filter(None, map(program.close_part, program.open_parts())):
-                    print(f"shmvec: {complaint}", file=sys.stderr)
-                run_exit_handlers()
-                self.shutdown.flush_files()
-        finally:
-            os._exit(0)
+    def _announce(self, number: int, source: int, taken: float) -> None:
+        self._ward.report("snapshot", source, taken, *self._files.names)
+        self._table.record_snapshot(number, os.getpid())
 
     def _fork(self, when_adopted: Callable[[], None] = lambda: None) -> int:
         """Forks a child for the keeper. Returns its pid, -1 if that fails, or 0 in the child.
@@ -148,41 +150,10 @@ class Snapshotter(Forks):
             sweep.mark_this_process(self._marker, self._table.workers)
             if not (die_with_parent() and os.getppid() == self._keeper):
                 os._exit(1)
-            self._family.join()
             when_adopted()
             answer.write(str(os.getpid()).encode())
         except BaseException:
             os._exit(1)
-
-
-class Dismissals:
-    """The keeper's side of ending snapshots. Each gets the time that a worker has to close."""
-
-    def __init__(self, table: ProcessTable) -> None:
-        self._table = table
-        self._since: dict[int, float] = {}  # by pid
-
-    def enforce(self) -> None:
-        table, now = self._table, time.monotonic()
-        for number, pid in (
-            table.snapshots() if table.stopping else table.freed_snapshots()
-        ).items():
-            if pid not in self._since:
-                self._since[pid] = now
-                table.request_copy(number, table.workers)  # no worker has that number
-                os.kill(pid, _REQUEST)
-            if now - self._since[pid] >= min(table.close_timeout, table.close_bound):
-                os.kill(pid, signal.SIGKILL)
-
-    def are_awaited(self) -> bool:
-        """Whether any still runs, and has time left."""
-        limit = min(self._table.close_timeout, self._table.close_bound)
-        return any(time.monotonic() - since < limit for since in self._since.values())
-
-    def note_end(self, pid: int) -> None:
-        self._since.pop(pid, None)
-        for number in (n for n, each in self._table.snapshots().items() if each == pid):
-            self._table.record_snapshot(number, 0)
 
 
 def copy_of(table: ProcessTable, warden: Warden, number: int, worker: int) -> int:
@@ -192,7 +163,7 @@ def copy_of(table: ProcessTable, warden: Warden, number: int, worker: int) -> in
         os.kill(pid, _REQUEST)
         for _ in range(int(_SLOWEST_COPY / _POLL)):
             if (answer := table.copy_answer(number)) > 0:
-                warden.note_copy(answer, number)
+                warden.note_copy(answer, pid)
                 return answer
             if answer < 0:
                 raise OSError(errno.EAGAIN, "its snapshot cannot fork")

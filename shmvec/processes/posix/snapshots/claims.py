@@ -2,46 +2,49 @@
 
 Copies have the same counters and settings, so they come up with the same names.
 
-- Anyone may append to a file.
+- Anyone may append to a file, unless another has it open in some other way.
 - Only a file's sole writer may overwrite, rename or remove it. That holds after the writer has
   ended too, since its results must stay.
-- A snapshot does not roll files back. So a process may not read a file that was there when it
-  parted from the others, and that one of them has changed since.
+- A snapshot does not roll files back. So nobody may read what another has written since they
+  parted, or take away a file that a living snapshot or copy has inherited.
 """
 
 import contextlib
-import math
 import os
+import re
 import stat
 import time
 from dataclasses import dataclass
 
-from shmvec.errors import SnapshotError
+import psutil
 
-# Writers are numbered. The envs that are no copies count as one, since snapshots change nothing in
-# how they share files with each other.
-ORIGINALS, _SEVERAL = 0, -1
+from shmvec.errors import SnapshotError
+from shmvec.processes.posix.snapshots.parties import ORIGINALS, SEVERAL, Party
+
 _TICK = 0.02  # the most seconds by which a file's times lag behind the clock
 _UNDER_WAY = 1.0  # the seconds for which a file that is being created counts as there
-
-
-@dataclass
-class Party:
-    """A process, with the programs that it starts."""
-
-    writer: int
-    parted: float = math.inf  # the time of the snapshot at which it parted from the others
+# Locks, and the caches that libraries keep for all processes alike.
+_MADE_FOR_SHARING = re.compile(
+    r"[.-]lo?ck$|/__pycache__/|\.nb[ci]$|/fontlist-v[\d.]+json$|/torchinductor_|/\.(triton|nv)/"
+    r"|/\.?cache/(fontconfig|huggingface|mesa_shader_cache\w*|nvidia|torch\w*)/"
+)
 
 
 @dataclass(slots=True)
-class _Claim:
+class Claim:
     writer: int
-    created: float  # 0 if the file was there before its first claim
+    creator: int
+    created: float
     due: float = 0  # until this time the claim holds even without a file
+    opener: int = 0  # the pid of the last party that has opened it to write, and not to append
+    opened: float = 0
     overwritten: float = 0
 
     def has_lapsed(self, name: str) -> bool:
-        return time.time() > self.due and not os.path.exists(name)
+        return time.time() > self.due and not os.path.lexists(name)
+
+    def is_inherited_by(self, party: Party) -> bool:
+        return self.created < party.descent.get(self.creator, 0)
 
 
 class Claims:
@@ -52,75 +55,88 @@ class Claims:
     """
 
     def __init__(self) -> None:
-        self._claims: dict[str, _Claim] = {}
+        self._claims: dict[str, Claim] = {}
         self._started = time.time() - _TICK
         self._prune_at = 0
 
     def __len__(self) -> int:
         return len(self._claims)
 
-    def share(self, name: str) -> None:
-        """Notes a file that is open in a snapshot, and so in all its copies."""
-        self.append(name, Party(_SEVERAL))
+    def share_logs(self, copy: Party) -> None:
+        for name in copy.logs:
+            with contextlib.suppress(OSError):  # its folder is out of reach
+                if claim := self.claim(name, copy):
+                    claim.writer = SEVERAL
 
     def read(self, name: str, party: Party) -> None:
         claim = self._claims.get(name)
-        if claim and claim.writer != party.writer and claim.created < party.parted:
-            with contextlib.suppress(FileNotFoundError):
-                if max(os.stat(name).st_ctime, claim.overwritten) > party.parted:
-                    raise SnapshotError(
-                        f"this env reads {name}, which its original or a copy has changed since "
-                        "the snapshot. A snapshot does not roll files back, so keep that data in "
-                        "memory"
-                    )
+        if not claim or claim.writer == party.writer:
+            return
+        if max(os.stat(name).st_ctime, claim.overwritten) > party.parted:
+            raise SnapshotError(
+                f"this env may not read {name}, which its original or a copy has written since the "
+                "snapshot. A snapshot does not roll files back, so keep that data in memory"
+            )
+
+    def make_folder(self, name: str, party: Party) -> None:
+        if not os.path.lexists(name):
+            self.claim(name, party)
 
     def create(self, name: str, party: Party) -> None:
         """Judges a call that fails if the file exists. It also fails if another is creating it."""
-        if not os.path.exists(name) and self._is_anothers(name, party):
-            raise FileExistsError
+        if not os.path.lexists(name) and (claim := self.claim(name, party)):
+            if claim.writer != party.writer:
+                raise FileExistsError
+            claim.opener, claim.opened = party.pid, time.time()
 
     def append(self, name: str, party: Party) -> None:
-        if self._is_anothers(name, party):
-            self._claims[name].writer = _SEVERAL
+        if claim := self.claim(name, party):
+            if any(name in each.inputs - each.logs for each in party.relatives()):
+                raise _in_use(name, "has it open to read")
+            if claim.writer not in (party.writer, SEVERAL):
+                time.sleep(max(claim.opened + _TICK - time.time(), 0))  # it may be opening it now
+                if claim.opener and _writes_in_place(claim.opener, name):
+                    raise _in_use(name, 'has it open, and not with "a"')
+                claim.writer = SEVERAL
 
-    def update(self, name: str, party: Party) -> None:
-        """Judges opening a file in a way that may or may not change what it holds."""
-        if self._is_anothers(name, party):
-            raise SnapshotError(
-                f"another copy of this env, or the original, also uses {name}, and one would lose "
-                "its data. Put os.getpid() into the name each time that you open the file, or only "
-                "append to it"
-            )
-
-    def overwrite(self, name: str, party: Party) -> None:
-        self.update(name, party)
-        if claim := self._claims.get(name):
-            claim.overwritten = time.time()
+    def update(self, name: str, party: Party, overwrites: bool = True) -> None:
+        """Judges writing anywhere in a file. Without `overwrites`, the env may only read it."""
+        if claim := self.claim(name, party):
+            if any(name in each.inputs or name in each.logs for each in party.relatives()):
+                raise _in_use(name, "has it open")
+            if claim.writer != party.writer:
+                raise _in_use(name, "has written it")
+            claim.opener, claim.opened = party.pid, time.time()
+            if overwrites:
+                claim.overwritten = claim.opened
 
     def remove(self, name: str, party: Party) -> None:
-        if os.path.exists(name):
-            self.overwrite(name, party)
-            if claim := self._claims.get(name):
-                claim.due = 0
+        if os.path.lexists(name) and not _is_folder(name) and (claim := self.claim(name, party)):
+            if any(map(claim.is_inherited_by, party.relatives())):
+                raise _in_use(name, "may still look for it")
+            self.update(name, party)
+            claim.due = 0
 
-    def _is_anothers(self, name: str, party: Party) -> bool:
-        """Claims the file for `party`, unless it is another's or needs no claim."""
-        now, claim, changed = time.time(), self._claims.get(name), None
+    def claim(self, name: str, party: Party) -> Claim | None:
+        """Returns the claim on a file, which is the party's if it had none. A device needs none."""
+        now, claim, status = time.time(), self._claims.get(name), None
         with contextlib.suppress(FileNotFoundError):
-            if not stat.S_ISREG((status := os.lstat(name)).st_mode):
-                return False
-            changed = status.st_ctime
-        if name.endswith(".lock") or "/__pycache__/" in name:
-            return False
-        if claim is None:
+            status = os.lstat(name)
+            if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+                return None
+        if _MADE_FOR_SHARING.search(name):
+            return None
+        if claim is None or claim.has_lapsed(name):
             self._prune()
-            writer = ORIGINALS if (changed or 0) >= self._started else party.writer
-            claim = self._claims[name] = _Claim(writer, now if changed is None else 0)
-        elif claim.has_lapsed(name):
-            claim.writer = party.writer
-        if changed is None and claim.writer == party.writer:
+            if status is None:
+                claim, party.has_created_files = Claim(party.writer, party.writer, now), True
+            else:  # a folder's time is that of its latest entry
+                writer = ORIGINALS if status.st_ctime >= self._started else party.writer
+                claim = Claim(writer, ORIGINALS, 0 if _is_folder(name) else status.st_ctime)
+            self._claims[name] = claim
+        if status is None and claim.writer == party.writer:
             claim.due = now + _UNDER_WAY
-        return claim.writer != party.writer
+        return claim
 
     def _prune(self) -> None:
         """Forgets the files that are gone, such as temporary ones, each time the claims double."""
@@ -128,3 +144,24 @@ class Claims:
             claims = self._claims.items()
             self._claims = {name: claim for name, claim in claims if not claim.has_lapsed(name)}
             self._prune_at = 1000 + 2 * len(self._claims)
+
+
+def _in_use(name: str, reason: str) -> SnapshotError:
+    return SnapshotError(
+        f"this env may not change or remove {name}, since its original, a snapshot or a copy "
+        f"{reason}. Let each copy use only files that it has made itself, with os.getpid() in the "
+        "name. Or return the data in the info, and save it in your own process"
+    )
+
+
+def _is_folder(name: str) -> bool:
+    return os.path.isdir(name) and not os.path.islink(name)
+
+
+def _writes_in_place(pid: int, name: str) -> bool:
+    with contextlib.suppress(psutil.Error):
+        for process in (leader := psutil.Process(pid), *leader.children(recursive=True)):
+            files = process.open_files()
+            if any(each.path == name and each.mode in ("w", "r+") for each in files):
+                return True
+    return False

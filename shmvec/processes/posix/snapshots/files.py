@@ -2,10 +2,10 @@
 
 | The file is open to        | Each copy                                                     |
 |----------------------------|---------------------------------------------------------------|
-| Read                       | Opens it anew, at the offset that it had at the snapshot      |
+| Read, or is a folder       | Opens it anew, at the offset that it had at the snapshot      |
 | Write, and has no name     | Gets a nameless file with the contents as at the snapshot, in |
 |                            | place of this one and under all descriptors that it has       |
-| Write at its end: a *log*  | Appends to it, as the original then does, and cannot go back  |
+| Write at its end: a *log*  | Appends to it, as the original then does: see `logs`          |
 
 Any other file is refused. A private version of a named file would end with the copy, and whoever
 opened the name would get the original's data.
@@ -15,13 +15,10 @@ A file that the worker has inherited is all envs' already, so it only gets a pla
 
 import contextlib
 import fcntl
-import io
 import os
 import stat
-import weakref
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from shmvec.errors import SnapshotError
@@ -31,7 +28,7 @@ from shmvec.processes.posix.signals import own_descriptors
 from shmvec.system.segment import Descriptor
 
 MOST_COPIED_BYTES = 64 << 20
-_FOR_SCRATCH = "For scratch data use tempfile.TemporaryFile, of which each copy gets its own"
+FOR_SCRATCH = "For scratch data use tempfile.TemporaryFile, of which each copy gets its own"
 
 
 class Opened(NamedTuple):
@@ -60,10 +57,10 @@ def name_of(number: int) -> str:
 
 
 class SavedFiles:
-    """The regular files among `descriptors`, as they are now.
+    """The files and folders among `descriptors`, as they are now.
 
-    `added` are those that the worker has not inherited, and `own` its Python files. `names` lists
-    the added files that all copies will share.
+    `added` are those that the worker has not inherited, and `own` its Python files. `logs` has the
+    Python files of each log by descriptor, and `names` those of the added inputs and of the logs.
     """
 
     def __init__(
@@ -72,42 +69,32 @@ class SavedFiles:
         added: Container[int] = (),
         own: Iterable[Any] = (),
     ) -> None:
-        self.names: set[str] = set()
+        self.logs: dict[int, list[Any]] = {}
+        self.names: tuple[list[str], list[str]] = [], []
         self._inputs: list[Input] = []
         self._contents: dict[Opened, Descriptor] = {}
-        self._logs: dict[int, list[Any]] = {}  # the Python files of each log, by descriptor
         of_python = defaultdict(list)
         for each in own:
             of_python[_number_of(each)].append(each)
         for number, opened in (descriptors or {}).items():
-            if opened.kind != stat.S_IFREG or name_of(number).startswith("/memfd:shmvec"):
+            flags = fcntl.fcntl(number, fcntl.F_GETFL)
+            has_offset = opened.kind in (stat.S_IFREG, stat.S_IFDIR) and not flags & os.O_PATH
+            if not has_offset or name_of(number).startswith("/memfd:shmvec"):
                 continue
-            flags, offset = fcntl.fcntl(number, fcntl.F_GETFL), os.lseek(number, 0, os.SEEK_CUR)
-            file = Input(number, os.fstat(number), flags, offset)
+            file = Input(number, os.fstat(number), flags, os.lseek(number, 0, os.SEEK_CUR))
             access, appends = flags & os.O_ACCMODE, flags & os.O_APPEND
             if number not in added:
                 if access == os.O_WRONLY or (file.may_be_a_log and not appends):
                     continue
             elif file.status.st_nlink:
-                self.names.add(name_of(number))
+                self.names[access != os.O_RDONLY].append(name_of(number))
                 if access != os.O_RDONLY:
                     _check_is_log(file, is_pythons=number in of_python)
-                    self._logs[number] = of_python[number]
+                    self.logs[number] = of_python[number]
                     file = file._replace(flags=flags | os.O_APPEND)
             elif access != os.O_RDONLY:
                 self._contents[opened] = _contents_of(number)
             self._inputs.append(file)
-
-    def share_logs(self) -> None:
-        """Runs before the fork, once nothing else can refuse the snapshot."""
-        while self._logs:
-            number, layers = self._logs.popitem()
-            fcntl.fcntl(number, fcntl.F_SETFL, fcntl.fcntl(number, fcntl.F_GETFL) | os.O_APPEND)
-            for each in layers:
-                if type(each) is io.TextIOWrapper:  # so that no copy writes into another's line
-                    each.reconfigure(line_buffering=True)
-                elif type(each) is io.FileIO:
-                    vars(each)["seek"] = partial(_seek_in_log, weakref.proxy(each))
 
     def make_own(self) -> None:
         """Runs in a copy."""
@@ -120,7 +107,7 @@ class SavedFiles:
         self.close()
 
     def close(self) -> None:
-        self._logs = {}
+        self.logs = {}
         while self._contents:
             self._contents.popitem()[1].close()
 
@@ -131,7 +118,7 @@ def _check_is_log(file: Input, is_pythons: bool) -> None:
         holder = "the env" if is_pythons else "a library, such as SQLite,"
         raise SnapshotError(
             f"a fork cannot copy {name_of(file.number)}, which {holder} has open for update. "
-            f"Open it only to read or to append. {_FOR_SCRATCH}, or use set_state"
+            f"Open it only to read or to append. {FOR_SCRATCH}, or use set_state"
         )
 
 
@@ -153,16 +140,3 @@ def _number_of(file: Any) -> int | None:
     with contextlib.suppress(OSError, ValueError):  # it is closed, or has no descriptor
         return file.fileno()
     return None
-
-
-def _seek_in_log(file: io.FileIO, offset: int, whence: int = 0) -> int:
-    """Stands in for the `seek` of a raw file, which its buffer calls.
-
-    `file` is a weak proxy, so that the file is still closed as soon as the env drops it.
-    """
-    if (offset < file.tell()) if whence == os.SEEK_SET else (offset < 0):
-        raise SnapshotError(
-            f"this env and all its copies add to {name_of(file.fileno())}, so none of them can go "
-            f"back in it. {_FOR_SCRATCH}"
-        )
-    return os.lseek(file.fileno(), offset, whence)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import stat
 import sys
 import threading
@@ -29,7 +30,7 @@ def find(descriptors: Mapping[int, Opened], files: list[Any], keeper: int) -> st
     come first: an OpenGL context has threads, and a child process has pipes.
     """
     finders = _devices(descriptors), _children(), _connections(descriptors), _threads()
-    others = _streams(files), _shared_memory(keeper)
+    others = _timers(), _streams(files), _shared_memory(keeper)
     return next((each for finder in (*finders, *others) for each in finder), None)
 
 
@@ -84,6 +85,12 @@ def _threads() -> Iterator[str]:
 
 def _native_threads() -> list[str]:
     return [name for name in thread_names()[1:] if name not in _HARMLESS_THREADS]
+
+
+def _timers() -> Iterator[str]:
+    for timer in signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF:
+        if any(signal.getitimer(timer)):
+            yield "its running timer, from signal.alarm or setitimer"
 
 
 def _streams(files: list[Any]) -> Iterator[str]:

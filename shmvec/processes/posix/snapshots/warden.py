@@ -7,27 +7,32 @@ So the keeper also leaves its reason in the process table, and the worker raises
 
 import contextlib
 import errno
-import itertools
 import os
 import pickle
 import select
+import signal
 import socket
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import psutil
 
 from shmvec.errors import SnapshotError
 from shmvec.native.file_calls import FileCall, hand_over
 from shmvec.native.process_table import ProcessTable
-from shmvec.processes.posix.snapshots.claims import ORIGINALS, Claims, Party
+from shmvec.processes.posix.snapshots.claims import Claims
+from shmvec.processes.posix.snapshots.parties import Party
+from shmvec.processes.posix.snapshots.removals import Removals
 from shmvec.system.segment import Descriptor
 from shmvec.system.streams import reserve_standard_streams
 
 _OPT_OUT = "SHMVEC_UNGUARDED_FILES"
 _WAY_OUT = f"Use set_state, or set {_OPT_OUT}=1 if the copies cannot spoil each other's files"
 _NO_FILES = "/proc/", "/sys/", "/dev/fd/", "/dev/std"
+_NAMELESS = " (deleted)"  # how /proc ends the path of an open file that has no name
+_LONGEST_REPORT = 1 << 18
 
 
 class Ward:
@@ -36,9 +41,10 @@ class Ward:
     def __init__(self, line: Descriptor) -> None:
         self._line, self._is_watched = line, False
 
-    def report_snapshot(self, number: int, open_files: Iterable[str]) -> None:
-        """Call it just before the fork. The first call starts the watch."""
-        if not self._is_watched and os.environ.get(_OPT_OUT) != "1":
+    def start_watch(self) -> None:
+        if self._is_watched:
+            return
+        if os.environ.get(_OPT_OUT) != "1":
             try:
                 hand_over(self._line.number)
             except OSError as error:
@@ -46,9 +52,13 @@ class Ward:
                     f"this host cannot keep copies from writing over each other's files ({error}). "
                     f"That needs Linux 5.7, and a seccomp listener of shmvec's own. {_WAY_OUT}"
                 ) from None
-            self._is_watched = True
-        for report in *open_files, (number, os.getpid(), time.time()):
-            os.write(self._line.number, pickle.dumps(report))
+        if callable(signal.getsignal(signal.SIGCHLD)):  # or it could fail a call that is waiting
+            signal.siginterrupt(signal.SIGCHLD, False)
+        self._is_watched = True
+
+    def report(self, event: str, *details: Any) -> None:
+        if self._is_watched:
+            os.write(self._line.number, pickle.dumps((event, os.getpid(), *details)))
 
 
 class Warden:
@@ -62,9 +72,9 @@ class Warden:
         line.setblocking(True)  # whatever default timeout the caller has set
         self.line = Descriptor(line.detach())
         self._listeners: dict[int, Descriptor] = {}
-        self._taken: dict[int, float] = {}  # the time of each snapshot, by its number
-        self._parties: dict[int, Party] = {}  # by the pid of a child of the keeper
-        self._writers = itertools.count(ORIGINALS + 1)
+        self._removals = Removals(self._claims)
+        # By the pid of a child of the keeper. None is for a worker whose env has been built anew.
+        self._parties: dict[int, Party | None] = {}
 
     def descriptors(self) -> list[Descriptor | socket.socket]:
         """Returns what a forked worker must close."""
@@ -90,98 +100,117 @@ class Warden:
             if readable or time.monotonic() >= deadline:
                 return readable
 
-    def note_copy(self, pid: int, snapshot: int) -> None:
+    def note_copy(self, pid: int, snapshot_pid: int) -> None:
         self._read_reports()
-        self._parties[pid] = Party(next(self._writers), self._taken[snapshot])
+        if snapshot := self._parties.get(snapshot_pid):
+            self._parties[pid] = copy = snapshot.copy(pid)
+            self._claims.share_logs(copy)
 
     def note_end(self, pid: int) -> None:
-        self._parties.pop(pid, None)
+        self._read_reports()
+        self._forget(pid)
+
+    def finish(self) -> None:
+        """Does the removals that are still put off. Call it once no process is left."""
+        for pid in list(self._parties):
+            self._forget(pid)
+
+    def _forget(self, pid: int) -> None:
+        if party := self._parties.pop(pid, None):
+            party.family.discard(party)
+            self._removals.note_end(party)
 
     def _read_reports(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
-                data, listeners, *_ = socket.recv_fds(self._reports, 1 << 14, 1)
+                data, listeners, *_ = socket.recv_fds(self._reports, _LONGEST_REPORT, 1)
                 for number in listeners:
                     os.set_inheritable(number, False)
                     self._listeners[number] = Descriptor(number)
                 match data and pickle.loads(data):
-                    case str(name):
-                        with contextlib.suppress(OSError):  # its folder is out of reach
-                            self._claims.share(name)
-                    case snapshot, pid, taken:
-                        self._taken[snapshot] = taken
-                        self._parties.setdefault(pid, Party(ORIGINALS, taken))
+                    case "snapshot", pid, source, *details:
+                        party = self._parties.get(source) or Party.original(source, details[0])
+                        self._parties[source] = party
+                        self._parties[pid] = party.snapshot(pid, *details)
+                    case "closing", pid if closing := self._parties.get(pid):
+                        closing.closing_since = closing.closing_since or time.time()
+                    case "new start", pid:
+                        self._forget(pid)
+                        self._parties[pid] = None
 
     def _answer(self, call: FileCall) -> None:
-        error, access = 0, call.flags & (os.O_ACCMODE | os.O_TRUNC)
+        error, access = None, call.flags & (os.O_ACCMODE | os.O_TRUNC)
         only_reads = call.kind == "open" and access == os.O_RDONLY
         # Other errors mean that the thread is gone, or that the kernel will fail the call too.
         with contextlib.suppress(OSError, OverflowError, psutil.Error):
-            if self._claims or not only_reads:
-                leader = self._leader_of(call.thread)
+            if (self._claims or not only_reads) and (party := self._party_of(call.thread)):
                 try:
-                    self._judge(call, leader, only_reads)
+                    error = self._judge(call, party, only_reads)
                 except FileExistsError:
                     error = errno.EEXIST
                 except SnapshotError as refusal:
                     error = errno.EACCES
                     # SQLite and caches first try to open for update, and may only need to read.
-                    is_a_try = access == os.O_RDWR or (access and not access & os.O_TRUNC)
-                    self._explain(leader, str(refusal), is_final=not is_a_try)
+                    is_a_try = access and not access & os.O_TRUNC and not call.flags & os.O_APPEND
+                    self._explain(party, str(refusal), is_final=not is_a_try)
         call.answer(error)
 
-    def _judge(self, call: FileCall, leader: int, only_reads: bool) -> None:
+    def _judge(self, call: FileCall, party: Party, only_reads: bool) -> int | None:
+        """Raises if the call breaks a rule. Returns 0 for a removal that the keeper takes over."""
         claims, flags = self._claims, call.flags
-        if not (party := self._parties.get(leader)):  # it is a snapshot, or an orphan
-            party = self._parties[leader] = Party(next(self._writers))
         try:
-            path = call.path()
+            path = call.path(target=call.kind == "link")
         except PermissionError:
             if only_reads:
-                return
+                return None
             raise SnapshotError(
                 "this host forbids a process to read its children's memory, as ptrace does, so "
                 f"shmvec cannot see which file this env writes. {_WAY_OUT}"
             ) from None
-        if call.kind == "link":
-            claims.create(_entry(call.path(target=True)), party)
+        for pid in () if only_reads else self._table.freed_snapshots().values():
+            self._forget(pid)  # which the keeper has yet to kill
+        if call.kind == "mkdir":
+            claims.make_folder(_entry(path), party)
+        elif call.kind == "link":
+            claims.create(_entry(path), party)
         elif call.kind == "rename":
-            source, target = _entry(path), _entry(call.path(target=True))
-            for name in _files_under(source):
-                claims.remove(name, party)
-                claims.overwrite(target + name.removeprefix(source), party)
+            self._rename(_entry(path), _entry(call.path(target=True)), party)
+        elif call.kind == "remove" and party.closing_since:
+            return 0 if self._removals.take_over(_entry(path), party) else None
         elif call.kind == "remove":
-            if not self._is_closing(leader):  # then it may tidy up after all copies
-                claims.remove(_entry(path), party)
-        elif not path.startswith(_NO_FILES):
-            name = os.path.realpath(path)
+            claims.remove(_entry(path), party)
+        elif not (path.startswith(_NO_FILES) or path.endswith(_NAMELESS)):
+            if os.path.isdir(name := os.path.realpath(path)):
+                return None
             if only_reads:
                 claims.read(name, party)
             elif flags & os.O_EXCL:
                 claims.create(name, party)
-            elif call.kind == "truncate" or flags & os.O_TRUNC:
-                if not name.endswith(" (deleted)"):  # which is how /proc shows a nameless file
-                    claims.overwrite(name, party)
-            elif flags & os.O_APPEND:
+            elif flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND:
                 claims.append(name, party)
             else:
-                claims.update(name, party)
+                claims.update(name, party, call.kind == "truncate" or bool(flags & os.O_TRUNC))
+        return None
 
-    def _leader_of(self, pid: int) -> int:
-        """Returns the child of the keeper for which this thread or program works."""
+    def _rename(self, source: str, target: str, party: Party) -> None:
+        if os.path.islink(target):  # a read goes by the real name, and would not notice the change
+            self._claims.remove(target, party)
+        for name in _files_under(source):
+            self._claims.remove(name, party)
+            self._claims.update(target + name.removeprefix(source), party)
+
+    def _party_of(self, pid: int) -> Party | None:
+        """Finds the child of the keeper for which this thread or program works."""
+        self._read_reports()
         while (group := os.getpgid(pid)) not in self._parties:
             if (parent := psutil.Process(pid).ppid()) == os.getpid():
-                return pid
+                is_orphan = pid not in self._workers and group not in self._workers
+                return self._parties.setdefault(pid, Party(pid)) if is_orphan else None
             pid = parent
-        return group
+        return self._parties[group]
 
-    def _is_closing(self, leader: int) -> bool:
-        if (worker := self._workers.get(leader)) is None:
-            return leader in self._table.snapshots().values()
-        return worker in self._table.tasks()
-
-    def _explain(self, leader: int, reason: str, is_final: bool) -> None:
-        if (worker := self._workers.get(leader)) is None:
+    def _explain(self, party: Party, reason: str, is_final: bool) -> None:
+        if (worker := self._workers.get(party.pid)) is None:
             print(f"shmvec: {reason}", file=sys.stderr)
         else:
             self._table.record_refusal(worker, reason, is_final)

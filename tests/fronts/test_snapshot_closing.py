@@ -1,0 +1,137 @@
+"""Each copy is closed like any env, and yet takes nothing away that the others need."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from model_fronts import FAULT_ACTIONS, Ledger
+from support import CAN_SNAPSHOT, eventually, vector
+
+pytestmark = pytest.mark.skipif(not CAN_SNAPSHOT, reason="snapshots need Linux")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Scratching(Ledger):
+    """Each step reads all that the env has made, and makes more."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder, self.levels = tempfile.mkdtemp(dir="."), []
+        self.finalized = [tempfile.TemporaryDirectory(dir=".")]
+        self.add_level()
+
+    def add_level(self):
+        self.finalized.append(tempfile.NamedTemporaryFile(dir="."))  # noqa: SIM115
+        self.levels.append(level := Path(tempfile.mkdtemp(dir=self.folder), "level"))
+        level.write_text("1")
+
+    def step(self, action):
+        self.add_level()
+        assert all(os.path.exists(each.name) for each in self.finalized)
+        count = sum(int(level.read_text()) for level in self.levels)
+        return *super().step(action)[:4], {"levels": count}
+
+    def close(self):
+        shutil.rmtree(self.folder)
+
+
+def test_temporary_files_stay_while_they_are_needed_and_no_longer(caplog):
+    def levels():
+        return len(list(Path().glob("*/*/level")))
+
+    with vector([Scratching] * 2, context="fork") as envs:
+        envs.reset()
+        root = envs.snapshot(0)
+        for _ in range(3):
+            envs.restore(root)
+            assert envs.step([0, 0])[4]["levels"].tolist() == [2, 2] and levels() == 3
+        with envs.snapshot(1) as branch:
+            envs.restore(root)
+            envs.restore(branch, 0)
+            assert envs.step([0, 0])[4]["levels"].tolist() == [3, 2]
+        envs.restore(root)
+        eventually(lambda: levels() == 1)
+        envs.step([0, 0])
+    assert not os.listdir() and "raised" not in caplog.text
+
+
+def test_a_restart_of_the_original_leaves_its_folder_to_the_copies():
+    with vector([Scratching] * 2, context="fork", max_restarts=1) as envs:
+        envs.reset()
+        with envs.snapshot(0) as snapshot:
+            envs.restore(snapshot, 1)
+        assert envs.step([FAULT_ACTIONS["raise"], 0])[3].tolist() == [True, False]
+        envs.step([0, 0])
+        assert envs.step([0, 0])[4]["levels"].tolist() == [2, 4]
+    assert not os.listdir()
+
+
+def test_a_replaced_row_saves_what_it_has():
+    class Saving(Ledger):
+        def close(self):
+            Path(f"steps{os.getpid()}").write_text(str(self.steps))
+
+    with vector([Saving], context="fork") as envs:
+        envs.reset()
+        snapshot = envs.snapshot(0)
+        for steps in 3, 2:
+            for _ in range(steps):
+                envs.step([0])
+            envs.restore(snapshot)
+    assert sorted(each.read_text() for each in Path().iterdir()) == ["0", "2", "3"]
+
+
+def test_a_copy_does_not_remove_a_file_that_it_takes_for_empty():
+    class Tidy(Ledger):
+        def step(self, action):
+            with open("log", "a") as log:
+                log.write("step")
+            return super().step(action)
+
+        def close(self):
+            if not self.steps:
+                os.remove("log")
+
+    with vector([Tidy, Ledger], context="fork") as envs:
+        envs.reset()
+        snapshot = envs.snapshot(0)
+        envs.step([0, 0])
+        envs.restore(snapshot, 1)
+    assert Path("log").read_text() == "step"
+
+
+def test_a_refusal_explains_an_error_in_close(caplog):
+    class Saving(Ledger):
+        def close(self):
+            Path("result").write_text(str(self.steps))
+
+    with vector([Saving], context="fork") as envs:
+        envs.reset()
+        snapshot = envs.snapshot(0)
+        envs.step([0])
+        envs.restore(snapshot)
+    assert Path("result").read_text() == "1"
+    assert "PermissionError" in caplog.text and "may not change" in caplog.text
+
+
+def test_a_new_env_in_a_copys_process_may_read_what_the_others_have_written():
+    class Resuming(Ledger):
+        def __init__(self):
+            super().__init__()
+            with open("log", "a+") as log:
+                log.seek(0)
+                self.found = log.read()
+
+    with vector([Resuming] * 2, context="fork", max_restarts=1) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(0), 1)
+        envs.apply(lambda env: Path("log").write_text("line"), indices=0)
+        envs.step([0, FAULT_ACTIONS["raise"]])
+        envs.step([0, 0])
+        assert envs.get_attr("found") == ("", "line")
