@@ -2,6 +2,9 @@
  *
  * The filter holds for all threads of a process, and for all that it forks or starts. It guards
  * against mistakes only: a process could still change a name after that has been looked at.
+ *
+ * A signal whose handler lacks SA_RESTART, as Python's do, fails a call with EINTR in the moment
+ * before the listener receives it. A repeating timer would soon hit that, so it is stopped too.
  */
 #ifndef SHMVEC_FILE_CALLS_H
 #define SHMVEC_FILE_CALLS_H
@@ -11,7 +14,7 @@
 
 #include "compiler.h"
 
-enum { OPENS, TRUNCATES, REMOVES, RENAMES, LINKS, MAKES_FOLDER };
+enum { OPENS, TRUNCATES, REMOVES, RENAMES, LINKS, MAKES_FOLDER, SETS_TIMER };
 
 typedef struct {
     uint64_t id;
@@ -60,6 +63,7 @@ static const struct { int number, kind, folders[2], paths[2], flags; } FILE_CALL
     {SYS_linkat, LINKS, {1, 3}, {2, 4}},
     {SYS_symlinkat, LINKS, {0, 2}, {1, 3}},
     {SYS_mkdirat, MAKES_FOLDER, {1}, {2}},
+    {SYS_setitimer, SETS_TIMER, {0}, {2}}, /* with the timer in place of a path */
 #ifdef ON_X86_64
     {SYS_open, OPENS, {0}, {1}, 2},
     {SYS_creat, TRUNCATES, {0}, {1}},

@@ -15,7 +15,8 @@ cdef extern from "file_calls.h":
     int receive_file_call(int listener, file_call_t* call)
     void answer_file_call(int listener, uint64_t id, bint goes_on, int error)
 
-cdef tuple KINDS = ("open", "truncate", "remove", "rename", "link", "mkdir")  # as in the header
+# In the header's order.
+cdef tuple KINDS = ("open", "truncate", "remove", "rename", "link", "mkdir", "timer")
 
 
 def hand_over(int socket):
@@ -57,16 +58,21 @@ cdef class FileCall:
     def flags(self):
         return self.call.flags
 
+    def read(self, Py_ssize_t size, bint target=False):
+        """Returns up to `size` bytes of what the call has passed as a path, or as a timer."""
+        cdef uint64_t address = self.call.paths[1 if target else 0]
+        if not address:
+            return b""
+        memory = os.open(f"/proc/{self.call.thread}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
+
     def path(self, bint target=False):
         """Returns the absolute path of the call's file, or of a rename's or a link's `target`."""
-        cdef int folder = self.call.folders[target]
-        cdef bytes name = b""
-        if self.call.paths[target]:
-            memory = os.open(f"/proc/{self.call.thread}/mem", os.O_RDONLY)
-            try:
-                name = os.pread(memory, 4096, self.call.paths[target]).partition(b"\0")[0]
-            finally:
-                os.close(memory)
+        cdef int folder = self.call.folders[1 if target else 0]
+        cdef bytes name = self.read(4096, target).partition(b"\0")[0]
         if name.startswith(b"/"):
             return os.fsdecode(name)
         start = os.readlink(f"/proc/{self.call.thread}/{'cwd' if folder < 0 else f'fd/{folder}'}")

@@ -92,7 +92,10 @@ class Snapshots:
     def check(self, snapshot: Any, rows: list[int]) -> None:
         """Raises unless `restore` can make these rows copies of the snapshot."""
         if not isinstance(snapshot, Snapshot):
-            raise TypeError(f"restore() takes a Snapshot, not a {type(snapshot).__name__}")
+            raise TypeError(
+                f"restore() takes a Snapshot, not a {type(snapshot).__name__}. To give each row "
+                "its own, call restore(snapshot, row) for each"
+            )
         if snapshot._processes is not self._workers.processes:
             raise ValueError("this snapshot belongs to another vector env")
         for row in rows:

@@ -38,9 +38,14 @@ class States(Lockstep):
         env need not know of it. A vector env may have 1,024 snapshots at once.
 
         What a fork cannot copy is a `SnapshotError` that names it, and the env goes on unharmed: a
-        thread, a socket, a pipe, a child process, an OpenGL or CUDA context, memory that the env
-        shares, or a compressed file that it writes. So are a worker with several envs,
-        `reset_ahead`, batched envs, and any system but Linux. `set_state` is for those cases.
+        thread, a timer, a socket, a pipe, a child process, an OpenGL or CUDA context, memory that
+        the env shares, a compressed file that it writes, or a named file that is open for update.
+        So are a worker with several envs, `reset_ahead`, batched envs, and any system but Linux.
+        `set_state` is for those cases.
+
+        From now on, a call in which the env or a copy would spoil another's file, or read what
+        another has written since the snapshot, raises `SnapshotError`. So does one that starts a
+        repeating timer.
         """
         if np.ndim(index) or index is None:
             raise TypeError(f"snapshot() takes the number of one env, not {index!r}")
@@ -61,8 +66,9 @@ class States(Lockstep):
                 one for each of `indices`. It seeds ALE's generator, and all those of NumPy,
                 `random` and torch in the copy's process.
 
-        The env that a row had is closed, but only once no snapshot or copy of it is left. A copy
-        that fails is restarted from its row's own factory.
+        The env that a row had is closed. The files that it then removes stay until its snapshots
+        and copies have ended. In a copy, `env_index()` gives the new row. A copy that fails is
+        restarted from its row's own factory.
         """
         rows = self._chosen(indices)
         seeds = dict(zip(rows, map(checked_seed, rows, conventions.seeds(seed, rows)), strict=True))

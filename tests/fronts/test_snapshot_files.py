@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -259,7 +260,8 @@ def test_a_closed_snapshot_without_copies_leaves_the_env_its_files():
 
     with vector([Ledger], context="fork") as envs:
         envs.reset()
-        envs.apply(lambda env: setattr(env, "log", open("log", "w")) or env.log.write("old line"))
+        envs.apply(lambda env: setattr(env, "log", open("log", "w")))  # noqa: SIM115
+        envs.apply(lambda env: env.log.write("old line"))
         envs.snapshot(0).close()
         envs.apply(rewrite)
     assert read("log.1") == "new line"
@@ -355,6 +357,20 @@ def test_a_refusal_fails_a_step_once_and_is_reported_from_close(caplog):
         envs.step([0, 0])
         snapshot.close()
     assert Path("best").read_text() == "step" and "may not change" in caplog.text
+
+
+def test_a_timer_may_bound_a_wait_but_not_repeat():
+    def wait(env, interval):
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            signal.setitimer(signal.ITIMER_REAL, 0.1, interval)
+            os.read(os.pipe()[0], 1)
+        return "woken"
+
+    with family() as (envs, _):
+        assert envs.apply(wait, 0) == ("woken",) * 3
+        with pytest.raises(SnapshotError, match="repeating timer"):
+            envs.apply(wait, 0.1)
 
 
 def test_the_keeper_lets_go_of_an_env_whose_copies_have_ended():

@@ -33,6 +33,7 @@ _WAY_OUT = f"Use set_state, or set {_OPT_OUT}=1 if the copies cannot spoil each 
 _NO_FILES = "/proc/", "/sys/", "/dev/fd/", "/dev/std"
 _NAMELESS = " (deleted)"  # how /proc ends the path of an open file that has no name
 _LONGEST_REPORT = 1 << 18
+_INTERVAL_BYTES = 16  # with which a timer begins
 
 
 class Ward:
@@ -169,7 +170,13 @@ class Warden:
             ) from None
         for pid in () if only_reads else self._table.freed_snapshots().values():
             self._forget(pid)  # which the keeper has yet to kill
-        if call.kind == "mkdir":
+        if call.kind == "timer":
+            if call.thread == party.pid and any(call.read(_INTERVAL_BYTES)):
+                raise SnapshotError(
+                    "an env that has a snapshot may not start a repeating timer, whose signals "
+                    f"would interrupt its file calls. {_WAY_OUT}"
+                )
+        elif call.kind == "mkdir":
             claims.make_folder(_entry(path), party)
         elif call.kind == "link":
             claims.create(_entry(path), party)
