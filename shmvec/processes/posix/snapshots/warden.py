@@ -22,18 +22,14 @@ import psutil
 from shmvec.errors import SnapshotError
 from shmvec.native.file_calls import FileCall, hand_over
 from shmvec.native.process_table import ProcessTable
+from shmvec.processes.posix.snapshots import calls
 from shmvec.processes.posix.snapshots.claims import Claims
 from shmvec.processes.posix.snapshots.parties import Party
 from shmvec.processes.posix.snapshots.removals import Removals
 from shmvec.system.segment import Descriptor
 from shmvec.system.streams import reserve_standard_streams
 
-_OPT_OUT = "SHMVEC_UNGUARDED_FILES"
-_WAY_OUT = f"Use set_state, or set {_OPT_OUT}=1 if the copies cannot spoil each other's files"
-_NO_FILES = "/proc/", "/sys/", "/dev/fd/", "/dev/std"
-_NAMELESS = " (deleted)"  # how /proc ends the path of an open file that has no name
 _LONGEST_REPORT = 1 << 18
-_INTERVAL_BYTES = 16  # with which a timer begins
 
 
 class Ward:
@@ -45,13 +41,14 @@ class Ward:
     def start_watch(self) -> None:
         if self._is_watched:
             return
-        if os.environ.get(_OPT_OUT) != "1":
+        if os.environ.get(calls.OPT_OUT) != "1":
             try:
                 hand_over(self._line.number)
             except OSError as error:
                 raise SnapshotError(
                     f"this host cannot keep copies from writing over each other's files ({error}). "
-                    f"That needs Linux 5.7, and a seccomp listener of shmvec's own. {_WAY_OUT}"
+                    f"That needs Linux 5.7, and a seccomp listener of shmvec's own. "
+                    f"{calls.WAY_OUT}"
                 ) from None
         if callable(signal.getsignal(signal.SIGCHLD)):  # or it could fail a call that is waiting
             signal.siginterrupt(signal.SIGCHLD, False)
@@ -140,71 +137,20 @@ class Warden:
                         self._parties[pid] = None
 
     def _answer(self, call: FileCall) -> None:
-        error, access = None, call.flags & (os.O_ACCMODE | os.O_TRUNC)
-        only_reads = call.kind == "open" and access == os.O_RDONLY
+        error, only_reads = None, calls.only_reads(call)
+        for pid in () if only_reads else self._table.freed_snapshots().values():
+            self.note_end(pid)  # which the keeper has yet to kill
         # Other errors mean that the thread is gone, or that the kernel will fail the call too.
         with contextlib.suppress(OSError, OverflowError, psutil.Error):
             if (self._claims or not only_reads) and (party := self._party_of(call.thread)):
                 try:
-                    error = self._judge(call, party, only_reads)
+                    error = calls.judge(call, party, self._claims, self._removals)
                 except FileExistsError:
                     error = errno.EEXIST
                 except SnapshotError as refusal:
                     error = errno.EACCES
-                    # SQLite and caches first try to open for update, and may only need to read.
-                    is_a_try = access and not access & os.O_TRUNC and not call.flags & os.O_APPEND
-                    self._explain(party, str(refusal), is_final=not is_a_try)
+                    self._explain(party, str(refusal), is_final=not calls.is_a_try(call))
         call.answer(error)
-
-    def _judge(self, call: FileCall, party: Party, only_reads: bool) -> int | None:
-        """Raises if the call breaks a rule. Returns 0 for a removal that the keeper takes over."""
-        claims, flags = self._claims, call.flags
-        try:
-            path = call.path(target=call.kind == "link")
-        except PermissionError:
-            if only_reads:
-                return None
-            raise SnapshotError(
-                "this host forbids a process to read its children's memory, as ptrace does, so "
-                f"shmvec cannot see which file this env writes. {_WAY_OUT}"
-            ) from None
-        for pid in () if only_reads else self._table.freed_snapshots().values():
-            self._forget(pid)  # which the keeper has yet to kill
-        if call.kind == "timer":
-            if call.thread == party.pid and any(call.read(_INTERVAL_BYTES)):
-                raise SnapshotError(
-                    "an env that has a snapshot may not start a repeating timer, whose signals "
-                    f"would interrupt its file calls. {_WAY_OUT}"
-                )
-        elif call.kind == "mkdir":
-            claims.make_folder(_entry(path), party)
-        elif call.kind == "link":
-            claims.create(_entry(path), party)
-        elif call.kind == "rename":
-            self._rename(_entry(path), _entry(call.path(target=True)), party)
-        elif call.kind == "remove" and party.closing_since:
-            return 0 if self._removals.take_over(_entry(path), party) else None
-        elif call.kind == "remove":
-            claims.remove(_entry(path), party)
-        elif not (path.startswith(_NO_FILES) or path.endswith(_NAMELESS)):
-            if os.path.isdir(name := os.path.realpath(path)):
-                return None
-            if only_reads:
-                claims.read(name, party)
-            elif flags & os.O_EXCL:
-                claims.create(name, party)
-            elif flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND:
-                claims.append(name, party)
-            else:
-                claims.update(name, party, call.kind == "truncate" or bool(flags & os.O_TRUNC))
-        return None
-
-    def _rename(self, source: str, target: str, party: Party) -> None:
-        if os.path.islink(target):  # a read goes by the real name, and would not notice the change
-            self._claims.remove(target, party)
-        for name in _files_under(source):
-            self._claims.remove(name, party)
-            self._claims.update(target + name.removeprefix(source), party)
 
     def _party_of(self, pid: int) -> Party | None:
         """Finds the child of the keeper for which this thread or program works."""
@@ -221,15 +167,3 @@ class Warden:
             print(f"shmvec: {reason}", file=sys.stderr)
         else:
             self._table.record_refusal(worker, reason, is_final)
-
-
-def _entry(path: str) -> str:
-    """As `os.path.realpath`, for a call that acts on a link and not on what that points to."""
-    folder, name = os.path.split(path.rstrip("/"))
-    return os.path.join(os.path.realpath(folder), name)
-
-
-def _files_under(name: str) -> list[str]:
-    if os.path.islink(name) or not os.path.isdir(name):
-        return [name] * os.path.lexists(name)
-    return [os.path.join(folder, each) for folder, _, files in os.walk(name) for each in files]
