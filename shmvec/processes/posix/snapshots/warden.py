@@ -112,6 +112,7 @@ class Warden:
         """Does the removals that are still put off. Call it once no process is left."""
         for pid in list(self._parties):
             self._forget(pid)
+        self._reports.close()
 
     def _forget(self, pid: int) -> None:
         if party := self._parties.pop(pid, None):
