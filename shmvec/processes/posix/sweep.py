@@ -51,9 +51,12 @@ def sweep_worker(marker: str, worker: int, living: Iterable[int], adopting: bool
 
     `living` are the pids of the other workers and of the snapshots, which go on running.
     """
-    spared = set(living)
-    candidates = psutil.Process().children() if adopting else psutil.process_iter()
-    orphans = (process for process in candidates if process.pid not in spared)
+    orphans = []
+    for pid in set(psutil.pids()).difference(living):
+        with contextlib.suppress(ChildProcessError, psutil.Error):
+            if adopting:  # this fails for all but a child, and is far quicker than `children`
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            orphans.append(psutil.Process(pid))
     _kill_trees([process for process in orphans if _mark(process, marker) == str(worker)])
 
 
