@@ -58,6 +58,10 @@ cdef class FileCall:
     def flags(self):
         return self.call.flags
 
+    @property
+    def starts_at_descriptor(self):
+        return self.call.folders[0] >= 0
+
     def read(self, Py_ssize_t size, bint target=False):
         """Returns up to `size` bytes of what the call has passed as a path, or as a timer."""
         cdef uint64_t address = self.call.paths[1 if target else 0]

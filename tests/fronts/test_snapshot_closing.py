@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 from model_fronts import FAULT_ACTIONS, Ledger
 from support import CAN_SNAPSHOT, eventually, vector
+
+import shmvec
 
 pytestmark = pytest.mark.skipif(not CAN_SNAPSHOT, reason="snapshots need Linux")
 
@@ -87,23 +91,125 @@ def test_a_replaced_row_saves_what_it_has():
     assert sorted(each.read_text() for each in Path().iterdir()) == ["0", "2", "3"]
 
 
-def test_a_copy_does_not_remove_a_file_that_it_takes_for_empty():
+@pytest.mark.parametrize("writer", [0, 1])
+def test_nobody_removes_a_file_that_it_takes_for_empty(writer):
     class Tidy(Ledger):
+        def __init__(self):
+            super().__init__()
+            self.log = open(f"log{shmvec.env_index()}", "w")  # noqa: SIM115
+
+        def close(self):
+            if not self.log.tell():
+                os.remove(self.log.name)
+
+    with vector([Tidy] * 2, context="fork") as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(0), 1)
+        envs.apply(lambda env: print("line", file=env.log, flush=True), indices=writer)
+    assert os.listdir() == ["log0"] and Path("log0").read_text() == "line\n"
+
+
+def test_a_shared_log_goes_with_its_temporary_folder():
+    class Logging(Ledger):
+        def __init__(self):
+            super().__init__()
+            self.folder = tempfile.mkdtemp(dir=".")
+            self.log = open(f"{self.folder}/log", "w")  # noqa: SIM115
+
+        def close(self):
+            subprocess.run(["rm", "-r", self.folder], check=True)  # before the log is flushed
+
         def step(self, action):
-            with open("log", "a") as log:
-                log.write("step")
+            self.log.write("step\n")
+            return super().step(action)
+
+    with vector([Logging] * 3, context="fork") as envs:
+        envs.reset()
+        for _ in range(6):
+            envs.restore(envs.snapshot(0))
+            envs.step([0] * 3)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("make", [tempfile.NamedTemporaryFile, tempfile.TemporaryDirectory])
+def test_an_env_may_replace_a_temporary_file_that_its_snapshot_needs(make):
+    def level(env):
+        return Path(env.held.name, *["level"] * os.path.isdir(env.held.name))
+
+    def replace(env):
+        env.held = make(dir=".")
+        with getattr(env.held, "file", None) or level(env).open("wb") as file:
+            file.write(b"%d" % shmvec.env_index())
+
+    with vector([Ledger] * 2, context="fork") as envs:
+        envs.reset()
+        envs.apply(replace, indices=0)
+        with envs.snapshot(0) as snapshot:
+            for _ in range(2):
+                envs.restore(snapshot, 1)
+                assert envs.apply(lambda env: level(env).read_text()) == ("0", "0")
+                envs.apply(replace)
+        envs.restore(envs.snapshot(0), 1)
+        eventually(lambda: len(os.listdir()) == 1)
+    assert not os.listdir()
+
+
+def test_a_name_is_free_again_once_a_closing_env_has_removed_it():
+    class Rewriting(Ledger):
+        def step(self, action):
+            Path(f"rows{os.getpid()}").write_text("draft")
             return super().step(action)
 
         def close(self):
-            if not self.steps:
-                os.remove("log")
+            time.sleep(0.05)  # so that all close at once
+            os.remove(name := f"rows{os.getpid()}")
+            with open(name, "a") as file:
+                file.write("final")
+            if not shmvec.env_index():
+                shutil.rmtree("out")
+                Path("out").mkdir()
+                Path("out/new").touch()
 
-    with vector([Tidy, Ledger], context="fork") as envs:
+    Path("out").mkdir(), Path("out/old").touch()
+    with vector([Rewriting, Ledger, Ledger], context="fork") as envs:
         envs.reset()
-        snapshot = envs.snapshot(0)
-        envs.step([0, 0])
-        envs.restore(snapshot, 1)
-    assert Path("log").read_text() == "step"
+        envs.restore(envs.snapshot(0), [1, 2])
+        envs.step([0] * 3)
+    assert [each.read_text() for each in Path().glob("rows*")] == ["final"] * 3
+    assert os.listdir("out") == ["new"]
+
+
+def test_a_restarted_env_keeps_the_folder_that_it_has_taken_over():
+    class Working(Ledger):
+        def __init__(self):
+            super().__init__()
+            os.makedirs("work/maps", exist_ok=True)
+
+        def close(self):
+            shutil.rmtree("work")
+
+    with vector([Working], context="fork", max_restarts=1) as envs:
+        envs.reset()
+        with envs.snapshot(0):
+            envs.step([FAULT_ACTIONS["raise"]])
+            envs.step([0])
+        envs.apply(lambda env: Path("other").touch())  # by which the keeper has seen its end
+        assert os.listdir("work") == ["maps"]
+
+
+def test_the_original_saves_under_the_name_that_a_closed_copy_has_taken():
+    class Saving(Ledger):
+        def close(self):
+            if self.steps:
+                Path("summary").write_text(str(self.steps))
+
+    with vector([Saving, Ledger], context="fork") as envs:
+        envs.reset()
+        for _ in range(2):
+            envs.restore(envs.snapshot(0), 1)
+            envs.step([0, 0])
+        envs.apply(lambda env: setattr(env, "steps", 0), indices=1)
+    assert [each.read_text() for each in sorted(Path().glob("summary*"))] == ["2", "1"]
 
 
 def test_a_refusal_explains_an_error_in_close(caplog):

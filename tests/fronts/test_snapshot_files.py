@@ -169,7 +169,7 @@ def test_no_copy_writes_over_a_file_that_another_has_written(write, writer, tmp_
         if "before" not in writer:
             envs.apply(lambda env: first("score", "first"), indices=row)
         for other, path in (1 - row, "./score"), (2, tmp_path / "link" / "score"):
-            with pytest.raises(SnapshotError, match=r"may not change .*score.*os\.getpid"):
+            with pytest.raises(SnapshotError, match=r"may not change .*score.*uuid4"):
                 envs.apply(lambda env, path=path: write(path, "other"), indices=other)
         assert Path("score").read_text() == "first"
         envs.apply(lambda env: save("score", "second"), indices=row)

@@ -25,7 +25,7 @@ from shmvec.processes.posix import snapshots, sweep
 from shmvec.processes.posix.child import ProcessConfig, allow_forking, run_worker
 from shmvec.processes.posix.pipes import pipe
 from shmvec.processes.posix.signals import JOB_SIGNALS
-from shmvec.processes.posix.snapshots.warden import Ward, Warden
+from shmvec.processes.posix.snapshots.warden import Ward, Warden, ending_snapshots
 from shmvec.system.platform import PORTABLE
 from shmvec.system.resources import is_running
 from shmvec.system.segment import Descriptor
@@ -118,7 +118,7 @@ class _PosixKeeper(Keeper):
 
     def _reap(self) -> None:
         table = self._table
-        for pid in (table.snapshots() if table.stopping else table.freed_snapshots()).values():
+        for pid in ending_snapshots(table):
             os.kill(pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:

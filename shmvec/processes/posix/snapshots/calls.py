@@ -6,7 +6,7 @@ from shmvec.errors import SnapshotError
 from shmvec.native.file_calls import FileCall
 from shmvec.processes.posix.snapshots.claims import Claims
 from shmvec.processes.posix.snapshots.parties import Party
-from shmvec.processes.posix.snapshots.removals import Removals
+from shmvec.processes.posix.snapshots.removals import Removals, is_temporary
 
 OPT_OUT = "SHMVEC_UNGUARDED_FILES"
 WAY_OUT = f"Use set_state, or set {OPT_OUT}=1 if the copies cannot spoil each other's files"
@@ -41,19 +41,21 @@ def judge(call: FileCall, party: Party, claims: Claims, removals: Removals) -> i
                 "an env that has a snapshot may not start a repeating timer, whose signals "
                 f"would interrupt its file calls. {WAY_OUT}"
             )
-    elif call.kind == "mkdir":
-        claims.make_folder(_entry(path), party)
-    elif call.kind == "link":
-        claims.create(_entry(path), party)
-    elif call.kind == "rename":
-        _rename(_entry(path), _entry(call.path(target=True)), party, claims)
-    elif call.kind == "remove" and party.closing_since:
-        return 0 if removals.take_over(_entry(path), party) else None
     elif call.kind == "remove":
-        claims.remove(_entry(path), party)
+        # `shutil.rmtree` names each entry by the descriptor of its folder.
+        if is_temporary(name := _entry(path), call.starts_at_descriptor) or party.closing_since:
+            return 0 if removals.take_over(name, party) else None
+        claims.remove(name, party)
+    elif call.kind in ("mkdir", "link"):
+        removals.free_name(name := _entry(path), party)
+        (claims.make_folder if call.kind == "mkdir" else claims.create)(name, party)
+    elif call.kind == "rename":
+        removals.free_name(target := _entry(call.path(target=True)), party)
+        _rename(_entry(path), target, party, claims)
     elif not (path.startswith(_NO_FILES) or path.endswith(_NAMELESS)):
         if os.path.isdir(name := os.path.realpath(path)):
             return None
+        removals.free_name(name, party)
         if only_reads(call):
             claims.read(name, party)
         elif call.flags & os.O_EXCL:

@@ -4,7 +4,8 @@ Copies have the same counters and settings, so they come up with the same names.
 
 - Anyone may append to a file, unless another has it open in some other way.
 - Only a file's sole writer may overwrite, rename or remove it. That holds after the writer has
-  ended too, since its results must stay.
+  ended too, since its results must stay. But what a copy has saved as it closed is moved aside for
+  the original, which saves under the same name, and mostly later.
 - A snapshot does not roll files back. So nobody may read what another has written since they
   parted, or take away a file that a living snapshot or copy has inherited.
 """
@@ -14,6 +15,7 @@ import os
 import re
 import stat
 import time
+import uuid
 from dataclasses import dataclass
 
 import psutil
@@ -39,6 +41,8 @@ class Claim:
     opener: int = 0  # the pid of the last party that has opened it to write, and not to append
     opened: float = 0
     overwritten: float = 0
+    is_from_closing: bool = False  # a copy has created it while it was closing
+    is_kept: bool = False  # a party has added to it, and has closed without removing it
 
     def has_lapsed(self, name: str) -> bool:
         return time.time() > self.due and not os.path.lexists(name)
@@ -63,6 +67,7 @@ class Claims:
         return len(self._claims)
 
     def share_logs(self, copy: Party) -> None:
+        copy.has_added_to |= copy.logs
         for name in copy.logs:
             with contextlib.suppress(OSError):  # its folder is out of reach
                 if claim := self.claim(name, copy):
@@ -98,12 +103,17 @@ class Claims:
                 if claim.opener and _writes_in_place(claim.opener, name):
                     raise _in_use(name, 'has it open, and not with "a"')
                 claim.writer = SEVERAL
+            if claim.writer == SEVERAL:
+                party.has_added_to.add(name)
 
     def update(self, name: str, party: Party, overwrites: bool = True) -> None:
         """Judges writing anywhere in a file. Without `overwrites`, the env may only read it."""
         if claim := self.claim(name, party):
             if any(name in each.inputs or name in each.logs for each in party.relatives()):
                 raise _in_use(name, "has it open")
+            if claim.is_from_closing and overwrites and party.writer == ORIGINALS:
+                os.rename(name, f"{name}.copy-{uuid.uuid4().hex[:8]}")
+                self._claims[name] = claim = Claim(ORIGINALS, ORIGINALS, time.time())
             if claim.writer != party.writer:
                 raise _in_use(name, "has written it")
             claim.opener, claim.opened = party.pid, time.time()
@@ -111,7 +121,7 @@ class Claims:
                 claim.overwritten = claim.opened
 
     def remove(self, name: str, party: Party) -> None:
-        if os.path.lexists(name) and not _is_folder(name) and (claim := self.claim(name, party)):
+        if os.path.lexists(name) and not is_folder(name) and (claim := self.claim(name, party)):
             if any(map(claim.is_inherited_by, party.relatives())):
                 raise _in_use(name, "may still look for it")
             self.update(name, party)
@@ -130,9 +140,10 @@ class Claims:
             self._prune()
             if status is None:
                 claim, party.has_created_files = Claim(party.writer, party.writer, now), True
+                claim.is_from_closing = bool(party.closing_since) and party.writer != ORIGINALS
             else:  # a folder's time is that of its latest entry
                 writer = ORIGINALS if status.st_ctime >= self._started else party.writer
-                claim = Claim(writer, ORIGINALS, 0 if _is_folder(name) else status.st_ctime)
+                claim = Claim(writer, ORIGINALS, 0 if is_folder(name) else status.st_ctime)
             self._claims[name] = claim
         if status is None and claim.writer == party.writer:
             claim.due = now + _UNDER_WAY
@@ -149,12 +160,12 @@ class Claims:
 def _in_use(name: str, reason: str) -> SnapshotError:
     return SnapshotError(
         f"this env may not change or remove {name}, since its original, a snapshot or a copy "
-        f"{reason}. Let each copy use only files that it has made itself, with os.getpid() in the "
+        f"{reason}. Let each copy use only files that it has made itself, with uuid.uuid4() in the "
         "name. Or return the data in the info, and save it in your own process"
     )
 
 
-def _is_folder(name: str) -> bool:
+def is_folder(name: str) -> bool:
     return os.path.isdir(name) and not os.path.islink(name)
 
 

@@ -22,6 +22,8 @@ class Party:
     descent: dict[int, float] = field(default_factory=dict)
     inputs: frozenset[str] = frozenset()  # the files that were open to read at its snapshot
     logs: frozenset[str] = frozenset()  # those that were open to write
+    has_added_to: set[str] = field(default_factory=set)  # the shared files that it may have grown
+    has_removed: set[str] = field(default_factory=set)  # in its own belief: see `removals`
     has_created_files: bool = False
     closing_since: float = 0  # or 0 if it is not closing
 

@@ -112,6 +112,7 @@ class Warden:
         """Does the removals that are still put off. Call it once no process is left."""
         for pid in list(self._parties):
             self._forget(pid)
+        self._removals.finish()
         self._reports.close()
 
     def _forget(self, pid: int) -> None:
@@ -139,8 +140,8 @@ class Warden:
 
     def _answer(self, call: FileCall) -> None:
         error, only_reads = None, calls.only_reads(call)
-        for pid in () if only_reads else self._table.freed_snapshots().values():
-            self.note_end(pid)  # which the keeper has yet to kill
+        if not only_reads:
+            self._catch_up()
         # Other errors mean that the thread is gone, or that the kernel will fail the call too.
         with contextlib.suppress(OSError, OverflowError, psutil.Error):
             if (self._claims or not only_reads) and (party := self._party_of(call.thread)):
@@ -152,6 +153,13 @@ class Warden:
                     error = errno.EACCES
                     self._explain(party, str(refusal), is_final=not calls.is_a_try(call))
         call.answer(error)
+
+    def _catch_up(self) -> None:
+        """Notes what the caller has ordered, and the processes have yet to do."""
+        for pid in ending_snapshots(self._table):
+            self.note_end(pid)
+        for party in filter(None, self._parties.values()) if self._table.stopping else ():
+            party.closing_since = party.closing_since or time.time()
 
     def _party_of(self, pid: int) -> Party | None:
         """Finds the child of the keeper for which this thread or program works."""
@@ -168,3 +176,8 @@ class Warden:
             print(f"shmvec: {reason}", file=sys.stderr)
         else:
             self._table.record_refusal(worker, reason, is_final)
+
+
+def ending_snapshots(table: ProcessTable) -> list[int]:
+    """Returns the pids of the snapshots that are no longer wanted."""
+    return list((table.snapshots() if table.stopping else table.freed_snapshots()).values())
