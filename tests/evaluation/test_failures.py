@@ -52,7 +52,8 @@ def test_an_error_names_its_trial(fault, when, seed):
     assert f"in trial {trial} (task 'push', seed {seed})" in error.__notes__
     if kept := [TRIALS[each] for each in error.partial.trials]:
         check_equal(error.partial, trials=kept)
-    assert seed == 0 or 1 in error.partial.trials
+    # Some trial has ended before a task's third begins, but the first may be on a slow worker.
+    assert trial not in error.partial.trials and (seed == 0 or kept)
 
 
 @pytest.mark.parametrize(
