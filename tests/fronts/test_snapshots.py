@@ -161,7 +161,7 @@ def native_thread():
     [
         (thread, "its thread 'camera'"),
         (native_thread, "its native thread"),
-        (partial(signal.alarm, 500), "its running timer"),
+        (lambda: signal.alarm(500), "its running timer"),
         (socket.socketpair, "its socket"),
         (os.pipe, "its pipe"),
         (partial(subprocess.Popen, SLEEP, stdout=subprocess.PIPE), "its child process sleep"),
