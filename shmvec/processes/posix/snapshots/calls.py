@@ -12,7 +12,7 @@ OPT_OUT = "SHMVEC_UNGUARDED_FILES"
 WAY_OUT = f"Use set_state, or set {OPT_OUT}=1 if the copies cannot spoil each other's files"
 _NO_FILES = "/proc/", "/sys/", "/dev/fd/", "/dev/std"
 _NAMELESS = " (deleted)"  # how /proc ends the path of an open file that has no name
-_INTERVAL_BYTES = 16  # with which a timer begins
+_INTERVAL_BYTES = 16  # the size of a timer's first field, which is its interval
 
 
 def only_reads(call: FileCall) -> bool:

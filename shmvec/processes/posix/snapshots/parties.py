@@ -21,11 +21,11 @@ class Party:
     # For each writer that it descends from, the time up to which that one's files are its own too.
     descent: dict[int, float] = field(default_factory=dict)
     inputs: frozenset[str] = frozenset()  # the files that were open to read at its snapshot
-    logs: frozenset[str] = frozenset()  # those that were open to write
+    logs: frozenset[str] = frozenset()  # the files that were open to write at its snapshot
     has_added_to: set[str] = field(default_factory=set)  # the shared files that it may have grown
-    has_removed: set[str] = field(default_factory=set)  # in its own belief: see `removals`
+    has_removed: set[str] = field(default_factory=set)  # names that the party takes for gone
     has_created_files: bool = False
-    closing_since: float = 0  # or 0 if it is not closing
+    closing_since: float = 0  # the time at which the party began to close, or 0
 
     def __post_init__(self) -> None:
         self.family.add(self)

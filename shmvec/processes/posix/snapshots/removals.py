@@ -23,7 +23,7 @@ class Removals:
         self._claims = claims
         # The names that wait for a party's end, or under None for the vector env's.
         self._waiting: defaultdict[Party | None, set[str]] = defaultdict(set)
-        self._versions: dict[str, tuple[int, int]] = {}  # of each name that waits
+        self._versions: dict[str, tuple[int, int]] = {}  # the `_version` of each name that waits
 
     def take_over(self, name: str, party: Party) -> bool:
         """Returns False if the party can simply remove `name` itself."""
@@ -33,7 +33,7 @@ class Removals:
             return False
         is_new = claim.writer == party.writer and claim.created > party.closing_since
         if is_new and not (_users(name, claim, party) or self._has_waiting_entries(name)):
-            return False  # it may be a lock that others wait for
+            return False  # the file may be a lock that others wait for
         if name in self._versions:
             self._versions[name] = _version(name)
         elif party.writer in (ORIGINALS, claim.creator):
