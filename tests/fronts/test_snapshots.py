@@ -86,6 +86,57 @@ def test_copies_go_on_as_the_original_did(mode, context):
         assert envs.apply(lambda env: shmvec.env_index()) == (0, 1, 2)
 
 
+class Creature:
+    def __init__(self, number):
+        self.number = number
+
+
+class Herd(Ledger):
+    """Its reward is the number of whichever creature its set gives first."""
+
+    def __init__(self):
+        super().__init__()
+        self.herd = {Creature(number) for number in range(9)}
+
+    def step(self, action):
+        self.herd |= {Creature(10 * self.steps + number) for number in range(9)}
+        self.herd.remove(first := next(iter(self.herd)))
+        return super().step(action)[0], first.number, False, False, {}
+
+
+@can_fork
+def test_copies_order_a_set_as_the_original_did():
+    with vector([Herd]) as envs:
+        envs.reset()
+        for _ in range(2):
+            play(envs, 20)
+            snapshot, want = envs.snapshot(0), play(envs, 300)
+            envs.restore(snapshot)
+            envs.apply(lambda env: setattr(env, "padding", [Ledger() for _ in range(99)]))
+            assert_same(play(envs, 300), want)
+
+
+@can_fork
+def test_no_object_changes_its_hash_while_it_lives():
+    def check(env):
+        class Late:
+            pass
+
+        old, born = env.herd, {Creature(0) for _ in range(5000)}
+        for each in *old, *born:
+            each.__class__ = Late
+        found = all(each in group for group in (old, born) for each in group)
+        born.clear()  # other kinds of object then get these addresses
+        others = [make() for make in (Late, object, lambda: lambda: 0) for _ in range(2000)]
+        hashes = [hash(each) for each in others]
+        return found, len(set(hashes)), hashes == list(map(object.__hash__, others))
+
+    with vector([Herd]) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(0))
+        assert envs.apply(check) == ((True, 6000, True),)
+
+
 @can_fork
 def test_seeds_part_the_copies_repeatably():
     def draws(seed):

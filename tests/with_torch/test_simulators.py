@@ -1,6 +1,5 @@
 """Real simulators that keep one world, or one OpenGL context, for each process."""
 
-import itertools
 import os
 
 import pytest
@@ -300,15 +299,13 @@ def test_copies_keep_each_others_checkpoints_pictures_and_videos(tmp_path):
     assert run(tmp_path, source) == "1 1 [2.0, 2.0, 2.0]"
 
 
-def crafter_with_a_fixed_order():
-    """Crafter picks creatures from a set, so its episodes depend on their addresses in memory."""
+def crafter_as_it_is():
     os.environ["NUMBA_DISABLE_JIT"] = "1"  # compiling would take longer than the test
     import crafter
 
-    numbers = itertools.count()
-    crafter.objects.Object.__hash__ = lambda self: vars(self).setdefault("number", next(numbers))
-    return shmvec.adapt(crafter.Env(area=(32, 32), length=85, seed=1))
+    return shmvec.adapt(crafter.Env(area=(32, 32), seed=1))
 
 
 def test_snapshots_of_crafter():
-    check_snapshots(crafter_with_a_fixed_order)
+    """Crafter picks from sets of creatures, which shows in its frames after some hundred steps."""
+    check_snapshots(crafter_as_it_is, steps=1000)
