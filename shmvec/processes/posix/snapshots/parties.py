@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 # Writers are numbered. The envs that are no copies count as one, since snapshots change nothing in
@@ -45,5 +46,5 @@ class Party:
         files = self.inputs, self.logs
         return Party(pid, next(_writers), self.parted, self.family, self.descent, *files)
 
-    def relatives(self) -> set["Party"]:
-        return self.family - {self}
+    def relatives(self) -> Iterator["Party"]:
+        return (each for each in self.family if each is not self)

@@ -10,6 +10,7 @@ import os
 import re
 import stat
 from collections import defaultdict
+from collections.abc import Iterator
 
 from shmvec.errors import SnapshotError
 from shmvec.processes.posix.snapshots.claims import Claim, Claims, is_folder
@@ -32,7 +33,7 @@ class Removals:
         if not (claim := self._claims.claim(name, party)):
             return False
         is_new = claim.writer == party.writer and claim.created > party.closing_since
-        if is_new and not (_users(name, claim, party) or self._has_waiting_entries(name)):
+        if is_new and not (any(_users(name, claim, party)) or self._has_waiting_entries(name)):
             return False  # the file may be a lock that others wait for
         if name in self._versions:
             self._versions[name] = _version(name)
@@ -84,20 +85,25 @@ class Removals:
         self, name: str, claim: Claim, party: Party, asked: tuple[int, int] | None = None
     ) -> None:
         """Removes `name`, or has it wait. `asked` is the version whose removal has waited."""
-        # A relative that is closing may be walking the same folder.
-        closing = [each for each in party.relatives() if each.closing_since]
-        awaited: list[Party | None] = [*_users(name, claim, party), *closing]
-        if self._has_waiting_entries(name):
-            awaited += [*party.family, None]
-        if asked and party.pid and claim.creator == ORIGINALS and not is_temporary(name, True):
-            awaited.append(None)  # a restarted env may have taken it over meanwhile
-        if awaited:
-            self._waiting[awaited[0]].add(name)
+        for awaited in self._awaited(name, claim, party, has_waited=bool(asked)):
+            self._waiting[awaited].add(name)
             self._versions[name] = asked or _version(name)
-        elif not claim.is_kept and asked in (None, _version(name)):
+            return
+        if not claim.is_kept and asked in (None, _version(name)):
             _delete(name)
             for each in party.family:
                 each.has_removed.discard(name)
+
+    def _awaited(
+        self, name: str, claim: Claim, party: Party, has_waited: bool
+    ) -> Iterator[Party | None]:
+        yield from _users(name, claim, party)
+        # A relative that is closing may be walking the same folder.
+        yield from (each for each in party.relatives() if each.closing_since)
+        if self._has_waiting_entries(name):
+            yield from (*party.family, None)
+        if has_waited and party.pid and claim.creator == ORIGINALS and not is_temporary(name, True):
+            yield None  # a restarted env may have taken it over meanwhile
 
     def _has_waiting_entries(self, name: str) -> bool:
         entries = os.listdir(name) if is_folder(name) else []
@@ -109,13 +115,13 @@ def is_temporary(name: str, with_entries: bool) -> bool:
     return bool(re.search(_FROM_TEMPFILE + ("(/|$)" if with_entries else "$"), name))
 
 
-def _users(name: str, claim: Claim, party: Party) -> list[Party]:
-    return [
+def _users(name: str, claim: Claim, party: Party) -> Iterator[Party]:
+    return (
         each
         for each in party.relatives()
         if claim.writer in (each.writer, SEVERAL) or claim.is_inherited_by(each)
         if name not in each.has_removed
-    ]
+    )
 
 
 def _delete(name: str) -> None:
