@@ -241,3 +241,36 @@ def test_a_new_env_in_a_copys_process_may_read_what_the_others_have_written():
         envs.step([0, FAULT_ACTIONS["raise"]])
         envs.step([0, 0])
         assert envs.get_attr("found") == ("", "line")
+
+
+def test_copies_log_what_separate_envs_with_their_histories_would():
+    """A copy's trace must start with the steps before its snapshot, as each other copy's does."""
+
+    class Tracing(Ledger):
+        def __init__(self, name):
+            super().__init__()
+            self.name, self.rows = name, []
+
+        def step(self, action):
+            self.rows.append(f"step {self.steps}: {action}\n")
+            return super().step(action)
+
+        def close(self):
+            with open(self.name, "a") as file:
+                file.writelines(self.rows)
+
+    endings = [], [3], [4, 5], [3]
+    for ending in endings:
+        with Tracing("want") as env:
+            env.reset()
+            for action in 1, 2, *ending:
+                env.step(action)
+    with vector([lambda: Tracing("got")], context="fork") as envs:
+        envs.reset()
+        envs.step([1]), envs.step([2])
+        snapshot = envs.snapshot(0)
+        for ending in endings[1:]:
+            envs.restore(snapshot)
+            for action in ending:
+                envs.step([action])
+    assert Path("got").read_text() == Path("want").read_text() != ""
