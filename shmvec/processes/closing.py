@@ -17,14 +17,14 @@ import sys
 import threading
 import time
 from collections.abc import Hashable, Iterable, Mapping
-from logging.handlers import BufferingHandler
+from logging.handlers import BufferingHandler, MemoryHandler
 from typing import Any, Protocol
 
 from shmvec.native.heap import objects_with_finalizers
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import flush_c_streams
 from shmvec.system.host import host
-from shmvec.system.stdlib import join_threads, run_exit_handlers
+from shmvec.system.stdlib import join_threads, log_handlers, run_exit_handlers
 
 _GRACE = 0.6  # the seconds that an overdue worker gets to turn to its next task
 
@@ -115,6 +115,8 @@ class Shutdown:
 
     def flush_files(self) -> list[io.IOBase]:
         """Writes what this process has buffered. Returns the file objects that it has made."""
+        handlers = [each for each in log_handlers() if isinstance(each, MemoryHandler)]
+        flush([each for each in handlers if each.flushOnClose])
         flush(files := self._open_files())
         self._inherited.finish()
         flush([sys.stdout, sys.stderr])

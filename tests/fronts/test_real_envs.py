@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from batching import check_side_by_side
 from gymnasium.vector import AutoresetMode
-from support import ROOT, check_parity, check_snapshots
+from support import ROOT, check_parity, check_snapshots, vector
 
 import shmvec
 from shmvec.cli import main
@@ -103,3 +103,17 @@ def test_minigrids_missions_are_recorded_as_strings(layout, tmp_path):
         mission = env.reset(seed=3 + int(episode.id.split("-")[1]))[0]["mission"]
         assert episode.observations["mission"] == (mission,) * (len(episode) + 1)
         assert mission in dataset.observation_space["mission"]
+
+
+@pytest.mark.linux("snapshots")
+def test_all_copies_add_to_mujocos_log(tmp_path, monkeypatch):
+    def diverge(env):
+        env.unwrapped.data.qvel[:] = np.nan
+        env.unwrapped.do_simulation(np.zeros(6), 1)
+
+    monkeypatch.chdir(tmp_path)
+    with vector([partial(gymnasium.make, "HalfCheetah-v5")] * 3, context="fork") as envs:
+        envs.reset(seed=0)
+        envs.restore(envs.snapshot(0), [1, 2])
+        envs.apply(diverge)
+    assert (tmp_path / "MUJOCO_LOG.TXT").read_text().count("unstable") == 3

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging.handlers
 import multiprocessing
 import os
 import signal
@@ -100,8 +101,10 @@ def test_copies_add_arrays_to_one_log():
         assert [np.load(log)[0] for _ in range(4)] == [1, 0, 2, 1] and not log.read()
 
 
-@pytest.mark.parametrize("hold", [partial(open, mode="r+"), partial(os.open, flags=os.O_WRONLY)])
-def test_a_named_file_that_is_open_for_update_is_refused(hold):
+@pytest.mark.parametrize("mode", ["r+", "only to write", "to read and append"])
+def test_a_named_file_that_is_open_for_update_is_refused(mode):
+    flags = os.O_WRONLY if "only" in mode else os.O_RDWR | os.O_APPEND
+    hold = partial(open, mode=mode) if mode == "r+" else partial(os.open, flags=flags)
     save("table", "row")
     with vector([Ledger], context="fork") as envs:
         envs.reset()
@@ -223,6 +226,62 @@ def test_no_copy_reads_what_was_written_after_its_snapshot(write, is_new):
         assert envs.apply(lambda env: read("level")) == (read("level"),) * 3
         with pytest.raises(SnapshotError, match=r"level.*go back"):
             envs.apply(read_in_a_log, indices=1)
+
+
+@pytest.mark.parametrize("mode", ["w+", "a+", "ab+"])
+@pytest.mark.parametrize("method", ["read", "readline"])
+def test_no_copy_reads_the_others_lines_from_a_log_that_it_holds(mode, method):
+    with family(lambda env: setattr(env, "log", open("log", mode))) as (envs, _):
+        envs.apply(lambda env: append("log", "of the original\n"), indices=0)
+        with pytest.raises(SnapshotError, match="log, so none of them can read"):
+            envs.apply(lambda env: getattr(env.log, method)(), indices=1)
+
+
+def test_a_library_that_may_read_its_log_has_it_alone():
+    def hold(env):
+        env.number = os.open("log", os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        os.write(env.number, b"own")
+
+    with family() as (envs, _):
+        envs.apply(hold, indices=1)
+        for use in hold, lambda env: append("log", "other"):
+            with pytest.raises(SnapshotError, match=r"may not change .*log"):
+                envs.apply(use, indices=2)
+        assert envs.apply(lambda env: os.pread(env.number, 99, 0), indices=1) == (b"own",)
+
+
+def test_a_record_that_logging_has_buffered_is_written_once():
+    def start(env):
+        env.logger = logging.getLogger("episodes")
+        env.logger.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler("log")))
+        env.logger.warning("before")
+
+    with family(start) as (envs, _):
+        envs.apply(lambda env: env.logger.warning("after"))
+    assert read("log").split() == ["before", "after", "after", "after"]
+
+
+def test_a_copy_that_waits_too_long_for_a_log_fails_and_tears_nothing():
+    def add(env):
+        from shmvec.processes.posix.snapshots import logs
+
+        logs._PATIENCE = 0.1
+        if shmvec.env_index() == 1:
+            env.log.write(b"first half, ")
+            eventually(Path("tried").exists)
+            env.log.write(b"second half")
+        else:
+            eventually(lambda: os.path.getsize("log"))
+            with contextlib.suppress(Exception):
+                env.log.write(b"other")
+            save("tried", "")
+
+    with (
+        family(lambda env: setattr(env, "log", open("log", "wb", buffering=0))) as (envs, _),
+        pytest.raises(SnapshotError, match="middle of a record"),
+    ):
+        envs.apply(add, indices=[1, 2])
+    assert read("log") == "first half, second half"
 
 
 def repoint(link):

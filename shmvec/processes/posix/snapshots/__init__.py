@@ -61,8 +61,8 @@ class Snapshotter(Forks):
     def end_call(self, has_failed: bool) -> str | None:
         if self._logs is None:
             return None
-        self._logs.end_call()
-        return self._table.take_refusal(self.worker, has_failed)
+        of_logs = self._logs.end_call()
+        return self._table.take_refusal(self.worker, has_failed) or of_logs
 
     def note_closing(self) -> None:
         self._ward.report("closing")

@@ -5,6 +5,7 @@ import os
 from shmvec.errors import SnapshotError
 from shmvec.native.file_calls import FileCall
 from shmvec.processes.posix.snapshots.claims import Claims
+from shmvec.processes.posix.snapshots.logs import READS_ARE_JUDGED
 from shmvec.processes.posix.snapshots.parties import Party
 from shmvec.processes.posix.snapshots.removals import Removals, is_temporary
 
@@ -27,6 +28,9 @@ def is_a_try(call: FileCall) -> bool:
 def judge(call: FileCall, party: Party, claims: Claims, removals: Removals) -> int | None:
     """Raises if the call breaks a rule. Returns 0 for a removal that the keeper takes over."""
     try:
+        if call.kind == "timer":
+            _judge_timer(call, party)
+            return None
         path = call.path(target=call.kind == "link")
     except PermissionError:
         if only_reads(call):
@@ -35,13 +39,7 @@ def judge(call: FileCall, party: Party, claims: Claims, removals: Removals) -> i
             "this host forbids a process to read its children's memory, as ptrace does, so "
             f"shmvec cannot see which file this env writes. {WAY_OUT}"
         ) from None
-    if call.kind == "timer":
-        if call.thread == party.pid and any(call.read(_INTERVAL_BYTES)):
-            raise SnapshotError(
-                "an env that has a snapshot may not start a repeating timer, whose signals "
-                f"would interrupt its file calls. {WAY_OUT}"
-            )
-    elif call.kind == "remove":
+    if call.kind == "remove":
         # `shutil.rmtree` names each entry by the descriptor of its folder.
         if is_temporary(name := _entry(path), call.starts_at_descriptor) or party.closing_since:
             return 0 if removals.take_over(name, party) else None
@@ -60,11 +58,24 @@ def judge(call: FileCall, party: Party, claims: Claims, removals: Removals) -> i
             claims.read(name, party)
         elif call.flags & os.O_EXCL:
             claims.create(name, party)
-        elif call.flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND:
+        elif _only_appends(call.flags):
             claims.append(name, party)
         else:
             claims.update(name, party, call.kind == "truncate" or bool(call.flags & os.O_TRUNC))
     return None
+
+
+def _judge_timer(call: FileCall, party: Party) -> None:
+    if call.thread == party.pid and any(call.read(_INTERVAL_BYTES)):
+        raise SnapshotError(
+            "an env that has a snapshot may not start a repeating timer, whose signals "
+            f"would interrupt its file calls. {WAY_OUT}"
+        )
+
+
+def _only_appends(flags: int) -> bool:
+    may_read_unseen = flags & os.O_RDWR and not flags & READS_ARE_JUDGED
+    return flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND and not may_read_unseen
 
 
 def _rename(source: str, target: str, party: Party, claims: Claims) -> None:

@@ -25,10 +25,11 @@ from shmvec.processes.posix.snapshots.parties import ORIGINALS, SEVERAL, Party
 
 _TICK = 0.02  # the most seconds by which a file's times lag behind the clock
 _UNDER_WAY = 1.0  # the seconds for which a file that is being created counts as there
-# Locks, and the caches that libraries keep for all processes alike.
+# Locks, the caches that libraries keep for all processes alike, and the log that MuJoCo opens with
+# "a+" and never reads.
 _MADE_FOR_SHARING = re.compile(
     r"[.-]lo?ck$|/__pycache__/|\.nb[ci]$|/fontlist-v[\d.]+json$|/torchinductor_|/\.(triton|nv)/"
-    r"|/\.?cache/(fontconfig|huggingface|mesa_shader_cache\w*|nvidia|torch\w*)/"
+    r"|/\.?cache/(fontconfig|huggingface|mesa_shader_cache\w*|nvidia|torch\w*)/|/MUJOCO_LOG\.TXT$"
 )
 
 
@@ -173,6 +174,6 @@ def _writes_in_place(pid: int, name: str) -> bool:
     with contextlib.suppress(psutil.Error):
         for process in (leader := psutil.Process(pid), *leader.children(recursive=True)):
             files = process.open_files()
-            if any(each.path == name and each.mode in ("w", "r+") for each in files):
+            if any(each.path == name and each.mode in ("w", "r+", "a+") for each in files):
                 return True
     return False

@@ -113,8 +113,9 @@ class SavedFiles:
 
 
 def _check_is_log(file: Input, is_pythons: bool) -> None:
-    """A library's file must be open to append, since nothing can see when the library goes back."""
-    if not (file.flags & os.O_APPEND or (is_pythons and file.offset >= file.status.st_size)):
+    """A library's file must be open only to append, since nothing sees it go back or read."""
+    appends, is_at_end = file.flags & os.O_APPEND, file.offset >= file.status.st_size
+    if not ((appends or is_at_end) if is_pythons else (appends and not file.flags & os.O_RDWR)):
         holder = "the env" if is_pythons else "a library, such as SQLite,"
         raise SnapshotError(
             f"a fork cannot copy {name_of(file.number)}, which {holder} has open for update. "

@@ -2,6 +2,9 @@
 
 A record may take several writes, as a pickle or a long line does. So from a write on, a process
 holds a lock until it has ended a line of text, or until the env's call ends.
+
+A log may be open to read as well. It has the others' records too, so each read and each step back
+in it is judged by the keeper, through an `open` that serves nothing else.
 """
 
 import builtins
@@ -22,7 +25,10 @@ from shmvec.processes.closing import flush
 from shmvec.processes.posix.snapshots.files import FOR_SCRATCH, name_of
 from shmvec.system.segment import Descriptor
 
-_PATIENCE = 10.0  # the seconds after which the lock's holder counts as stuck
+# Tells the keeper that an `open` comes from here. The flag means nothing to a regular file.
+READS_ARE_JUDGED = os.O_NOCTTY
+_OPTIONS_OF_OPEN = "buffering", "encoding", "errors", "newline", "closefd", "opener"
+_PATIENCE = 30.0  # the seconds after which the lock's holder counts as stuck
 
 
 class SharedLogs:
@@ -32,6 +38,7 @@ class SharedLogs:
         self._lock = Descriptor(open_memfd(b"shmvec-logs"))
         self._layers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unfinished: set[int] = set()  # the descriptors for which the lock is held
+        self._refusal: str | None = None
         self._plain_open = builtins.open
         vars(builtins)["open"] = vars(io)["open"] = self._open
         self.become_own()
@@ -47,21 +54,30 @@ class SharedLogs:
         self._layers.update(layers := list(layers))
         is_text = any(isinstance(each, io.TextIOBase) for each in layers)
         for raw in (each for each in layers if type(each) is io.FileIO):
-            fileno = partial(_fileno, weakref.ref(raw), number)  # a cycle would keep the file open
+            reference = weakref.ref(raw)  # a cycle would keep the file open
+            fileno = partial(_fileno, reference, number)
             vars(raw)["write"] = partial(self._write, fileno, is_text)
             vars(raw).setdefault("seek", partial(_seek, fileno, flags))
+            for read in io.FileIO.read, io.FileIO.readall, io.FileIO.readinto:
+                vars(raw)[read.__name__] = partial(_read, reference, read)
 
-    def end_call(self) -> None:
+    def end_call(self) -> str | None:
+        """Gives up the lock. Returns why a write has failed, which the env may have ignored."""
         if self._unfinished:
             flush(list(self._layers))
             self._unfinished.clear()
             fcntl.lockf(self._lock.number, fcntl.LOCK_UN)
+        refusal, self._refusal = self._refusal, None
+        return refusal
 
     def _open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        opened = self._plain_open(file, mode, *arguments, **options)
-        if "a" in mode:
-            buffer = getattr(opened, "buffer", opened)
-            self.add(opened.fileno(), {opened, buffer, getattr(buffer, "raw", buffer)})
+        if "a" not in mode:
+            return self._plain_open(file, mode, *arguments, **options)
+        options |= zip(_OPTIONS_OF_OPEN, arguments, strict=False)
+        options["opener"] = partial(_mark, options.get("opener") or partial(os.open, mode=0o666))
+        opened = self._plain_open(file, mode, **options)
+        buffer = getattr(opened, "buffer", opened)
+        self.add(opened.fileno(), {opened, buffer, getattr(buffer, "raw", buffer)})
         return opened
 
     def _write(self, fileno: Callable[[], int], is_text: bool, data: Any) -> int:
@@ -84,6 +100,15 @@ class SharedLogs:
             with contextlib.suppress(BlockingIOError, PermissionError):
                 return fcntl.lockf(self._lock.number, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.0001)
+        self._refusal = (
+            f"this env could not write to its log for {_PATIENCE:g} s, since its original or a "
+            "copy was in the middle of a record. Write whole lines of text, which need not wait"
+        )
+        raise SnapshotError(self._refusal)
+
+
+def _mark(opener: Callable[[Any, int], int], name: Any, flags: int) -> int:
+    return opener(name, flags | READS_ARE_JUDGED)
 
 
 def _fileno(raw: Callable[[], io.FileIO | None], number: int) -> int:
@@ -95,13 +120,23 @@ def _seek(fileno: Callable[[], int], flags: int, offset: int, whence: int = 0) -
     """Goes back in a log only if it is this process's alone. It then gets its own `flags` back."""
     here = os.lseek(number := fileno(), 0, os.SEEK_CUR)
     if offset < (here if whence == os.SEEK_SET else 0):
-        if os.fstat(number).st_nlink:
-            try:
-                os.close(os.open(name_of(number), os.O_WRONLY))  # which the keeper judges
-            except PermissionError:
-                raise SnapshotError(
-                    f"this env and its copies all add to {name_of(number)}, so none of them can go "
-                    f"back in it. {FOR_SCRATCH}"
-                ) from None
+        _ask_keeper(number, os.O_WRONLY, "go back in")
         fcntl.fcntl(number, fcntl.F_SETFL, flags)
     return os.lseek(number, offset, whence)
+
+
+def _read(raw: Callable[[], Any], read: Callable[..., Any], *arguments: Any) -> Any:
+    if (file := raw()).readable():
+        _ask_keeper(file.fileno(), os.O_RDONLY, "read")
+    return read(file, *arguments)
+
+
+def _ask_keeper(number: int, access: int, deed: str) -> None:
+    if os.fstat(number).st_nlink:
+        try:
+            os.close(os.open(name_of(number), access | os.O_NONBLOCK))
+        except PermissionError:
+            raise SnapshotError(
+                f"this env and its copies all add to {name_of(number)}, so none of them can {deed} "
+                f"it. {FOR_SCRATCH}"
+            ) from None
