@@ -90,30 +90,46 @@ class Creature:
     def __init__(self, number):
         self.number = number
 
+    def cry(self):
+        return self.number
+
+
+def newcomer(number):
+    """Its class is made after the snapshot, as if its module were imported late."""
+    if number >= 200 and not hasattr(Creature, "late"):
+
+        class Late(Creature):
+            pass
+
+        Creature.late = Late
+    return getattr(Creature, "late", Creature)(number)
+
 
 class Herd(Ledger):
     """Its reward is the number of whichever creature its set gives first."""
 
-    def __init__(self):
+    def __init__(self, make=Creature):
         super().__init__()
-        self.herd = {Creature(number) for number in range(9)}
+        self.make, self.herd = make, {make(number) for number in range(9)}
 
     def step(self, action):
-        self.herd |= {Creature(10 * self.steps + number) for number in range(9)}
+        self.herd |= {self.make(10 * self.steps + number) for number in range(9)}
         self.herd.remove(first := next(iter(self.herd)))
-        return super().step(action)[0], first.number, False, False, {}
+        reward = first() if callable(first) else first.number
+        return super().step(action)[0], reward, False, False, {}
 
 
 @can_fork
-def test_copies_order_a_set_as_the_original_did():
-    with vector([Herd]) as envs:
+@pytest.mark.parametrize("make", [Creature, newcomer, lambda number: Creature(number).cry])
+def test_copies_order_a_set_as_the_original_did(make):
+    with vector([partial(Herd, make)]) as envs:
         envs.reset()
         for _ in range(2):
             play(envs, 20)
-            snapshot, want = envs.snapshot(0), play(envs, 300)
+            snapshot, want = envs.snapshot(0), play(envs, 100)
             envs.restore(snapshot)
             envs.apply(lambda env: setattr(env, "padding", [Ledger() for _ in range(99)]))
-            assert_same(play(envs, 300), want)
+            assert_same(play(envs, 100), want)
 
 
 @can_fork
@@ -123,6 +139,7 @@ def test_no_object_changes_its_hash_while_it_lives():
             pass
 
         old, born = env.herd, {Creature(0) for _ in range(5000)}
+        assert all(each.cry in env.cries for each in old)
         for each in *old, *born:
             each.__class__ = Late
         found = all(each in group for group in (old, born) for each in group)
@@ -133,6 +150,7 @@ def test_no_object_changes_its_hash_while_it_lives():
 
     with vector([Herd]) as envs:
         envs.reset()
+        envs.apply(lambda env: setattr(env, "cries", {each.cry for each in env.herd}))
         envs.restore(envs.snapshot(0))
         assert envs.apply(check) == ((True, 6000, True),)
 
