@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import logging.handlers
 import multiprocessing
 import os
 import signal
@@ -17,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
+from families import append, family, read, save
 from model_fronts import Ledger
 from support import CAN_SNAPSHOT, eventually, vector
 
@@ -33,16 +32,6 @@ pytestmark = pytest.mark.skipif(not CAN_SNAPSHOT, reason="snapshots need Linux")
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@contextlib.contextmanager
-def family(before=lambda env: None):
-    """Yields three envs, of which rows 1 and 2 are copies of row 0."""
-    with vector([Ledger] * 3, context="fork") as envs:
-        envs.reset()
-        envs.apply(before, indices=0)
-        envs.restore(snapshot := envs.snapshot(0), [1, 2])
-        yield envs, snapshot
 
 
 class Clerk(Ledger):
@@ -93,14 +82,6 @@ def test_each_copy_has_its_own_place_in_its_files(mode, tmp_path):
     assert (tmp_path / "log1").read_text() == "7\n7\n"
 
 
-def test_copies_add_arrays_to_one_log():
-    with family(lambda env: setattr(env, "log", open("log", "wb"))) as (envs, _):
-        for row in 1, 0, 2, 1:
-            envs.apply(lambda env: np.save(env.log, np.full(9, shmvec.env_index())), indices=row)
-    with open("log", "rb") as log:
-        assert [np.load(log)[0] for _ in range(4)] == [1, 0, 2, 1] and not log.read()
-
-
 @pytest.mark.parametrize("mode", ["r+", "only to write", "to read and append"])
 def test_a_named_file_that_is_open_for_update_is_refused(mode):
     flags = os.O_WRONLY if "only" in mode else os.O_RDWR | os.O_APPEND
@@ -113,14 +94,6 @@ def test_a_named_file_that_is_open_for_update_is_refused(mode):
             envs.snapshot(0)
 
 
-def read(path):
-    return Path(path).read_text()
-
-
-def save(path, text):
-    Path(path).write_text(text)
-
-
 def save_through_another_name(path, text):
     with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
         file.write(text)
@@ -130,11 +103,6 @@ def save_through_another_name(path, text):
 def remove_and_save(path, text):
     Path(path).unlink(missing_ok=True)
     Path(path).write_text(text)
-
-
-def append(path, text):
-    with open(path, "a") as file:
-        file.write(text)
 
 
 def save_in_c(path, text):
@@ -228,62 +196,6 @@ def test_no_copy_reads_what_was_written_after_its_snapshot(write, is_new):
             envs.apply(read_in_a_log, indices=1)
 
 
-@pytest.mark.parametrize("mode", ["w+", "a+", "ab+"])
-@pytest.mark.parametrize("method", ["read", "readline"])
-def test_no_copy_reads_the_others_lines_from_a_log_that_it_holds(mode, method):
-    with family(lambda env: setattr(env, "log", open("log", mode))) as (envs, _):
-        envs.apply(lambda env: append("log", "of the original\n"), indices=0)
-        with pytest.raises(SnapshotError, match="log, so none of them can read"):
-            envs.apply(lambda env: getattr(env.log, method)(), indices=1)
-
-
-def test_a_library_that_may_read_its_log_has_it_alone():
-    def hold(env):
-        env.number = os.open("log", os.O_RDWR | os.O_APPEND | os.O_CREAT)
-        os.write(env.number, b"own")
-
-    with family() as (envs, _):
-        envs.apply(hold, indices=1)
-        for use in hold, lambda env: append("log", "other"):
-            with pytest.raises(SnapshotError, match=r"may not change .*log"):
-                envs.apply(use, indices=2)
-        assert envs.apply(lambda env: os.pread(env.number, 99, 0), indices=1) == (b"own",)
-
-
-def test_a_record_that_logging_has_buffered_is_written_once():
-    def start(env):
-        env.logger = logging.getLogger("episodes")
-        env.logger.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler("log")))
-        env.logger.warning("before")
-
-    with family(start) as (envs, _):
-        envs.apply(lambda env: env.logger.warning("after"))
-    assert read("log").split() == ["before", "after", "after", "after"]
-
-
-def test_a_copy_that_waits_too_long_for_a_log_fails_and_tears_nothing():
-    def add(env):
-        from shmvec.processes.posix.snapshots import logs
-
-        logs._PATIENCE = 0.1
-        if shmvec.env_index() == 1:
-            env.log.write(b"first half, ")
-            eventually(Path("tried").exists)
-            env.log.write(b"second half")
-        else:
-            eventually(lambda: os.path.getsize("log"))
-            with contextlib.suppress(Exception):
-                env.log.write(b"other")
-            save("tried", "")
-
-    with (
-        family(lambda env: setattr(env, "log", open("log", "wb", buffering=0))) as (envs, _),
-        pytest.raises(SnapshotError, match="middle of a record"),
-    ):
-        envs.apply(add, indices=[1, 2])
-    assert read("log") == "first half, second half"
-
-
 def repoint(link):
     os.symlink("elsewhere", new := uuid.uuid4().hex)
     os.replace(new, link)
@@ -324,35 +236,6 @@ def test_a_closed_snapshot_without_copies_leaves_the_env_its_files():
         envs.snapshot(0).close()
         envs.apply(rewrite)
     assert read("log.1") == "new line"
-
-
-def test_no_copy_appends_to_a_file_that_another_still_writes_in_place():
-    def begin(env):
-        env.log = open("log", "a" if os.path.exists("log") else "w")  # noqa: SIM115
-        env.log.write("line\n")
-
-    with family() as (envs, _):
-        envs.apply(begin, indices=1)
-        with pytest.raises(SnapshotError, match='has it open, and not with "a"'):
-            envs.apply(begin, indices=2)
-        envs.apply(lambda env: env.log.close(), indices=1)
-        envs.apply(begin)
-    assert read("log") == "line\n" * 4
-
-
-@pytest.mark.parametrize("is_held", [False, True])
-@pytest.mark.parametrize("binary", ["", "b"])
-def test_copies_do_not_tear_each_others_records(is_held, binary):
-    def add(env):
-        with contextlib.nullcontext(env.log) if is_held else open("log", f"a{binary}") as log:
-            for part in *[str(shmvec.env_index()) * 9000] * 3, "\n":
-                log.write(part.encode() if binary else part)
-                time.sleep(0.001)
-
-    with family(lambda env: setattr(env, "log", open("log", f"w{binary}"))) as (envs, _):
-        for _ in range(5):
-            envs.apply(add)
-    assert sorted(read("log").split()) == sorted(row * 27000 for row in "012" * 5)
 
 
 def test_a_file_that_copies_have_open_to_read_stays_as_it_is():
