@@ -25,7 +25,7 @@ from shmvec.processes.posix import snapshots, sweep
 from shmvec.processes.posix.child import ProcessConfig, allow_forking, run_worker
 from shmvec.processes.posix.pipes import pipe
 from shmvec.processes.posix.signals import JOB_SIGNALS
-from shmvec.processes.posix.snapshots.warden import Ward, Warden, ending_snapshots
+from shmvec.processes.posix.snapshots.warden import Warden, ending_snapshots
 from shmvec.system.platform import PORTABLE
 from shmvec.system.resources import is_running
 from shmvec.system.segment import Descriptor
@@ -111,7 +111,7 @@ class _PosixKeeper(Keeper):
             config,
             worker,
             os.getpid(),
-            Ward(self._warden.line),
+            self._warden.new_ward(),
             () if config.spawn else own,
         )
         return start_unmanaged(method, name, run_worker, *arguments).pid

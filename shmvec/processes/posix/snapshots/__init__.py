@@ -8,6 +8,7 @@ outlives it like a worker that it has started itself.
 
 `obstacles` finds what a fork cannot copy. `files` sets apart the files that are open at the fork,
 `logs` those that all copies append to, and `warden` guards every file that has a name.
+`native.identities` keeps the order of sets alike.
 """
 
 import contextlib
@@ -54,6 +55,9 @@ class Snapshotter(Forks):
         self._files = files.SavedFiles()
         self._logs: SharedLogs | None = None
         self._signal_mask: Any = ()
+        if ward.beside_logs:
+            ward.start_watch()
+            self.note_new_start()
 
     def random_sources(self) -> list[Any]:
         return self._inheritance.random_sources()

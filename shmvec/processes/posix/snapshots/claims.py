@@ -5,7 +5,8 @@ Copies have the same counters and settings, so they come up with the same names.
 - Anyone may append to a file, unless another has it open in some other way.
 - Only a file's sole writer may overwrite, rename or remove it. That holds after the writer has
   ended too, since its results must stay. But what a copy has saved as it closed is moved aside for
-  the original, which saves under the same name, and mostly later.
+  the original, which saves under the same name, and mostly later. So is a shared log for a
+  restarted env, which would empty it.
 - A snapshot does not roll files back. So nobody may read what another has written since they
   parted, or take away a file that a living snapshot or copy has inherited.
 """
@@ -16,6 +17,7 @@ import re
 import stat
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import psutil
@@ -97,7 +99,7 @@ class Claims:
 
     def append(self, name: str, party: Party) -> None:
         if claim := self.claim(name, party):
-            if any(name in each.inputs - each.logs for each in party.relatives()):
+            if any(name in each.inputs for each in party.relatives()):
                 raise _in_use(name, "has it open to read")
             if claim.writer not in (party.writer, SEVERAL):
                 time.sleep(max(claim.opened + _TICK - time.time(), 0))  # it may be opening it now
@@ -113,7 +115,7 @@ class Claims:
             if any(name in each.inputs or name in each.logs for each in party.relatives()):
                 raise _in_use(name, "has it open")
             if claim.is_from_closing and overwrites and party.writer == ORIGINALS:
-                os.rename(name, f"{name}.copy-{uuid.uuid4().hex[:8]}")
+                _move_aside(name)
                 self._claims[name] = claim = Claim(ORIGINALS, ORIGINALS, time.time())
             if claim.writer != party.writer:
                 raise _in_use(name, "has written it")
@@ -127,6 +129,16 @@ class Claims:
                 raise _in_use(name, "may still look for it")
             self.update(name, party)
             claim.due = 0
+
+    def make_way(self, name: str, parties: Iterable[Party]) -> None:
+        """Comes before a restarted env empties a file, which may be a log of `parties`."""
+        if users := [each for each in parties if name in each.logs or name in each.has_added_to]:
+            aside = _move_aside(name)
+            if claim := self._claims.pop(name, None):
+                self._claims[aside] = claim
+            for each in users:
+                each.has_added_to.discard(name)
+                each.logs = frozenset(aside if log == name else log for log in each.logs)
 
     def claim(self, name: str, party: Party) -> Claim | None:
         """Returns the claim on a file, which is the party's if it had none. A device needs none."""
@@ -158,11 +170,16 @@ class Claims:
             self._prune_at = 1000 + 2 * len(self._claims)
 
 
+def _move_aside(name: str) -> str:
+    os.rename(name, aside := f"{name}.copy-{uuid.uuid4().hex[:8]}")
+    return aside
+
+
 def _in_use(name: str, reason: str) -> SnapshotError:
     return SnapshotError(
         f"this env may not change or remove {name}, since its original, a snapshot or a copy "
         f"{reason}. Let each copy use only files that it has made itself, with uuid.uuid4() in the "
-        "name. Or return the data in the info, and save it in your own process"
+        "name. Or turn the env's saving off, return the data in the info, and save it yourself"
     )
 
 

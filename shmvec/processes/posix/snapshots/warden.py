@@ -33,10 +33,10 @@ _LONGEST_REPORT = 1 << 18
 
 
 class Ward:
-    """A worker's side. `line` is the warden's."""
+    """A worker's side. One that starts `beside_logs`, which copies share, is watched at once."""
 
-    def __init__(self, line: Descriptor) -> None:
-        self._line, self._is_watched = line, False
+    def __init__(self, line: Descriptor, beside_logs: bool) -> None:
+        self._line, self._is_watched, self.beside_logs = line, False, beside_logs
 
     def start_watch(self) -> None:
         if self._is_watched:
@@ -68,11 +68,14 @@ class Warden:
         self._reports, line = socket.socketpair(type=socket.SOCK_DGRAM)
         self._reports.setblocking(False)
         line.setblocking(True)  # whatever default timeout the caller has set
-        self.line = Descriptor(line.detach())
+        self._line = Descriptor(line.detach())
         self._listeners: dict[int, Descriptor] = {}
         self._removals = Removals(self._claims)
         # By the pid of a child of the keeper. None is for a worker whose env has been built anew.
         self._parties: dict[int, Party | None] = {}
+
+    def new_ward(self) -> Ward:
+        return Ward(self._line, any(each.logs or each.has_added_to for each in self._living()))
 
     def descriptors(self) -> list[Descriptor | socket.socket]:
         """Returns what a forked worker must close."""
@@ -115,6 +118,9 @@ class Warden:
         self._removals.finish()
         self._reports.close()
 
+    def _living(self) -> list[Party]:
+        return [each for each in self._parties.values() if each]
+
     def _forget(self, pid: int) -> None:
         if party := self._parties.pop(pid, None):
             party.family.discard(party)
@@ -152,13 +158,15 @@ class Warden:
                 except SnapshotError as refusal:
                     error = errno.EACCES
                     self._explain(party, str(refusal), is_final=not calls.is_a_try(call))
+            elif call.kind == "open" and call.flags & os.O_TRUNC:
+                self._claims.make_way(os.path.realpath(call.path()), self._living())
         call.answer(error)
 
     def _catch_up(self) -> None:
         """Notes what the caller has ordered, and the processes have yet to do."""
         for pid in ending_snapshots(self._table):
             self.note_end(pid)
-        for party in filter(None, self._parties.values()) if self._table.stopping else ():
+        for party in self._living() if self._table.stopping else ():
             party.closing_since = party.closing_since or time.time()
 
     def _party_of(self, pid: int) -> Party | None:
