@@ -59,6 +59,10 @@ class States(Lockstep):
         Given the same actions, each copy goes on bit for bit as the original did. If the snapshot's
         episode had ended, it is still ended. The infos are those that came with its observation.
 
+        Sets of objects keep their order too. But a snapshot does not hold the clock, the names in a
+        folder, the times at which garbage is collected, or the addresses of new objects, which show
+        in `id()` and in the order of a set of new functions or generators.
+
         Args:
             snapshot: From this vector env's `snapshot`. It can be restored any number of times.
             indices: A row's number, several, or None for all.
@@ -67,8 +71,9 @@ class States(Lockstep):
                 `random` and torch in the copy's process.
 
         The env that a row had is closed. The files that it then removes stay until its snapshots
-        and copies have ended. In a copy, `env_index()` gives the new row. A copy that fails is
-        restarted from its row's own factory.
+        and copies have ended. In a copy, `env_index()` gives the new row, but its open logs are
+        still the original's. A copy that fails is restarted from its row's own factory. If a
+        restarted env would empty a log that copies share, that is first renamed to NAME.copy-*.
         """
         rows = self._chosen(indices)
         seeds = dict(zip(rows, map(checked_seed, rows, conventions.seeds(seed, rows)), strict=True))

@@ -116,7 +116,7 @@ class Shutdown:
     def flush_files(self) -> list[io.IOBase]:
         """Writes what this process has buffered. Returns the file objects that it has made."""
         handlers = [each for each in log_handlers() if isinstance(each, MemoryHandler)]
-        flush([each for each in handlers if each.flushOnClose])
+        flush([each for each in reversed(handlers) if each.flushOnClose])  # targets are older
         flush(files := self._open_files())
         self._inherited.finish()
         flush([sys.stdout, sys.stderr])

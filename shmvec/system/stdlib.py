@@ -7,7 +7,9 @@ a worker are covered by the tests that start one.
 # mypy: disable-error-code="attr-defined, arg-type"
 
 import atexit
+import builtins
 import contextlib
+import io
 import logging
 import multiprocessing.context
 import multiprocessing.reduction
@@ -119,6 +121,13 @@ def watched_by_finalize() -> list[Any]:
 def log_handlers() -> list[logging.Handler]:
     """Returns all log handlers that exist, whichever logger has them."""
     return [handler for reference in list(logging._handlerList) if (handler := reference())]
+
+
+def replace_open(function: Callable[..., Any]) -> None:
+    """Puts `function` in place of `open`, also where the standard library has bound that name."""
+    builtins.open = io.open = function
+    if bz2 := sys.modules.get("bz2"):
+        bz2._builtin_open = function
 
 
 def forget_exit_handlers() -> None:

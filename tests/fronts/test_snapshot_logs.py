@@ -1,15 +1,21 @@
 """The copies of a snapshot all append to their original's logs."""
 
+import bz2
 import contextlib
+import gzip
 import logging.handlers
 import os
+import pickle
 import time
+import uuid
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from families import append, family, read, save
-from support import CAN_SNAPSHOT, eventually
+from model_fronts import FAULT_ACTIONS, Ledger
+from support import CAN_SNAPSHOT, eventually, vector
 
 import shmvec
 from shmvec import SnapshotError
@@ -55,7 +61,9 @@ def test_a_library_that_may_read_its_log_has_it_alone():
 def test_a_record_that_logging_has_buffered_is_written_once():
     def start(env):
         env.logger = logging.getLogger("episodes")
-        env.logger.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler("log")))
+        inner = logging.handlers.MemoryHandler(9, target=logging.FileHandler("log"))
+        env.logger.addHandler(logging.handlers.MemoryHandler(9, target=inner))
+        env.logger.inner = inner  # or Python frees it at exit before it has flushed
         env.logger.warning("before")
 
     with family(start) as (envs, _):
@@ -113,3 +121,100 @@ def test_copies_do_not_tear_each_others_records(is_held, binary):
         for _ in range(5):
             envs.apply(add)
     assert sorted(read("log").split()) == sorted(row * 27000 for row in "012" * 5)
+
+
+def add_slowly(write, env):
+    for _ in range(4):
+        write(env.log, np.full((50, 60), shmvec.env_index(), np.uint8))
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize(
+    ("mode", "write", "load"),
+    [
+        ("w", partial(np.savetxt, fmt="%d"), np.loadtxt),
+        ("ab", lambda log, rows: rows.tofile(log), partial(np.fromfile, dtype=np.uint8)),
+    ],
+)
+def test_a_table_stays_whole(mode, write, load):
+    with family(lambda env: setattr(env, "log", open("log", mode))) as (envs, _):
+        for _ in range(5):
+            envs.apply(partial(add_slowly, write))
+    tables = load("log").reshape(15, -1)
+    assert (tables == tables[:, :1]).all() and sorted(tables[:, 0]) == sorted([0, 1, 2] * 5)
+
+
+def test_tell_gives_the_place_of_the_next_record():
+    def add(env):
+        place = env.log.tell()
+        pickle.dump(shmvec.env_index(), env.log)
+        return place
+
+    with family(lambda env: setattr(env, "log", open("log", "wb"))) as (envs, _):
+        places = envs.apply(add) + envs.apply(add)
+    assert [pickle.loads(Path("log").read_bytes()[each:]) for each in places] == [0, 1, 2] * 2
+
+
+@pytest.mark.parametrize("module", [bz2, gzip])
+def test_a_compressed_log_takes_only_whole_streams(module):
+    noise = os.urandom(1 << 20)
+
+    def add(env):
+        with module.open("log", "ab") as log:
+            log.write(noise)
+            time.sleep(0.05)
+
+    def hold(env):
+        env.log = module.open("log", "ab")
+        env.log.write(noise)
+
+    with family() as (envs, _):
+        envs.apply(add)
+        assert module.decompress(Path("log").read_bytes()) == noise * 3
+        with pytest.raises(SnapshotError, match="compressed stream"):
+            envs.apply(hold, indices=1)
+
+
+@pytest.mark.parametrize("binary", ["", "b"])
+def test_nobody_waits_for_a_copy_that_has_completed_its_record(binary):
+    def meet(env):
+        if binary:
+            with open(uuid.uuid4().hex, "ab") as own:
+                own.write(b"record")
+        else:
+            print("line", file=env.log, flush=True)
+        save(f"done{shmvec.env_index()}", "")
+        eventually(lambda: len(list(Path().glob("done*"))) == 3)
+        return True
+
+    with family(lambda env: setattr(env, "log", open("log", "w"))) as (envs, _):
+        assert envs.apply(meet) == (True,) * 3
+
+
+def test_a_log_with_a_reader_of_its_own_is_refused():
+    with (
+        pytest.raises(SnapshotError, match="both to write and to read"),
+        family(lambda env: vars(env).update(log=open("log", "a"), tail=open("log"))),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("fault", ["raise", "exit"])
+def test_a_restarted_env_does_not_empty_the_log_of_its_copies(fault):
+    class Logging(Ledger):
+        def __init__(self):
+            super().__init__()
+            self.log = open(f"log{shmvec.env_index()}", "w", buffering=1)  # noqa: SIM115
+
+    def add(env, line):
+        print(line, shmvec.env_index(), file=env.log)
+
+    with vector([Logging] * 2, context="fork", max_restarts=1) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(0), 1)
+        envs.apply(add, "before", indices=1)
+        assert envs.step([FAULT_ACTIONS[fault], 0])[3].tolist() == [True, False]
+        envs.step([0, 0])
+        envs.apply(add, "after")
+    (aside,) = Path().glob("log0.copy-*")
+    assert (read("log0"), read(aside)) == ("after 0\n", "before 1\nafter 1\n")
