@@ -1,5 +1,6 @@
 """Finds the rule that applies to each system call of a watched env."""
 
+import errno
 import os
 
 from shmvec.errors import SnapshotError
@@ -62,6 +63,19 @@ def judge(call: FileCall, party: Party, claims: Claims, removals: Removals) -> i
             claims.append(name, party)
         else:
             claims.update(name, party, call.kind == "truncate" or bool(call.flags & os.O_TRUNC))
+    return None
+
+
+def judge_restarted(call: FileCall, claims: Claims, parties: list[Party]) -> int | None:
+    """As `judge`, for a restarted env. It may start a new log, but `parties` keep the old one."""
+    if call.kind == "truncate":
+        if any(each.shares(os.path.realpath(call.path())) for each in parties):
+            return errno.EACCES
+    elif call.kind == "open" and call.flags & os.O_TRUNC:
+        claims.make_way(os.path.realpath(call.path()), parties)
+    elif call.kind in ("remove", "rename"):
+        is_moved = claims.make_way(_entry(call.path(target=call.kind == "rename")), parties)
+        return 0 if is_moved and call.kind == "remove" else None
     return None
 
 

@@ -130,15 +130,17 @@ class Claims:
             self.update(name, party)
             claim.due = 0
 
-    def make_way(self, name: str, parties: Iterable[Party]) -> None:
-        """Comes before a restarted env empties a file, which may be a log of `parties`."""
-        if users := [each for each in parties if name in each.logs or name in each.has_added_to]:
-            aside = _move_aside(name)
-            if claim := self._claims.pop(name, None):
-                self._claims[aside] = claim
-            for each in users:
-                each.has_added_to.discard(name)
-                each.logs = frozenset(aside if log == name else log for log in each.logs)
+    def make_way(self, name: str, parties: Iterable[Party]) -> bool:
+        """Moves `name` aside if it is a log of `parties`. Returns whether it was."""
+        if not (users := [each for each in parties if each.shares(name)]):
+            return False
+        aside = _move_aside(name)
+        if claim := self._claims.pop(name, None):
+            self._claims[aside] = claim
+        for each in users:
+            each.has_added_to.discard(name)
+            each.logs = frozenset(aside if log == name else log for log in each.logs)
+        return True
 
     def claim(self, name: str, party: Party) -> Claim | None:
         """Returns the claim on a file, which is the party's if it had none. A device needs none."""

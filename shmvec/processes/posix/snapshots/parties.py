@@ -46,5 +46,8 @@ class Party:
         files = self.inputs, self.logs
         return Party(pid, next(_writers), self.parted, self.family, self.descent, *files)
 
+    def shares(self, name: str) -> bool:
+        return name in self.logs or name in self.has_added_to
+
     def relatives(self) -> Iterator["Party"]:
         return (each for each in self.family if each is not self)

@@ -158,8 +158,8 @@ class Warden:
                 except SnapshotError as refusal:
                     error = errno.EACCES
                     self._explain(party, str(refusal), is_final=not calls.is_a_try(call))
-            elif call.kind == "open" and call.flags & os.O_TRUNC:
-                self._claims.make_way(os.path.realpath(call.path()), self._living())
+            elif not only_reads:
+                error = calls.judge_restarted(call, self._claims, self._living())
         call.answer(error)
 
     def _catch_up(self) -> None:
