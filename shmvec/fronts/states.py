@@ -45,7 +45,8 @@ class States(Lockstep):
 
         From now on, a call in which the env or a copy would spoil another's file, or read what
         another has written since the snapshot, raises `SnapshotError`. So does one that starts a
-        repeating timer.
+        repeating timer. Copies take turns at their logs, so that what a call writes between two
+        flushes stays in one piece. One that hangs in the middle of that holds up the others.
         """
         if np.ndim(index) or index is None:
             raise TypeError(f"snapshot() takes the number of one env, not {index!r}")
@@ -61,7 +62,8 @@ class States(Lockstep):
 
         Sets of objects keep their order too. But a snapshot does not hold the clock, the names in a
         folder, the times at which garbage is collected, or the addresses of new objects, which show
-        in `id()` and in the order of a set of new functions or generators.
+        in `id()`. They also order a set of new functions, of new generators, or of objects whose
+        class a call of `type` has made since the first snapshot.
 
         Args:
             snapshot: From this vector env's `snapshot`. It can be restored any number of times.

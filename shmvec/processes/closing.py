@@ -202,7 +202,8 @@ class Shutdown:
 
 
 def flush(buffers: list[Any]) -> None:
-    for each in buffers:
+    """Text goes first, since the buffer below it may have only the start of a record."""
+    for each in sorted(buffers, key=lambda each: not isinstance(each, io.TextIOBase)):
         with contextlib.suppress(Exception):  # the buffer is closed, or cannot be written
             if isinstance(each, BufferingHandler) or each.writable():
                 each.flush()

@@ -1,11 +1,16 @@
 """The copies of a snapshot all append to their original's logs."""
 
+# ruff: noqa: SIM115
+
 import bz2
 import contextlib
+import gc
 import gzip
+import io
 import logging.handlers
 import os
 import pickle
+import tempfile
 import time
 import uuid
 from functools import partial
@@ -73,9 +78,9 @@ def test_a_record_that_logging_has_buffered_is_written_once():
 
 def test_a_copy_that_waits_too_long_for_a_log_fails_and_tears_nothing():
     def add(env):
-        from shmvec.processes.posix.snapshots import logs
+        from shmvec.processes.posix.snapshots import turns
 
-        logs._PATIENCE = 0.1
+        turns._PATIENCE = 0.1
         if shmvec.env_index() == 1:
             env.log.write(b"first half, ")
             eventually(Path("tried").exists)
@@ -96,7 +101,7 @@ def test_a_copy_that_waits_too_long_for_a_log_fails_and_tears_nothing():
 
 def test_no_copy_appends_to_a_file_that_another_still_writes_in_place():
     def begin(env):
-        env.log = open("log", "a" if os.path.exists("log") else "w")  # noqa: SIM115
+        env.log = open("log", "a" if os.path.exists("log") else "w")
         env.log.write("line\n")
 
     with family() as (envs, _):
@@ -144,13 +149,23 @@ def test_a_table_stays_whole(mode, write, load):
     assert (tables == tables[:, :1]).all() and sorted(tables[:, 0]) == sorted([0, 1, 2] * 5)
 
 
-def test_tell_gives_the_place_of_the_next_record():
+def test_lines_stay_whole_in_a_binary_log_that_the_env_has_wrapped():
+    with family() as (envs, _):
+        envs.apply(lambda env: setattr(env, "log", io.TextIOWrapper(open("log", "ab"))))
+        for _ in range(5):
+            envs.apply(lambda env: print(*[shmvec.env_index()] * 15000, file=env.log))
+    rows = np.loadtxt("log")
+    assert rows.shape == (15, 15000) and (rows == rows[:, :1]).all()
+
+
+@pytest.mark.parametrize("mode", ["wb", "ab+"])
+def test_tell_gives_the_place_of_the_next_record(mode):
     def add(env):
         place = env.log.tell()
         pickle.dump(shmvec.env_index(), env.log)
         return place
 
-    with family(lambda env: setattr(env, "log", open("log", "wb"))) as (envs, _):
+    with family(lambda env: setattr(env, "log", open("log", mode))) as (envs, _):
         places = envs.apply(add) + envs.apply(add)
     assert [pickle.loads(Path("log").read_bytes()[each:]) for each in places] == [0, 1, 2] * 2
 
@@ -175,14 +190,16 @@ def test_a_compressed_log_takes_only_whole_streams(module):
             envs.apply(hold, indices=1)
 
 
-@pytest.mark.parametrize("binary", ["", "b"])
-def test_nobody_waits_for_a_copy_that_has_completed_its_record(binary):
+@pytest.mark.parametrize("way", ["line", "flush", "close"])
+def test_nobody_waits_for_a_copy_that_has_completed_its_record(way):
     def meet(env):
-        if binary:
-            with open(uuid.uuid4().hex, "ab") as own:
-                own.write(b"record")
-        else:
+        if way == "line":
             print("line", file=env.log, flush=True)
+        elif way == "flush":
+            env.own = open(uuid.uuid4().hex, "ab")
+            env.own.write(b"record"), env.own.flush()
+        else:
+            append(uuid.uuid4().hex, "no line")
         save(f"done{shmvec.env_index()}", "")
         eventually(lambda: len(list(Path().glob("done*"))) == 3)
         return True
@@ -200,11 +217,17 @@ def test_a_log_with_a_reader_of_its_own_is_refused():
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
-def test_a_restarted_env_does_not_empty_the_log_of_its_copies(fault):
+@pytest.mark.parametrize("way", ["open", "remove", "replace"])
+def test_a_restarted_env_does_not_empty_the_log_of_its_copies(fault, way):
     class Logging(Ledger):
         def __init__(self):
             super().__init__()
-            self.log = open(f"log{shmvec.env_index()}", "w", buffering=1)  # noqa: SIM115
+            name = Path(f"log{shmvec.env_index()}")
+            if way == "remove":
+                name.unlink(missing_ok=True)
+            elif way == "replace":
+                save(f"new{name}", ""), os.replace(f"new{name}", name)
+            self.log = open(name, "w" if way == "open" else "a", buffering=1)
 
     def add(env, line):
         print(line, shmvec.env_index(), file=env.log)
@@ -218,3 +241,33 @@ def test_a_restarted_env_does_not_empty_the_log_of_its_copies(fault):
         envs.apply(add, "after")
     (aside,) = Path().glob("log0.copy-*")
     assert (read("log0"), read(aside)) == ("after 0\n", "before 1\nafter 1\n")
+
+
+def test_an_env_without_copies_uses_its_files_as_plain_python_does():
+    def begin(env):
+        env.slots, env.table = open("slots", "wb"), open("table", "wb")
+
+    def use(env):
+        env.slots.seek(4), env.slots.write(np.int32(3)), env.slots.close()
+        env.table.truncate(9), env.table.write(b"start"), env.table.close()
+        write = open("kept", "ab", buffering=0).write
+        with open("other", "wb"):
+            write(b"record")
+        open("dropped", "a").write("text")
+        (cycle := [open("cycle", "ab")]).append(cycle), cycle[0].write(b"bytes")
+        del cycle
+        gc.collect()
+        with open("members", "ab") as one, open("members", "ab") as two:
+            for file in one, two, one:
+                file.write(gzip.compress(b"member", mtime=0)), file.flush()
+        return {each.name: each.read_bytes() for each in Path().iterdir()}
+
+    def files(has_snapshot):
+        with vector([Ledger], context="fork") as envs:
+            envs.reset()
+            envs.apply(lambda env: os.chdir(tempfile.mkdtemp(dir=".")) or begin(env))
+            if has_snapshot:
+                envs.snapshot(0).close()
+            return envs.apply(use)
+
+    assert files(True) == files(False)

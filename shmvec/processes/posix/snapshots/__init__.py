@@ -65,7 +65,7 @@ class Snapshotter(Forks):
     def end_call(self, has_failed: bool) -> str | None:
         if self._logs is None:
             return None
-        of_logs = self._logs.end_call()
+        of_logs = self._logs.turns.end_call()
         return self._table.take_refusal(self.worker, has_failed) or of_logs
 
     def note_closing(self) -> None:
@@ -90,7 +90,7 @@ class Snapshotter(Forks):
             self._logs = self._logs or SharedLogs()
             for log in self._files.logs.items():
                 self._logs.add(*log)
-            self._logs.end_call()  # the flush above may have taken the lock
+            self._logs.turns.end_call()  # the flush above may have taken the lock
             pid = self._fork(partial(self._announce, number, os.getpid(), time.time()))
         except BaseException:
             self._files.close()
@@ -122,7 +122,7 @@ class Snapshotter(Forks):
     def set_copy_apart(self) -> None:
         """Runs in a copy, once that has a worker's signal handlers."""
         assert self._logs is not None
-        self._logs.become_own()
+        self._logs.turns.become_own()
         self._files.make_own()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
 
