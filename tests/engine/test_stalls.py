@@ -61,8 +61,8 @@ def test_a_stall_is_reported_once(method, what, impatient, caplog, monkeypatch):
                 envs.call("enter", "")
                 envs.set_attr("enter", len)
     reports = [record for record in caplog.records if "env 1" in record.getMessage()]
-    # Without a fork, the start takes longer than this test's patience, and is reported too.
-    (report,) = [each for each in reports if QUICKEST == "fork" or what in each.getMessage()]
+    # A slow start takes longer than this test's patience, and is reported too.
+    (report,) = [each for each in reports if method == "build" or "building it" not in each.message]
     assert (report.name, report.levelname) == ("shmvec", "WARNING")
     assert f"env 1 (pid {envs.worker_pids[1]}): {what}" in report.getMessage()
     assert "in dawdle_with_the_gil" in report.getMessage()
