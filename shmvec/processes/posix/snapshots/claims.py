@@ -5,8 +5,8 @@ Copies have the same counters and settings, so they come up with the same names.
 - Anyone may append to a file, unless another has it open in some other way.
 - Only a file's sole writer may overwrite, rename or remove it. That holds after the writer has
   ended too, since its results must stay. But what a copy has saved as it closed is moved aside for
-  the original, which saves under the same name, and mostly later. So is a shared log for a
-  restarted env, which would empty it.
+  the original, which saves under the same name, and mostly later. A shared log is moved aside too,
+  if a restarted env would empty it.
 - A snapshot does not roll files back. So nobody may read what another has written since they
   parted, or take away a file that a living snapshot or copy has inherited.
 """

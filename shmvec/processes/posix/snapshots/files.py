@@ -95,10 +95,10 @@ class SavedFiles:
             elif access != os.O_RDONLY:
                 self._contents[opened] = _contents_of(number)
             self._inputs.append(file)
-        for name in set(self.names[0]) & set(self.names[1]):
+        if both := set(self.names[0]) & set(self.names[1]):
             raise SnapshotError(
-                f"a fork cannot copy {name}, which the env has open both to write and to read. "
-                f"{FOR_SCRATCH}, or use set_state"
+                f"a fork cannot copy {min(both)}, which the env has open both to write and to "
+                f"read. {FOR_SCRATCH}, or use set_state"
             )
 
     def make_own(self) -> None:

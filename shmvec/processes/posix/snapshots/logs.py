@@ -91,7 +91,7 @@ class _Log:
 
     def finish(self) -> None:
         """Completes the present record. A compressed stream that stays open needs its own file."""
-        if self._may_get_text_layer:
+        if self._may_get_text_layer:  # the env may have put a TextIOWrapper around the file
             self._may_get_text_layer, users = False, gc.get_referrers(*self._layers)
             self._layers.update(each for each in users if isinstance(each, io.TextIOWrapper))
         flush(list(self._layers))
