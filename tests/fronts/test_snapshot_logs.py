@@ -271,3 +271,24 @@ def test_an_env_without_copies_uses_its_files_as_plain_python_does():
             return envs.apply(use)
 
     assert files(True) == files(False)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda number: os.pwrite(number, b"new", 0),
+        lambda number: (os.lseek(number, 0, os.SEEK_SET), os.write(number, b"new")),
+    ],
+)
+def test_a_write_in_place_through_the_descriptor_needs_the_log_alone(write):
+    def begin(env):
+        env.log = open("log", "wb")
+        env.log.write(b"old record")
+
+    with vector([Ledger], context="fork") as envs:
+        envs.reset()
+        envs.apply(begin)
+        with envs.snapshot(0), pytest.raises(SnapshotError, match="all add to"):
+            envs.apply(lambda env: write(env.log.fileno()))
+        envs.apply(lambda env: write(env.log.fileno()))
+    assert read("log") == "new record"

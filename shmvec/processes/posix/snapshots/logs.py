@@ -19,6 +19,7 @@ import stat
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
+from os import lseek, pwrite
 from typing import Any
 
 from shmvec.errors import SnapshotError
@@ -39,7 +40,10 @@ class SharedLogs:
 
     def __init__(self) -> None:
         self.turns, self._plain_open = Turns(), builtins.open
+        # The logs that the env has not opened to append, in which it may expect to choose a place.
+        self._placed: weakref.WeakValueDictionary[int, _Log] = weakref.WeakValueDictionary()
         replace_open(self._open)
+        vars(os).update(lseek=self._lseek, pwrite=self._pwrite)
 
     def add(self, number: int, layers: Iterable[Any]) -> None:
         """Takes the descriptor `number`, and the Python files that write to it."""
@@ -47,7 +51,19 @@ class SharedLogs:
         fcntl.fcntl(number, fcntl.F_SETFL, flags | os.O_APPEND)
         for raw in layers:
             if type(raw) is io.FileIO and "write" not in vars(raw):
-                _Log(self.turns, raw, layers, flags)
+                log = _Log(self.turns, raw, layers, flags)
+                if not flags & os.O_APPEND:
+                    self._placed[number] = log
+
+    def _lseek(self, number: int, offset: int, whence: int, /) -> int:
+        if (log := self._placed.get(number)) and log.is_open():
+            return log.seek(offset, whence)
+        return lseek(number, offset, whence)
+
+    def _pwrite(self, number: int, data: Any, offset: int, /) -> int:
+        if (log := self._placed.get(number)) and log.is_open():
+            log.take_alone("choose a place in")
+        return pwrite(number, data, offset)
 
     def _open(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
         if "a" not in mode:
@@ -79,8 +95,8 @@ class _Log:
         self._is_text = any(isinstance(each, io.TextIOBase) for each in layers)
         self._is_in_line = self._is_lent = self._starts_stream = self._holds_stream = False
         self._may_get_text_layer = bool(flags & os.O_APPEND) and not self._is_text
-        methods = self._write, self._fileno, self._tell, self._seek, self._truncate
-        vars(raw).update({method.__name__[1:]: method for method in methods})
+        methods = self._write, self._fileno, self._tell, self.seek, self._truncate
+        vars(raw).update({method.__name__.lstrip("_"): method for method in methods})
         for read in (io.FileIO.read, io.FileIO.readall, io.FileIO.readinto) * raw.readable():
             vars(raw)[read.__name__] = partial(self._read, read)
         for buffer in (each for each in layers if isinstance(each, io.BufferedIOBase)):
@@ -96,9 +112,12 @@ class _Log:
             self._layers.update(each for each in users if isinstance(each, io.TextIOWrapper))
         flush(list(self._layers))
         self._is_lent = False
-        if self._starts_stream and (raw := self._raw()) and not raw.closed:
+        if self._starts_stream and self.is_open():
             self._holds_stream = True
             self._check_stream()
+
+    def is_open(self) -> bool:
+        return bool((raw := self._raw()) and not raw.closed)
 
     def _number(self) -> int:
         if raw := self._raw():
@@ -131,21 +150,21 @@ class _Log:
 
     def _tell(self) -> int:
         """Returns where the next record will be, which an env may note in an index."""
-        here = os.lseek(number := self._number(), 0, os.SEEK_CUR)
+        here = lseek(number := self._number(), 0, os.SEEK_CUR)
         self._turns.take(self)
         if here < os.fstat(number).st_size and not self._may_open(os.O_WRONLY):
-            return os.lseek(number, 0, os.SEEK_END)
+            return lseek(number, 0, os.SEEK_END)
         return here
 
-    def _seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        here = os.lseek(number := self._number(), 0, os.SEEK_CUR)
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        here = lseek(number := self._number(), 0, os.SEEK_CUR)
         if offset not in ((here, os.fstat(number).st_size) if whence == os.SEEK_SET else (0,)):
-            self._take_alone("go back or ahead in")
-        return os.lseek(number, offset, whence)
+            self.take_alone("go back or ahead in")
+        return lseek(number, offset, whence)
 
     def _truncate(self, size: int | None = None) -> int:
         size = io.FileIO.truncate(self._raw(), size)  # which the keeper judges
-        self._take_alone("cut")
+        self.take_alone("cut")
         return size
 
     def _read(self, read: Callable[..., Any], *arguments: Any) -> Any:
@@ -156,7 +175,7 @@ class _Log:
         if self._holds_stream:
             self._require(os.O_WRONLY, "keep a compressed stream open in")
 
-    def _take_alone(self, deed: str) -> None:
+    def take_alone(self, deed: str) -> None:
         self._require(os.O_WRONLY, deed)
         fcntl.fcntl(self._number(), fcntl.F_SETFL, self._flags)
 
