@@ -6,8 +6,8 @@ process's turn, until it flushes outside a line of text, closes the file, or end
 Rows that the env holds in its own memory are part of its state, so each copy writes them. Dropping
 the repeats is no option: they may be the first steps of an episode that each copy logs as a whole.
 
-A log may be open to read as well. It has the others' records too, so each read and each seek
-in it is judged by the keeper, through an `open` that serves nothing else.
+A log has the others' records too, so the keeper must judge each read and each seek in it. The
+keeper sees neither call, so the process asks by opening the log once more.
 """
 
 import builtins
@@ -95,12 +95,12 @@ class _Log:
         self._is_text = any(isinstance(each, io.TextIOBase) for each in layers)
         self._is_in_line = self._is_lent = self._starts_stream = self._holds_stream = False
         self._may_get_text_layer = bool(flags & os.O_APPEND) and not self._is_text
-        methods = self._write, self._fileno, self._tell, self.seek, self._truncate
-        vars(raw).update({method.__name__.lstrip("_"): method for method in methods})
+        vars(raw).update(write=self._write, truncate=self._truncate, fileno=self._fileno)
+        vars(raw).update(tell=self._tell, seek=self.seek)
         for read in (io.FileIO.read, io.FileIO.readall, io.FileIO.readinto) * raw.readable():
             vars(raw)[read.__name__] = partial(self._read, read)
         for buffer in (each for each in layers if isinstance(each, io.BufferedIOBase)):
-            vars(raw)["flush"] = partial(turns.end, self)  # a buffer calls it only to close
+            vars(raw)["flush"] = partial(turns.end, self)  # a buffer calls this only to close
             vars(buffer)["flush"] = partial(self._flush, weakref.ref(buffer))
             # The garbage collector clears weak references before a buffer gets its last flush.
             weakref.finalize(buffer, vars(buffer).pop, "flush", None)
@@ -136,14 +136,14 @@ class _Log:
         return count
 
     def _flush(self, reference: Callable[[], Any]) -> None:
-        """A buffer that overflows does not come here, since it may be in the middle of a record."""
+        """Ends the turn. A buffer's overflow, which may split a record, does not call this."""
         if buffer := reference():
             type(buffer).flush(buffer)
         if not (self._is_in_line or self._is_lent):
             self._turns.end(self)
 
     def _fileno(self) -> int:
-        """Whoever asks may write without Python, as NumPy does after it has flushed a header."""
+        """Takes the turn, since the caller may write straight to the descriptor, as NumPy does."""
         number, self._is_lent = self._number(), True
         self._turns.take(self)
         return number
