@@ -1,9 +1,11 @@
 """A copy must go on as the original does, and the original is the oracle."""
 
+import collections
 import copy
 import ctypes
 import gc
 import gzip
+import itertools
 import mmap
 import os
 import pickle
@@ -14,6 +16,7 @@ import sqlite3
 import subprocess
 import threading
 from functools import partial
+from operator import attrgetter, itemgetter
 
 import gymnasium
 import numpy as np
@@ -108,27 +111,41 @@ def newcomer(number):
 class Herd(Ledger):
     """Its reward is the number of whichever creature its set gives first."""
 
-    def __init__(self, make=Creature):
+    def __init__(self, make=Creature, number_of=Creature.cry):
         super().__init__()
-        self.make, self.herd = make, {make(number) for number in range(9)}
+        self.make, self.number_of = make, number_of
+        self.herd = {make(number) for number in range(9)}
 
     def step(self, action):
         self.herd |= {self.make(10 * self.steps + number) for number in range(9)}
         self.herd.remove(first := next(iter(self.herd)))
-        reward = first() if callable(first) else first.number
-        return super().step(action)[0], reward, False, False, {}
+        return super().step(action)[0], self.number_of(first), False, False, {}
+
+
+MEMBERS = {
+    "object": (Creature, attrgetter("number")),
+    "of a late class": (newcomer, attrgetter("number")),
+    "of a class from type": (lambda n: type("Made", (Creature,), {})(n), attrgetter("number")),
+    "class": (lambda n: type("Made", (), {"number": n}), attrgetter("number")),
+    "method": (lambda n: Creature(n).cry, lambda method: method()),
+    "builtin method": (lambda n: collections.deque([n]).pop, lambda method: method()),
+    "function": (lambda n: lambda: n, lambda function: function()),
+    "generator": (lambda n: (n for _ in "1"), next),
+    "builtin object": (lambda n: itertools.repeat(n), next),
+    "token": (lambda n: (object(), n), itemgetter(1)),
+}
 
 
 @can_fork
-@pytest.mark.parametrize("make", [Creature, newcomer, lambda number: Creature(number).cry])
-def test_copies_order_a_set_as_the_original_did(make):
-    with vector([partial(Herd, make)]) as envs:
+@pytest.mark.parametrize("member", MEMBERS)
+def test_copies_order_a_set_as_the_original_did(member):
+    with vector([partial(Herd, *MEMBERS[member])]) as envs:
         envs.reset()
         for _ in range(2):
             play(envs, 20)
             snapshot, want = envs.snapshot(0), play(envs, 100)
             envs.restore(snapshot)
-            envs.apply(lambda env: setattr(env, "padding", [Ledger() for _ in range(99)]))
+            envs.apply(lambda env: setattr(env, "padding", {Ledger() for _ in range(99)}))
             assert_same(play(envs, 100), want)
 
 

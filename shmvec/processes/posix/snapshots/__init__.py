@@ -22,7 +22,7 @@ from functools import partial
 from typing import IO, Any
 
 from shmvec.errors import SnapshotError
-from shmvec.native.identities import hash_by_birth
+from shmvec.native.identities import hash_in_order
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent, fork_orphan
 from shmvec.processes.child import BecameSnapshot
@@ -86,7 +86,7 @@ class Snapshotter(Forks):
         try:
             self._files = files.SavedFiles(descriptors, added, own)
             self._ward.start_watch()
-            hash_by_birth()
+            hash_in_order()
             self._logs = self._logs or SharedLogs()
             for log in self._files.logs.items():
                 self._logs.add(*log)
