@@ -526,8 +526,9 @@ cdef inline void enter_env(WorkerLoop self, Phase phase) noexcept:
 
 
 cdef inline int leave_env(WorkerLoop self, EnvHolder holder) except -1:
-    if holder.end_call is not None and not is_stale(self) and (refusal := holder.end_call(False)):
-        raise SnapshotError(refusal)
+    if holder.end_call is not None and not is_stale(self):
+        if refusal := holder.end_call(False, self.counters.phase != CALLING):
+            raise SnapshotError(refusal)
     self.in_env = False
     if is_stale(self):
         raise ClosedEnvironmentError("the envs were closed during a call, or are another process's")

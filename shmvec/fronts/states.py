@@ -60,10 +60,9 @@ class States(Lockstep):
         Given the same actions, each copy goes on bit for bit as the original did. If the snapshot's
         episode had ended, it is still ended. The infos are those that came with its observation.
 
-        Sets of objects keep their order too. But a snapshot does not hold the clock, the names in a
-        folder, the times at which garbage is collected, or the addresses of new objects, which show
-        in `id()`. They also order a set of new functions, of new generators, or of objects whose
-        class a call of `type` has made since the first snapshot.
+        Sets of objects keep their order too, and garbage is collected after the same steps. What an
+        env asks of the system stays live: the clock, fresh entropy, its pid, the names in a folder,
+        and the addresses that `id()` gives for new objects.
 
         Args:
             snapshot: From this vector env's `snapshot`. It can be restored any number of times.

@@ -66,8 +66,11 @@ class Forks:
         """Returns the process's random generators, and the spaces and envs that make their own."""
         raise NotImplementedError
 
-    def end_call(self, has_failed: bool) -> str | None:
-        """Follows each call of an env that has a snapshot. Returns why files were refused to it."""
+    def end_call(self, has_failed: bool, is_step: bool = False) -> str | None:
+        """Follows each call of an env that has a snapshot. Returns why files were refused to it.
+
+        A reset counts as a step, and a call that may only look at the env does not.
+        """
         return None
 
     def note_closing(self) -> None:

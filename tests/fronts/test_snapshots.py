@@ -15,6 +15,7 @@ import socket
 import sqlite3
 import subprocess
 import threading
+import weakref
 from functools import partial
 from operator import attrgetter, itemgetter
 
@@ -147,6 +148,34 @@ def test_copies_order_a_set_as_the_original_did(member):
             envs.restore(snapshot)
             envs.apply(lambda env: setattr(env, "padding", {Ledger() for _ in range(99)}))
             assert_same(play(envs, 100), want)
+
+
+class Haunted(Ledger):
+    """Its reward counts the creatures that have not been collected. Some die young, some old."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.kept = weakref.WeakSet(), collections.deque(maxlen=50)
+
+    def step(self, action):
+        for number in range(5):
+            self.seen.add(creature := Creature(number))
+            creature.itself = creature
+        self.kept.append(creature)
+        return super().step(action)[0], len(self.seen), False, False, {}
+
+
+@can_fork
+def test_copies_collect_garbage_when_the_original_did():
+    with vector([Haunted], context="fork") as envs:
+        envs.reset()
+        snapshot, want = envs.snapshot(0), play(envs, 3000)
+        envs.restore(snapshot)
+        got = play(envs, 1000)
+        envs.apply(lambda env: setattr(env, "padding", [[] for _ in range(5000)]))
+        envs.snapshot(0).close()
+        assert_same(got + play(envs, 2000), want)
+    assert min(reward for _, reward, *_ in want[2000:]) < 100  # so the old ones go too
 
 
 @can_fork

@@ -8,7 +8,7 @@ outlives it like a worker that it has started itself.
 
 `obstacles` finds what a fork cannot copy. `files` sets apart the files that are open at the fork,
 `logs` those that all copies append to, and `warden` guards every file that has a name.
-`native.identities` keeps the order of sets alike.
+`native.identities` keeps the order of sets alike, and `garbage` the times of collections.
 """
 
 import contextlib
@@ -30,6 +30,7 @@ from shmvec.processes.closing import Forks, Shutdown
 from shmvec.processes.posix import sweep
 from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.snapshots import files, obstacles
+from shmvec.processes.posix.snapshots.garbage import Collector
 from shmvec.processes.posix.snapshots.logs import SharedLogs
 from shmvec.processes.posix.snapshots.warden import Ward, Warden
 from shmvec.system.limits import limit_on_processes
@@ -54,6 +55,7 @@ class Snapshotter(Forks):
         self._inherited = set(files.open_descriptors().values())
         self._files = files.SavedFiles()
         self._logs: SharedLogs | None = None
+        self._collector: Collector | None = None
         self._signal_mask: Any = ()
         if ward.beside_logs:
             ward.start_watch()
@@ -62,9 +64,11 @@ class Snapshotter(Forks):
     def random_sources(self) -> list[Any]:
         return self._inheritance.random_sources()
 
-    def end_call(self, has_failed: bool) -> str | None:
+    def end_call(self, has_failed: bool, is_step: bool = False) -> str | None:
         if self._logs is None:
             return None
+        if is_step and self._collector:
+            self._collector.end_step()
         of_logs = self._logs.turns.end_call()
         return self._table.take_refusal(self.worker, has_failed) or of_logs
 
@@ -87,6 +91,7 @@ class Snapshotter(Forks):
             self._files = files.SavedFiles(descriptors, added, own)
             self._ward.start_watch()
             hash_in_order()
+            self._collector = self._collector or Collector()
             self._logs = self._logs or SharedLogs()
             for log in self._files.logs.items():
                 self._logs.add(*log)
