@@ -47,7 +47,7 @@ cdef enum:
     GRAIN = 2 * sizeof(void*)  # the bytes that one mark covers; no object is smaller
     GRAINS = 3  # an object starts in one of a block's first grains, behind Python's own headers
 
-cdef enum Kind:  # what an entry is for; it is in the two lowest bits of the key
+cdef enum Purpose:  # of an entry; it is in the two lowest bits of the key
     HASH = 1  # the object at an address
     SERIES = 2  # how many objects of a name have been hashed
     MARKS = 3  # a bit for each of 64 grains
@@ -170,9 +170,9 @@ cdef inline uint64_t mix(uint64_t value) noexcept:
     return value ^ (value >> 32)
 
 
-cdef inline entry_t* find(Kind kind, uint64_t number) noexcept:
+cdef inline entry_t* find(Purpose purpose, uint64_t number) noexcept:
     """Returns the entry, or the empty one where it belongs."""
-    return find_key(number << 2 | kind)
+    return find_key(number << 2 | purpose)
 
 
 cdef inline entry_t* find_key(uint64_t key) noexcept:
@@ -182,11 +182,11 @@ cdef inline entry_t* find_key(uint64_t key) noexcept:
     return &entries[index]
 
 
-cdef inline entry_t* add(Kind kind, uint64_t number) noexcept:
+cdef inline entry_t* add(Purpose purpose, uint64_t number) noexcept:
     global used
-    cdef entry_t* entry = find(kind, number)
+    cdef entry_t* entry = find(purpose, number)
     if not entry.key:
-        entry.key, used = number << 2 | kind, used + 1
+        entry.key, used = number << 2 | purpose, used + 1
     return entry
 
 
