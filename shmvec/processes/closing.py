@@ -59,6 +59,11 @@ class Program(Protocol):
 class Forks:
     """What a program needs of its process for snapshots. This base is for one that takes none."""
 
+    @property
+    def follows_calls(self) -> bool:
+        """Whether `end_call` is due after each call, as it also is from a first snapshot on."""
+        return False
+
     def take_snapshot(self, number: int) -> None:
         raise NotImplementedError
 
@@ -67,7 +72,7 @@ class Forks:
         raise NotImplementedError
 
     def end_call(self, has_failed: bool, is_step: bool = False) -> str | None:
-        """Follows each call of an env that has a snapshot. Returns why files were refused to it.
+        """Follows a call of an env. Returns why files were refused to it.
 
         A reset counts as a step, and a call that may only look at the env does not.
         """

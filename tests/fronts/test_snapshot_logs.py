@@ -4,6 +4,7 @@
 
 import bz2
 import contextlib
+import ctypes
 import gc
 import gzip
 import io
@@ -241,6 +242,68 @@ def test_a_restarted_env_does_not_empty_the_log_of_its_copies(fault, way):
         envs.apply(add, "after")
     (aside,) = Path().glob("log0.copy-*")
     assert (read("log0"), read(aside)) == ("after 0\n", "before 1\nafter 1\n")
+
+
+@pytest.mark.parametrize("fault", ["raise", "exit"])
+def test_a_restarted_env_is_told_why_it_may_not_cut_the_log_of_its_copies(fault):
+    with vector([Ledger] * 2, context="fork", max_restarts=1) as envs:
+        envs.reset()
+        envs.apply(lambda env: setattr(env, "log", open("log", "w", buffering=1)), indices=0)
+        envs.restore(envs.snapshot(0), 1)
+        envs.apply(lambda env: print("kept", file=env.log), indices=1)
+        envs.step([FAULT_ACTIONS[fault], 0])
+        envs.step([0, 0])
+        with pytest.raises(SnapshotError, match="restarted env may not cut"):
+            envs.apply(lambda env: os.truncate("log", 0), indices=0)
+    assert read("log") == "kept\n"
+
+
+@pytest.mark.parametrize("fault", ["raise", "exit"])
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_restarted_env_takes_turns_with_the_copies_in_its_log(fault, row, context):
+    """Row 2 is a copy of `row`'s first env. Before `row` fails, it is a copy of the other row."""
+
+    class Logging(Ledger):
+        def __init__(self):
+            super().__init__()
+            self.log = open(f"log{shmvec.env_index()}", "ab")
+
+    def add(env):
+        for part in *[str(shmvec.env_index()) * 9000] * 3, "\n":
+            env.log.write(part.encode())
+            time.sleep(0.002)
+
+    with vector([Logging] * 3, context=context, max_restarts=1) as envs:
+        envs.reset()
+        envs.restore(envs.snapshot(row), 2)
+        envs.restore(envs.snapshot(1 - row), row)
+        assert envs.step([FAULT_ACTIONS[fault] * (each == row) for each in range(3)])[3][row]
+        envs.step([0] * 3)
+        for _ in range(5):
+            envs.apply(add)
+    assert sorted(read(f"log{row}").split()) == sorted(each * 27000 for each in f"{row}2" * 5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_log_gets_one_byte_order_mark(encoding):
+    with family(lambda env: setattr(env, "log", open("log", "w", encoding=encoding))) as (envs, _):
+        for _ in range(2):
+            envs.apply(lambda env: print("line", file=env.log, flush=True))
+    assert Path("log").read_bytes() == ("line\n" * 6).encode(encoding)
+
+
+def test_the_buffers_of_c_code_do_not_tear_its_lines():
+    def begin(env):
+        env.libc = ctypes.CDLL(None)
+        env.libc.fopen.restype = ctypes.c_void_p
+        env.log = ctypes.c_void_p(env.libc.fopen(b"log", b"a"))
+
+    with family(begin) as (envs, _):
+        for _ in range(9):
+            envs.apply(
+                lambda env: env.libc.fputs(b"%d" % shmvec.env_index() * 999 + b"\n", env.log)
+            )
+    assert sorted(read("log").split()) == sorted(row * 999 for row in "012" * 9)
 
 
 def test_an_env_without_copies_uses_its_files_as_plain_python_does():

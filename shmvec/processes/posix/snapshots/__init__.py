@@ -32,6 +32,7 @@ from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.snapshots import files, obstacles
 from shmvec.processes.posix.snapshots.garbage import Collector
 from shmvec.processes.posix.snapshots.logs import SharedLogs
+from shmvec.processes.posix.snapshots.turns import Turns
 from shmvec.processes.posix.snapshots.warden import Ward, Warden
 from shmvec.system.limits import limit_on_processes
 
@@ -57,12 +58,16 @@ class Snapshotter(Forks):
         self._logs: SharedLogs | None = None
         self._collector: Collector | None = None
         self._signal_mask: Any = ()
-        if ward.beside_logs:
-            ward.start_watch()
+        if ward.beside_snapshots:
+            self._start_watch()
             self.note_new_start()
 
     def random_sources(self) -> list[Any]:
         return self._inheritance.random_sources()
+
+    @property
+    def follows_calls(self) -> bool:
+        return self._logs is not None
 
     def end_call(self, has_failed: bool, is_step: bool = False) -> str | None:
         if self._logs is None:
@@ -77,6 +82,8 @@ class Snapshotter(Forks):
 
     def note_new_start(self) -> None:
         self._ward.report("new start")
+        if self._logs:
+            self._logs.turns.include_all()
 
     def take_snapshot(self, number: int) -> None:
         """Forks the snapshot `number`. In that new process, this raises BecameSnapshot."""
@@ -89,13 +96,12 @@ class Snapshotter(Forks):
             )
         try:
             self._files = files.SavedFiles(descriptors, added, own)
-            self._ward.start_watch()
+            logs = self._start_watch()
             hash_in_order()
             self._collector = self._collector or Collector()
-            self._logs = self._logs or SharedLogs()
             for log in self._files.logs.items():
-                self._logs.add(*log)
-            self._logs.turns.end_call()  # the flush above may have taken the lock
+                logs.add(*log)
+            logs.turns.end_call()  # the flush above may have taken the lock
             pid = self._fork(partial(self._announce, number, os.getpid(), time.time()))
         except BaseException:
             self._files.close()
@@ -130,6 +136,11 @@ class Snapshotter(Forks):
         self._logs.turns.become_own()
         self._files.make_own()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
+
+    def _start_watch(self) -> SharedLogs:
+        self._ward.start_watch()
+        self._logs = self._logs or SharedLogs(Turns(self._ward.lock_of_logs))
+        return self._logs
 
     def _announce(self, number: int, source: int, taken: float) -> None:
         self._ward.report("snapshot", source, taken, *self._files.names)

@@ -1,6 +1,5 @@
 """Finds the rule that applies to each system call of a watched env."""
 
-import errno
 import os
 
 from shmvec.errors import SnapshotError
@@ -69,8 +68,12 @@ def judge(call: FileCall, party: Party, claims: Claims, removals: Removals) -> i
 def judge_restarted(call: FileCall, claims: Claims, parties: list[Party]) -> int | None:
     """As `judge`, for a restarted env. It may start a new log, but `parties` keep the old one."""
     if call.kind == "truncate":
-        if any(each.shares(os.path.realpath(call.path())) for each in parties):
-            return errno.EACCES
+        name = os.path.realpath(call.path())
+        if any(each.shares(name) for each in parties):
+            raise SnapshotError(
+                f"this restarted env may not cut {name}, to which copies of a snapshot still add. "
+                'Open it with "w", which moves their log aside'
+            )
     elif call.kind == "open" and call.flags & os.O_TRUNC:
         claims.make_way(os.path.realpath(call.path()), parties)
     elif call.kind in ("remove", "rename"):

@@ -36,10 +36,10 @@ _STREAM_STARTS = b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x
 
 
 class SharedLogs:
-    """Is made at an env's first snapshot, and also takes the files that `open` opens to append."""
+    """Takes the files that `add` gives it, and those that `open` opens to append from now on."""
 
-    def __init__(self) -> None:
-        self.turns, self._plain_open = Turns(), builtins.open
+    def __init__(self, turns: Turns) -> None:
+        self.turns, self._plain_open = turns, builtins.open
         # The logs that the env has not opened to append, in which it may expect to choose a place.
         self._placed: weakref.WeakValueDictionary[int, _Log] = weakref.WeakValueDictionary()
         replace_open(self._open)
@@ -92,7 +92,10 @@ class _Log:
         self._first_number, self._status = raw.fileno(), os.fstat(raw.fileno())
         self._layers = weakref.WeakSet(each for each in layers if each is not raw)
         self._raw: Callable[[], Any] = weakref.ref(raw) if self._layers else lambda: raw
-        self._is_text = any(isinstance(each, io.TextIOBase) for each in layers)
+        texts = [each for each in layers if isinstance(each, io.TextIOBase)]
+        self._is_text = bool(texts)
+        # Some encodings start a file with a byte-order mark. Only the first writer may add that.
+        self._mark = "".encode(texts[0].encoding) if texts and not self._status.st_size else b""
         self._is_in_line = self._is_lent = self._starts_stream = self._holds_stream = False
         self._may_get_text_layer = bool(flags & os.O_APPEND) and not self._is_text
         vars(raw).update(write=self._write, truncate=self._truncate, fileno=self._fileno)
@@ -130,6 +133,9 @@ class _Log:
         number, content = self._number(), memoryview(data).tobytes()
         self._check_stream()
         self._turns.take(self)
+        mark, self._mark = self._mark, b""
+        if mark and content.startswith(mark) and os.fstat(number).st_size:
+            return len(mark) + self._write(content[len(mark) :])
         count = os.write(number, content)
         self._starts_stream |= content.startswith(_STREAM_STARTS)
         self._is_in_line = self._is_text and not content.endswith(b"\n", 0, count)

@@ -26,17 +26,18 @@ from shmvec.processes.posix.snapshots import calls
 from shmvec.processes.posix.snapshots.claims import Claims
 from shmvec.processes.posix.snapshots.parties import Party
 from shmvec.processes.posix.snapshots.removals import Removals
-from shmvec.system.segment import Descriptor
+from shmvec.system.segment import Descriptor, Segment
 from shmvec.system.streams import reserve_standard_streams
 
 _LONGEST_REPORT = 1 << 18
 
 
 class Ward:
-    """A worker's side. One that starts `beside_logs`, which copies share, is watched at once."""
+    """A worker's side. One that starts `beside_snapshots` may open the logs of their copies."""
 
-    def __init__(self, line: Descriptor, beside_logs: bool) -> None:
-        self._line, self._is_watched, self.beside_logs = line, False, beside_logs
+    def __init__(self, line: Descriptor, lock_of_logs: Descriptor, beside_snapshots: bool) -> None:
+        self._line, self._is_watched = line, False
+        self.lock_of_logs, self.beside_snapshots = lock_of_logs, beside_snapshots
 
     def start_watch(self) -> None:
         if self._is_watched:
@@ -69,13 +70,14 @@ class Warden:
         self._reports.setblocking(False)
         line.setblocking(True)  # whatever default timeout the caller has set
         self._line = Descriptor(line.detach())
+        self._lock_of_logs = Segment.create()
         self._listeners: dict[int, Descriptor] = {}
         self._removals = Removals(self._claims)
         # By the pid of a child of the keeper. None is for a worker whose env has been built anew.
         self._parties: dict[int, Party | None] = {}
 
     def new_ward(self) -> Ward:
-        return Ward(self._line, any(each.logs or each.has_added_to for each in self._living()))
+        return Ward(self._line, self._lock_of_logs, bool(self._living()))
 
     def descriptors(self) -> list[Descriptor | socket.socket]:
         """Returns what a forked worker must close."""
@@ -150,16 +152,17 @@ class Warden:
             self._catch_up()
         # Other errors mean that the thread is gone, or that the kernel will fail the call too.
         with contextlib.suppress(OSError, OverflowError, psutil.Error):
-            if (self._claims or not only_reads) and (party := self._party_of(call.thread)):
-                try:
+            party = self._party_of(call.thread) if self._claims or not only_reads else None
+            try:
+                if party:
                     error = calls.judge(call, party, self._claims, self._removals)
-                except FileExistsError:
-                    error = errno.EEXIST
-                except SnapshotError as refusal:
-                    error = errno.EACCES
-                    self._explain(party, str(refusal), is_final=not calls.is_a_try(call))
-            elif not only_reads:
-                error = calls.judge_restarted(call, self._claims, self._living())
+                elif not only_reads:
+                    error = calls.judge_restarted(call, self._claims, self._living())
+            except FileExistsError:
+                error = errno.EEXIST
+            except SnapshotError as refusal:
+                error, pid = errno.EACCES, party.pid if party else os.getpgid(call.thread)
+                self._explain(pid, str(refusal), is_final=not calls.is_a_try(call))
         call.answer(error)
 
     def _catch_up(self) -> None:
@@ -179,8 +182,8 @@ class Warden:
             pid = parent
         return self._parties[group]
 
-    def _explain(self, party: Party, reason: str, is_final: bool) -> None:
-        if (worker := self._workers.get(party.pid)) is None:
+    def _explain(self, pid: int, reason: str, is_final: bool) -> None:
+        if (worker := self._workers.get(pid)) is None:
             print(f"shmvec: {reason}", file=sys.stderr)
         else:
             self._table.record_refusal(worker, reason, is_final)
