@@ -37,7 +37,7 @@ cdef class EnvHolder:
     cdef public object observation  # the env's last observation, for REPEAT, as in a masked reset
     cdef public object info         # what came with it: a dict, or a packed one
     cdef public object prepared     # what a spare's reset has returned or raised, or None
-    cdef public object end_call     # Forks.end_call where there are snapshots, or else None
+    cdef public object follower     # a Forks that is told of each call, or None without snapshots
     cdef public bint is_new         # the env has yet to be reset
     cdef uint32_t* phase            # the worker's Phase; valid while the worker's loop lives
     cdef stopwatch_t steps, resets

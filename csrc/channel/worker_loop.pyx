@@ -320,7 +320,7 @@ cdef tuple autoreset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, plan):
 
 
 cdef inline tuple step(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, action):
-    enter_env(self, STEPPING)
+    enter_env(self, holder, STEPPING)
     env = holder.built() if holder.env is None else holder.env
     stopwatch_start(&holder.steps)
     result = env.step(action)
@@ -335,7 +335,7 @@ cdef tuple reset(WorkerLoop self, EnvHolder holder, Mailbox* mailbox, Phase phas
     if plan is not None and plan.seed is not None and keywords.get("seed") is None:
         keywords["seed"] = plan.seed
     holder.prepared = None
-    enter_env(self, phase)
+    enter_env(self, holder, phase)
     env = holder.built() if holder.env is None else holder.env
     stopwatch_start(&holder.resets)
     result = env.reset(**keywords)
@@ -376,7 +376,7 @@ cdef inline bint is_urgent(WorkerLoop self, const Mailbox* reply) noexcept:
 
 
 cdef call(WorkerLoop self, function, EnvHolder holder):
-    enter_env(self, CALLING)
+    enter_env(self, holder, CALLING)
     result = function(holder)
     leave_env(self, holder)
     return result
@@ -505,8 +505,9 @@ cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except 
         # Wherever the caller's Ctrl-C has struck, the env's state is unknown.
         self.errors[env] = error, in_env or not isinstance(error, Exception), self.counters.phase
     else:
-        end_call = (<EnvHolder>self.holders[env - self.first_env]).end_call
-        if end_call and (refusal := end_call(True)) and not isinstance(error, SnapshotError):
+        follower = (<EnvHolder>self.holders[env - self.first_env]).follower
+        refusal = follower and follower.end_call(True)
+        if refusal and not isinstance(error, SnapshotError):
             cause, error = error, SnapshotError(refusal)
             error.__cause__ = cause
         if mailbox.lead == ENDING:
@@ -520,14 +521,17 @@ cdef int fail(WorkerLoop self, Py_ssize_t env, error, uint32_t position) except 
     return 0
 
 
-cdef inline void enter_env(WorkerLoop self, Phase phase) noexcept:
+cdef inline int enter_env(WorkerLoop self, EnvHolder holder, Phase phase) except -1:
     store_release(&self.counters.phase, phase)
     self.in_env = True
+    if holder.follower is not None:
+        holder.follower.begin_call(phase != CALLING)
+    return 0
 
 
 cdef inline int leave_env(WorkerLoop self, EnvHolder holder) except -1:
-    if holder.end_call is not None and not is_stale(self):
-        if refusal := holder.end_call(False, self.counters.phase != CALLING):
+    if holder.follower is not None and not is_stale(self):
+        if refusal := holder.follower.end_call(False):
             raise SnapshotError(refusal)
     self.in_env = False
     if is_stale(self):

@@ -4,26 +4,31 @@ Python hashes a plain object by its address, and a set iterates in the order of 
 that do the same work still place new objects differently. So an env that picks from such a set, as
 Crafter does, would part from its copies.
 
-Here Python's allocator marks each block that it hands out. When a marked object is first hashed,
-it gets the next number in a series for its name, which a table then keeps under its address. Only
-a new block at that address is marked again, so no object's hash changes while it lives. Older
-objects keep their addresses as hashes, which are the same in all forks. The marks make
-CartPole and MiniGrid 4% slower, so only an env that has a snapshot gets them.
+Here a new object's hash comes from its name, the number of the env's step, and how many objects of
+that name the step has numbered. A table keeps it under the object's address. Only a new object at
+that address changes the entry, so no hash changes while its object lives. Older objects keep their
+addresses as hashes, which are the same in all forks.
 
-Python recycles lists and dicts, and since 3.14 their iterators, without asking the allocator. Those
-iterators, and bound methods such as a list's `append`, therefore still hash by address.
+An instance of a Python class is numbered as it is made. Python has no such hook for functions,
+generators and the like. So its allocator marks each new block, and those objects are numbered when
+they are first hashed. Python recycles lists and dicts, and since 3.14 their iterators, without the
+allocator. Those iterators, and bound methods such as a list's `append`, still hash by address.
 """
-from cpython.mem cimport PyMem_RawFree
+from cpython.mem cimport PyMem_RawFree, PyObject_Free, PyObject_Malloc
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport strlen
 
 
 cdef extern from "Python.h":
     ctypedef Py_hash_t (*hashfunc)(PyObject*) except -1
+    ctypedef int (*initproc)(PyObject*, PyObject*, PyObject*) except -1
     ctypedef struct class_t "PyTypeObject":
         const char* tp_name
+        unsigned long tp_flags
         hashfunc tp_hash
+        initproc tp_init
+        PyObject* (*tp_alloc)(class_t*, Py_ssize_t) except NULL
     ctypedef struct PyWrapperDescrObject:
         void* d_wrapped
     ctypedef struct PyCFunctionObject:
@@ -32,7 +37,10 @@ cdef extern from "Python.h":
         void* (*malloc)(void*, size_t) noexcept
         void* (*calloc)(void*, size_t, size_t) noexcept
     enum: PYMEM_DOMAIN_OBJ
-    class_t PyBaseObject_Type, PyMethod_Type, PyCFunction_Type
+    unsigned long Py_TPFLAGS_IMMUTABLETYPE
+    class_t PyBaseObject_Type, PyType_Type, PyMethod_Type, PyCFunction_Type
+    PyObject* PyType_GenericAlloc(class_t*, Py_ssize_t) except NULL
+    void PyType_Modified(class_t*)
     class_t* Py_TYPE(PyObject*)
     bint PyType_Check(PyObject*)
     bint PyFunction_Check(PyObject*)
@@ -49,7 +57,7 @@ cdef enum:
 
 cdef enum Purpose:  # of an entry; it is in the two lowest bits of the key
     HASH = 1  # the object at an address
-    SERIES = 2  # how many objects of a name have been hashed
+    SERIES = 2  # the latest era in which objects of a name were numbered, and how many were
     MARKS = 3  # a bit for each of 64 grains
 
 cdef struct entry_t:
@@ -58,37 +66,78 @@ cdef struct entry_t:
 
 cdef uint64_t SPREAD = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio
 cdef hashfunc hash_by_address = NULL, plain_hash_of_method = NULL, plain_hash_of_builtin = NULL
+cdef initproc plain_init_class = NULL
 cdef PyMemAllocatorEx plain
+cdef bint has_marked = False
+cdef uint32_t era = 0  # even during a step, and odd during the other calls that follow it
 cdef entry_t* entries = NULL
 cdef size_t capacity = 0, used = 0
 
 
 def hash_in_order():
     """Applies to the objects that are made from now on. It cannot be undone."""
-    global hash_by_address, plain_hash_of_method, plain_hash_of_builtin
+    global hash_by_address, plain_hash_of_method, plain_hash_of_builtin, plain_init_class
     if hash_by_address:
         return
-    if not make_room():
-        raise MemoryError
+    make_room_or_raise()
     classes = all_classes()
     hash_by_address = replace_hash(&PyBaseObject_Type, hash_of, classes)
     plain_hash_of_method = replace_hash(&PyMethod_Type, hash_of_method, classes)
     plain_hash_of_builtin = replace_hash(&PyCFunction_Type, hash_of_builtin, classes)
-    PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &plain)
-    cdef PyMemAllocatorEx marking = plain
-    marking.malloc, marking.calloc = marking_malloc, marking_calloc
-    PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &marking)
+    plain_init_class = PyType_Type.tp_init
+    rewrap(vars(type)["__init__"], <void*>init_class)
+    for each in classes:
+        number_instances(<class_t*>each)
+        if (<class_t*>each).tp_init == plain_init_class:
+            (<class_t*>each).tp_init = init_class
+    note_call(False)
+
+
+def note_call(bint is_step):
+    """Comes before each call of the env, so that other calls leave the numbers of a step alone."""
+    global era, has_marked
+    cdef PyMemAllocatorEx marking
+    era = (era | 1) + is_step
+    has_marked = False
+    PyObject_Free(PyObject_Malloc(1))
+    if not has_marked:  # this is the first call, or `tracemalloc.stop` has put an allocator back
+        PyMem_GetAllocator(PYMEM_DOMAIN_OBJ, &plain)
+        marking = plain
+        marking.malloc, marking.calloc = marking_malloc, marking_calloc
+        PyMem_SetAllocator(PYMEM_DOMAIN_OBJ, &marking)
 
 
 cdef hashfunc replace_hash(class_t* base, hashfunc function, list classes) except NULL:
-    """Also changes `__hash__`, from which later subclasses take theirs. Returns the old one."""
+    """Returns the old function."""
     cdef hashfunc old = base.tp_hash
-    method = (<object>base).__hash__
-    (<PyWrapperDescrObject*>method).d_wrapped = <void*>function
+    rewrap((<object>base).__hash__, <void*>function)
     for each in classes:  # all must agree, since an object can change its class
         if (<class_t*>each).tp_hash == old:
             (<class_t*>each).tp_hash = function
     return old
+
+
+cdef void rewrap(method, void* function) noexcept:
+    """Changes a special method of a builtin class, from which later subclasses take theirs."""
+    (<PyWrapperDescrObject*>method).d_wrapped = function
+
+
+cdef int init_class(PyObject* kind, PyObject* arguments, PyObject* options) except -1:
+    number_instances(<class_t*>kind)
+    return plain_init_class(kind, arguments, options)
+
+
+cdef void number_instances(class_t* kind) noexcept:
+    if kind.tp_alloc == PyType_GenericAlloc and not kind.tp_flags & Py_TPFLAGS_IMMUTABLETYPE:
+        kind.tp_alloc = make
+        PyType_Modified(kind)  # or specialised bytecode would go on making objects by itself
+
+
+cdef PyObject* make(class_t* kind, Py_ssize_t items) except NULL:
+    make_room_or_raise()
+    cdef PyObject* made = PyType_GenericAlloc(kind, items)
+    give_number(made, digest(kind.tp_name))
+    return made
 
 
 cdef list all_classes():
@@ -111,8 +160,10 @@ cdef void* marking_calloc(void* context, size_t count, size_t size) noexcept:
 
 
 cdef inline void* marked(void* block, size_t size) noexcept:
+    global has_marked
     cdef size_t grain = <size_t>block // GRAIN
     cdef uint64_t marks = (1 << min(size // GRAIN, <size_t>GRAINS)) - 1
+    has_marked = True
     if block:
         add(MARKS, grain // 64).value |= marks << grain % 64
         if grain % 64 > 64 - GRAINS:
@@ -123,32 +174,34 @@ cdef inline void* marked(void* block, size_t size) noexcept:
 cdef Py_hash_t hash_of(PyObject* each) except -1:
     cdef size_t grain = <size_t>each // GRAIN
     if find(MARKS, grain // 64).value >> grain % 64 & 1:
-        give_number(each, grain)
+        make_room_or_raise()
+        give_number(each, name_of(each))
     cdef entry_t* entry = find(HASH, grain)
     return <Py_hash_t>(<size_t>entry.value >> 1) if entry.key else hash_by_address(each)
 
 
-cdef int give_number(PyObject* each, size_t grain) except -1:
-    cdef uint64_t name = name_of(each)
-    if not make_room():
-        raise MemoryError
+cdef void give_number(PyObject* each, uint64_t name) noexcept:
+    cdef size_t grain = <size_t>each // GRAIN
     cdef entry_t* series = add(SERIES, name)
-    series.value += 1
-    add(HASH, grain).value = mix(name + series.value)
+    series.value = (series.value if series.value >> 32 == era else <uint64_t>era << 32) + 1
+    add(HASH, grain).value = mix(mix(name + series.value))
     find(MARKS, grain // 64).value &= ~(<uint64_t>1 << grain % 64)
-    return 0
 
 
 cdef uint64_t name_of(PyObject* each) except? 0:
-    """Each name has its own series, so that what shmvec hashes leaves the env's numbers alone."""
     if PyFunction_Check(each) or PyGen_CheckExact(each) or PyCoro_CheckExact(each):
         return <uint64_t>hash((<object>each).__qualname__)
-    cdef const char* name = (<class_t*>each if PyType_Check(each) else Py_TYPE(each)).tp_name
-    cdef uint64_t value = PyType_Check(each)
+    if PyType_Check(each):  # a class has another series than its instances
+        return ~digest((<class_t*>each).tp_name)
+    return digest(Py_TYPE(each).tp_name)
+
+
+cdef inline uint64_t digest(const char* name) noexcept:
+    cdef uint64_t value = 0
     cdef size_t index
     for index in range(strlen(name)):
-        value = mix(value + name[index])
-    return value
+        value = 131 * value + name[index]
+    return mix(value)
 
 
 cdef Py_hash_t hash_of_method(PyObject* method) except -1:
@@ -190,7 +243,14 @@ cdef inline entry_t* add(Purpose purpose, uint64_t number) noexcept:
     return entry
 
 
+cdef inline int make_room_or_raise() except -1:
+    if not make_room():
+        raise MemoryError
+    return 0
+
+
 cdef inline bint make_room() noexcept:
+    """Leaves room for far more than the few entries that one object needs."""
     return 2 * used < capacity or grow()
 
 

@@ -36,7 +36,7 @@ class EnvHolder:
     observation: Any
     info: Any
     prepared: Any
-    end_call: Any
+    follower: Any
     is_new: bool
     def enter(self, phase: Phase) -> Phase: ...
 

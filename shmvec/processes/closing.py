@@ -61,7 +61,7 @@ class Forks:
 
     @property
     def follows_calls(self) -> bool:
-        """Whether `end_call` is due after each call, as it also is from a first snapshot on."""
+        """Whether `begin_call` and `end_call` are due, as they are from a first snapshot on."""
         return False
 
     def take_snapshot(self, number: int) -> None:
@@ -71,11 +71,11 @@ class Forks:
         """Returns the process's random generators, and the spaces and envs that make their own."""
         raise NotImplementedError
 
-    def end_call(self, has_failed: bool, is_step: bool = False) -> str | None:
-        """Follows a call of an env. Returns why files were refused to it.
+    def begin_call(self, is_step: bool) -> None:
+        """Precedes a call of an env. A reset counts as a step."""
 
-        A reset counts as a step, and a call that may only look at the env does not.
-        """
+    def end_call(self, has_failed: bool) -> str | None:
+        """Follows a call of an env. Returns why files were refused to it."""
         return None
 
     def note_closing(self) -> None:

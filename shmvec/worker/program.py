@@ -54,7 +54,7 @@ class WorkerProgram:
             block, output = self._config.block, self._output
             self.loop = WorkerLoop(block, worker, self._hosted, output, dumps_reply, report)
         for hosted in self._hosted.values():
-            hosted.forks, hosted.end_call = forks, forks.end_call if forks.follows_calls else None
+            hosted.forks, hosted.follower = forks, forks if forks.follows_calls else None
 
     def run(self) -> None:
         self.loop.serve()

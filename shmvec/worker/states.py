@@ -28,7 +28,7 @@ class TakeSnapshot:
         for source in hosted.forks.random_sources():
             if getattr(source, "_np_random", True) is None:
                 source.np_random  # noqa: B018
-        hosted.end_call = hosted.forks.end_call
+        hosted.follower = hosted.forks
         hosted.forks.take_snapshot(self.number)
         return dumps_reply(None)
 

@@ -15,6 +15,7 @@ import socket
 import sqlite3
 import subprocess
 import threading
+import tracemalloc
 import weakref
 from functools import partial
 from operator import attrgetter, itemgetter
@@ -40,6 +41,7 @@ from support import (
 
 import shmvec
 from shmvec import SnapshotError
+from shmvec.processes.kept import KeptProcesses
 
 can_fork = pytest.mark.skipif(not CAN_SNAPSHOT, reason="snapshots need Linux")
 OWN = np.random.default_rng(0)
@@ -150,32 +152,94 @@ def test_copies_order_a_set_as_the_original_did(member):
             assert_same(play(envs, 100), want)
 
 
+@can_fork
+@pytest.mark.parametrize("member", ["object", "of a class from type", "method"])
+def test_a_look_at_the_env_leaves_the_order_of_its_sets_alone(member):
+    def draw(env):
+        return len({each: "label" for each in [*env.waiting[::-1], env.make(0)]})
+
+    class Queued(Herd):
+        def step(self, action):
+            self.herd.update(getattr(self, "waiting", ()))
+            self.waiting = [self.make(-10 * self.steps - number) for number in range(9)]
+            return super().step(action)
+
+    with vector([partial(Queued, *MEMBERS[member])]) as envs:
+        envs.reset()
+        snapshot, want = envs.snapshot(0), play(envs, 50)
+        envs.restore(snapshot)
+        for each in want:
+            assert_same(play(envs, 1), [each])
+            envs.apply(draw)
+
+
+@can_fork
+def test_sets_keep_their_order_after_tracemalloc_has_put_the_allocator_back():
+    with vector([partial(Herd, *MEMBERS["function"])]) as envs:
+        envs.reset()
+        envs.apply(lambda env: tracemalloc.start())
+        envs.snapshot(0).close()
+        envs.apply(lambda env: tracemalloc.stop())
+        snapshot, want = envs.snapshot(0), play(envs, 100)
+        envs.restore(snapshot)
+        envs.apply(lambda env: setattr(env, "padding", [lambda: 0 for _ in range(99)]))
+        assert_same(play(envs, 100), want)
+
+
 class Haunted(Ledger):
     """Its reward counts the creatures that have not been collected. Some die young, some old."""
 
     def __init__(self):
         super().__init__()
-        self.seen, self.kept = weakref.WeakSet(), collections.deque(maxlen=50)
+        self.seen, self.kept = weakref.WeakSet(), collections.deque(maxlen=2000)
 
-    def step(self, action):
-        for number in range(5):
+    def breed(self, count, kept):
+        for number in range(count):
             self.seen.add(creature := Creature(number))
             creature.itself = creature
-        self.kept.append(creature)
-        return super().step(action)[0], len(self.seen), False, False, {}
+            if number < kept:
+                self.kept.append(creature)
+        return len(self.seen)
+
+    def step(self, action):
+        return super().step(action)[0], self.breed(60, kept=50), False, False, {}
 
 
 @can_fork
 def test_copies_collect_garbage_when_the_original_did():
     with vector([Haunted], context="fork") as envs:
         envs.reset()
-        snapshot, want = envs.snapshot(0), play(envs, 3000)
+        snapshot, want = envs.snapshot(0), play(envs, 2000)
         envs.restore(snapshot)
-        got = play(envs, 1000)
+        got = play(envs, 500)
         envs.apply(lambda env: setattr(env, "padding", [[] for _ in range(5000)]))
         envs.snapshot(0).close()
-        assert_same(got + play(envs, 2000), want)
-    assert min(reward for _, reward, *_ in want[2000:]) < 100  # so the old ones go too
+        assert_same(got + play(envs, 1500), want)
+    assert min(reward for _, reward, *_ in want[1000:]) < 2100  # so the old ones go too
+
+
+@can_fork
+@pytest.mark.parametrize(
+    ("calls", "count", "kept"), [(200, 1000, 0), (200, 1000, 1000), (1, 200_000, 0)]
+)
+def test_garbage_does_not_pile_up_without_steps(calls, count, kept):
+    with vector([Haunted], context="fork") as envs:
+        envs.reset()
+        envs.snapshot(0).close()
+        assert max(envs.call("breed", count, kept)[0] for _ in range(calls)) < 50_000
+
+
+@can_fork
+def test_closing_in_the_middle_of_a_snapshot_is_named(monkeypatch):
+    def reserve_after_a_signal(processes, reserve=KeptProcesses.reserve_snapshot):
+        envs.close()
+        return reserve(processes)
+
+    monkeypatch.setattr(KeptProcesses, "reserve_snapshot", reserve_after_a_signal)
+    with vector([Ledger]) as envs:
+        envs.reset()
+        with pytest.raises(ClosedEnvironmentError):
+            envs.snapshot(0)
 
 
 @can_fork

@@ -22,7 +22,7 @@ from functools import partial
 from typing import IO, Any
 
 from shmvec.errors import SnapshotError
-from shmvec.native.identities import hash_in_order
+from shmvec.native.identities import hash_in_order, note_call
 from shmvec.native.process_table import ProcessTable
 from shmvec.native.syscalls import die_with_parent, fork_orphan
 from shmvec.processes.child import BecameSnapshot
@@ -69,11 +69,16 @@ class Snapshotter(Forks):
     def follows_calls(self) -> bool:
         return self._logs is not None
 
-    def end_call(self, has_failed: bool, is_step: bool = False) -> str | None:
+    def begin_call(self, is_step: bool) -> None:
+        if self._collector:
+            self._collector.begin_call(is_step)
+            note_call(is_step)
+
+    def end_call(self, has_failed: bool) -> str | None:
         if self._logs is None:
             return None
-        if is_step and self._collector:
-            self._collector.end_step()
+        if self._collector:
+            self._collector.end_call()
         of_logs = self._logs.turns.end_call()
         return self._table.take_refusal(self.worker, has_failed) or of_logs
 
@@ -125,7 +130,7 @@ class Snapshotter(Forks):
         # If the keeper has given up meanwhile, this process must not run beside another.
         while (status := table.status(worker))[1] != os.getpid():
             if status[1] or status[2] is not None or table.stopping:
-                os._exit(1)
+                os._exit(0 if table.stopping else 1)
             time.sleep(_POLL)
         self._signal_mask = signal_mask
         return worker
