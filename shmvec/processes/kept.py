@@ -9,8 +9,9 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
+from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector.utils import clear_mpi_env_vars
 
 from shmvec.errors import WorkerDiedError
@@ -45,6 +46,16 @@ class Names(Protocol):
     def name(self, worker: int) -> str: ...
 
     def name_part(self, part: int) -> str: ...
+
+
+class _Gone:
+    """Stands for what `disown` has let go. A signal handler may close the envs during any call."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ClosedEnvironmentError("the envs were closed during a call")
+
+
+_GONE: Any = _Gone()
 
 
 class KeptProcesses:
@@ -243,7 +254,7 @@ class KeptProcesses:
                 for status in map(self.status, self.workers)
             ]
             self._helpers.let_go()
-            del self._table, self._program, self._helpers
+            self._table, self._helpers, self._program = _GONE, _GONE, None
 
     def _await_helpers(self) -> None:
         """Waits for the helper processes to exit, and kills them if the keeper's clock stops.
