@@ -86,8 +86,8 @@ class Recorder(VectorWrapper):
     what has failed. For that, the error waits up to 5 s for the other envs' steps.
 
     An error in writing is raised by the next `step`, `reset`, `flush` or `close`. It names the
-    path, and earlier files stay whole. `call`, `get_attr`, `set_attr` and `apply` go to the vector
-    env, whose other methods are on `unwrapped`.
+    path, and earlier files stay whole. `call`, `get_attr`, `set_attr`, `apply`, `snapshot`,
+    `restore` and `set_state` go to the vector env, whose other methods are on `unwrapped`.
     """
 
     def __init__(

@@ -20,6 +20,10 @@ from shmvec.system.resources import mapped_files, thread_names
 
 # The observer is started anew in each copy, and jemalloc does the same for its own thread.
 _HARMLESS_THREADS = "shmvec-observer", "jemalloc_bg_thd"
+_ADVICE_BY_START = {
+    "SDL": ", which pygame has started to draw. Take snapshots of envs that have not rendered",
+    "tf_": ", which is JAX's or TensorFlow's. Their actions start it too, so pass NumPy arrays",
+}
 _THREAD_EXIT = 0.1  # the most seconds for which a thread that has been joined is still listed
 
 
@@ -79,8 +83,7 @@ def _threads() -> Iterator[str]:
     while (names := _native_threads()) and time.monotonic() < deadline:
         time.sleep(0.0005)
     for name in names:
-        advice = ", which pygame has started to draw. Take snapshots of envs that have not rendered"
-        yield f"its native thread {name!r}" + advice * name.startswith("SDL")
+        yield f"its native thread {name!r}" + _ADVICE_BY_START.get(name[:3], "")
 
 
 def _native_threads() -> list[str]:
