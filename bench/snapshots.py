@@ -28,18 +28,20 @@ def _milliseconds(ways: dict[str, Callable[[], Any]], turns: int) -> dict[str, f
 
 
 def _measure(env_id: str, turns: int) -> dict[str, float]:
-    with shmvec.ShmVectorEnv([partial(gymnasium.make, env_id)]) as envs:
+    make = partial(shmvec.ShmVectorEnv, [partial(gymnasium.make, env_id)])
+    with make() as envs, make() as plain:  # an env's steps are slower once it has had a snapshot
         actions = [envs.action_space.sample() for _ in range(REPLAYED)]
 
-        def replay() -> None:
+        def replay(envs: shmvec.ShmVectorEnv) -> None:
             envs.reset()
             for action in actions:
                 envs.step(action)
 
-        replay()
+        replay(envs)
         snapshot, observation = envs.snapshot(0), np.array(envs.observations[0])
         ways = {
-            "replay": replay,
+            "replay": partial(replay, plain),
+            "replay in a copy": partial(replay, envs),
             "snapshot": partial(envs.snapshot, 0),
             "restore": partial(envs.restore, snapshot),
             "restore and step": lambda: (envs.restore(snapshot), envs.step(actions[0])),
