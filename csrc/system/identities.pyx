@@ -97,6 +97,8 @@ def note_call(bint is_step):
     """Comes before each call of the env, so that other calls leave the numbers of a step alone."""
     global era, has_marked
     cdef PyMemAllocatorEx marking
+    if not hash_by_address:
+        return
     era = (era | 1) + is_step
     has_marked = False
     PyObject_Free(PyObject_Malloc(1))

@@ -60,9 +60,9 @@ class States(Lockstep):
         Given the same actions, each copy goes on bit for bit as the original did. If the snapshot's
         episode had ended, it is still ended. The infos are those that came with its observation.
 
-        Sets of objects keep their order too, and garbage is collected after the same steps. What an
-        env asks of the system stays live: the clock, fresh entropy, its pid, the names in a folder,
-        and the addresses that `id()` gives for new objects.
+        Sets of objects keep their order too. What no seed makes repeatable is not copied either:
+        the clock, fresh entropy, the pid, a folder's listing, the addresses of new objects, and the
+        moments at which Python collects garbage.
 
         Args:
             snapshot: From this vector env's `snapshot`. It can be restored any number of times.

@@ -16,7 +16,6 @@ import sqlite3
 import subprocess
 import threading
 import tracemalloc
-import weakref
 from functools import partial
 from operator import attrgetter, itemgetter
 
@@ -184,49 +183,6 @@ def test_sets_keep_their_order_after_tracemalloc_has_put_the_allocator_back():
         envs.restore(snapshot)
         envs.apply(lambda env: setattr(env, "padding", [lambda: 0 for _ in range(99)]))
         assert_same(play(envs, 100), want)
-
-
-class Haunted(Ledger):
-    """Its reward counts the creatures that have not been collected. Some die young, some old."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen, self.kept = weakref.WeakSet(), collections.deque(maxlen=2000)
-
-    def breed(self, count, kept):
-        for number in range(count):
-            self.seen.add(creature := Creature(number))
-            creature.itself = creature
-            if number < kept:
-                self.kept.append(creature)
-        return len(self.seen)
-
-    def step(self, action):
-        return super().step(action)[0], self.breed(60, kept=50), False, False, {}
-
-
-@can_fork
-def test_copies_collect_garbage_when_the_original_did():
-    with vector([Haunted], context="fork") as envs:
-        envs.reset()
-        snapshot, want = envs.snapshot(0), play(envs, 2000)
-        envs.restore(snapshot)
-        got = play(envs, 500)
-        envs.apply(lambda env: setattr(env, "padding", [[] for _ in range(5000)]))
-        envs.snapshot(0).close()
-        assert_same(got + play(envs, 1500), want)
-    assert min(reward for _, reward, *_ in want[1000:]) < 2100  # so the old ones go too
-
-
-@can_fork
-@pytest.mark.parametrize(
-    ("calls", "count", "kept"), [(200, 1000, 0), (200, 1000, 1000), (1, 200_000, 0)]
-)
-def test_garbage_does_not_pile_up_without_steps(calls, count, kept):
-    with vector([Haunted], context="fork") as envs:
-        envs.reset()
-        envs.snapshot(0).close()
-        assert max(envs.call("breed", count, kept)[0] for _ in range(calls)) < 50_000
 
 
 @can_fork

@@ -8,7 +8,10 @@ outlives it like a worker that it has started itself.
 
 `obstacles` finds what a fork cannot copy. `files` sets apart the files that are open at the fork,
 `logs` those that all copies append to, and `warden` guards every file that has a name.
-`native.identities` keeps the order of sets alike, and `garbage` the times of collections.
+`native.identities` keeps the order of sets alike.
+
+Garbage is collected on Python's own schedule, though that differs between copies. A schedule that
+they share must put collections off, and envs that drop cycles then take 3 to 15 times the memory.
 """
 
 import contextlib
@@ -30,7 +33,6 @@ from shmvec.processes.closing import Forks, Shutdown
 from shmvec.processes.posix import sweep
 from shmvec.processes.posix.inheritance import Inheritance
 from shmvec.processes.posix.snapshots import files, obstacles
-from shmvec.processes.posix.snapshots.garbage import Collector
 from shmvec.processes.posix.snapshots.logs import SharedLogs
 from shmvec.processes.posix.snapshots.turns import Turns
 from shmvec.processes.posix.snapshots.warden import Ward, Warden
@@ -56,7 +58,6 @@ class Snapshotter(Forks):
         self._inherited = set(files.open_descriptors().values())
         self._files = files.SavedFiles()
         self._logs: SharedLogs | None = None
-        self._collector: Collector | None = None
         self._signal_mask: Any = ()
         if ward.beside_snapshots:
             self._start_watch()
@@ -70,15 +71,11 @@ class Snapshotter(Forks):
         return self._logs is not None
 
     def begin_call(self, is_step: bool) -> None:
-        if self._collector:
-            self._collector.begin_call(is_step)
-            note_call(is_step)
+        note_call(is_step)
 
     def end_call(self, has_failed: bool) -> str | None:
         if self._logs is None:
             return None
-        if self._collector:
-            self._collector.end_call()
         of_logs = self._logs.turns.end_call()
         return self._table.take_refusal(self.worker, has_failed) or of_logs
 
@@ -103,7 +100,6 @@ class Snapshotter(Forks):
             self._files = files.SavedFiles(descriptors, added, own)
             logs = self._start_watch()
             hash_in_order()
-            self._collector = self._collector or Collector()
             for log in self._files.logs.items():
                 logs.add(*log)
             logs.turns.end_call()  # the flush above may have taken the lock
