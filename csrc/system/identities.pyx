@@ -9,9 +9,9 @@ that name the step has numbered. A table keeps it under the object's address. On
 that address changes the entry, so no hash changes while its object lives. Older objects keep their
 addresses as hashes, which are the same in all forks.
 
-An instance of a Python class is numbered as it is made. Python has no such hook for functions,
-generators and the like. So its allocator marks each new block, and those objects are numbered when
-they are first hashed. Python recycles lists and dicts, and since 3.14 their iterators, without the
+An instance of a Python class or of `object` is numbered as it is made. Python has no such hook for
+functions, generators and the like. So its allocator marks each new block, and those are numbered
+when first hashed. Python recycles lists and dicts, and since 3.14 their iterators, without the
 allocator. Those iterators, and bound methods such as a list's `append`, still hash by address.
 """
 from cpython.mem cimport PyMem_RawFree, PyObject_Free, PyObject_Malloc
@@ -90,6 +90,7 @@ def hash_in_order():
         number_instances(<class_t*>each)
         if (<class_t*>each).tp_init == plain_init_class:
             (<class_t*>each).tp_init = init_class
+    PyBaseObject_Type.tp_alloc = make
     note_call(False)
 
 

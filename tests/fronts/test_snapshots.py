@@ -152,7 +152,7 @@ def test_copies_order_a_set_as_the_original_did(member):
 
 
 @can_fork
-@pytest.mark.parametrize("member", ["object", "of a class from type", "method"])
+@pytest.mark.parametrize("member", ["object", "of a class from type", "method", "token"])
 def test_a_look_at_the_env_leaves_the_order_of_its_sets_alone(member):
     def draw(env):
         return len({each: "label" for each in [*env.waiting[::-1], env.make(0)]})
