@@ -149,7 +149,7 @@ def test_an_env_may_replace_a_temporary_file_that_its_snapshot_needs(make):
                 envs.restore(snapshot, 1)
                 assert envs.apply(lambda env: level(env).read_text()) == ("0", "0")
                 envs.apply(replace)
-        envs.restore(envs.snapshot(0), 1)
+            envs.restore(envs.snapshot(0), 1)  # this later snapshot has no use for the old file
         eventually(lambda: len(os.listdir()) == 1)
     assert not os.listdir()
 

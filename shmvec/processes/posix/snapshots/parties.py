@@ -23,8 +23,8 @@ class Party:
     descent: dict[int, float] = field(default_factory=dict)
     inputs: frozenset[str] = frozenset()  # the files that were open to read at its snapshot
     logs: frozenset[str] = frozenset()  # the files that were open to write at its snapshot
-    has_added_to: set[str] = field(default_factory=set)  # the shared files that it may have grown
     has_removed: set[str] = field(default_factory=set)  # names that the party takes for gone
+    has_added_to: set[str] = field(default_factory=set)  # the shared files that it may have grown
     has_created_files: bool = False
     closing_since: float = 0  # the time at which the party began to close, or 0
 
@@ -39,11 +39,11 @@ class Party:
         descent = self.descent
         if self.writer == ORIGINALS or self.has_created_files:  # or a long line would grow it
             descent = descent | {self.writer: now}
-        files = frozenset(inputs), frozenset(logs)
+        files = frozenset(inputs), frozenset(logs), set(self.has_removed)
         return Party(pid, next(_writers), now, self.family, descent, *files)
 
     def copy(self, pid: int) -> "Party":
-        files = self.inputs, self.logs
+        files = self.inputs, self.logs, set(self.has_removed)
         return Party(pid, next(_writers), self.parted, self.family, self.descent, *files)
 
     def shares(self, name: str) -> bool:
