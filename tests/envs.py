@@ -293,7 +293,7 @@ class SlowReset(Counter):
 
 def noisy():
     os.write(1, b"a banner\n")
-    return Scripted()
+    return Steady()
 
 
 out_of_bounds = partial(Steady, spaces.Dict({"[red]": spaces.Box(0, 1, (1,))}), {"[red]": [2]})
