@@ -119,10 +119,11 @@ class Walk:
             assert 0 <= observation[LIFETIME] - twin.lifetime <= unknown_steps, "a step ran twice"
             twin.lifetime = observation[LIFETIME]
         self.see(env, observation, twin.reset(seed=seed)[0])
+        # An env that was new anyway shows nothing about a neighbour's crash, which may yet come.
+        if observation[LIFETIME] == 0 and env not in self.new:
+            self.maybe_lost.discard(env)
         for marks in (self.ended, self.lost, self.new):
             marks.discard(env)
-        if observation[LIFETIME] == 0:
-            self.maybe_lost.discard(env)
 
     def reset(self, envs, unknown_steps=0):
         seeds = {env: self.random.randrange(1000) for env in envs}
