@@ -18,6 +18,7 @@ import shmvec
 from shmvec.integrations import sb3
 
 
+@pytest.mark.timeout(240)  # JAX is imported, and compiles the env, in four processes
 def test_gymnasiums_jax_envs(tmp_path):
     source = f"""
         import sys
